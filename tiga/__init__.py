@@ -1,0 +1,1 @@
+"""Message passing on graphs larger than memory."""

@@ -1,0 +1,1 @@
+"""The IR, its operations, gradients and fusion. Nothing here touches data."""

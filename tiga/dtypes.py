@@ -1,0 +1,87 @@
+"""Element types and devices."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+NumpyDType = np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class DType:
+    """One of the eight element types. NumPy accepts it wherever it takes a dtype."""
+
+    name: str
+
+    @property
+    def dtype(self) -> NumpyDType:
+        return np.dtype(self.name)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"tiga.{self.name}"
+
+
+float16 = DType("float16")
+float32 = DType("float32")
+float64 = DType("float64")
+complex64 = DType("complex64")
+complex128 = DType("complex128")
+int32 = DType("int32")
+int64 = DType("int64")
+bool_ = DType("bool")
+
+DTYPES = {
+    each.name: each
+    for each in (float16, float32, float64, complex64, complex128, int32, int64, bool_)
+}
+
+
+def as_dtype(value: Any) -> DType:
+    """The element type that a Tiga, NumPy or Torch dtype, or its name, stands for."""
+    if isinstance(value, DType):
+        return value
+    name = np.dtype(value).name if isinstance(value, np.dtype | type) else str(value)
+    if found := DTYPES.get(name.removeprefix("torch.")):
+        return found
+    raise TypeError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}")
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where a value is computed: `"cpu"`, or `"cuda"` with an index."""
+
+    type: str = "cpu"
+    index: int = 0
+
+    def __str__(self) -> str:
+        return "cpu" if self.type == "cpu" else f"{self.type}:{self.index}"
+
+
+CPU = Device()
+
+
+def as_device(value: object) -> Device:
+    if isinstance(value, Device):
+        return value
+    match = re.fullmatch(r"(cpu|cuda)(?::(\d+))?", str(value))
+    if not match:
+        raise ValueError(f"unknown device {value!r}; use 'cpu', 'cuda' or 'cuda:N'")
+    return CPU if match[1] == "cpu" else Device("cuda", int(match[2] or 0))
+
+
+def usable_device(value: object) -> Device:
+    device = as_device(value)
+    if device != CPU:
+        raise RuntimeError(f"Tiga has no back end for device {device}; use device='cpu'")
+    return device

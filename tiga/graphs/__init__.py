@@ -1,0 +1,1 @@
+"""Graph, its constructors, and the ways into and out of a store."""

@@ -1,0 +1,54 @@
+"""The threads that run kernels."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+
+from tiga.storage.scope import environment_integer
+
+
+def thread_count() -> int:
+    """`TIGA_NUM_THREADS`, or else the number of CPUs that this process may use."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return environment_integer("TIGA_NUM_THREADS", usable or 1)
+
+
+def run_tasks(task: Callable[[int, int], object], count: int, threads: int) -> None:
+    """Call `task(index, thread)` for each index below `count`, on the caller and its helpers.
+
+    No task is still running when this returns or raises, so its buffers can be reused.
+    """
+    indices = iter(range(count))
+
+    def work(thread: int) -> None:
+        try:
+            for index in indices:
+                task(index, thread)
+        finally:
+            for _ in indices:  # after an error, leave the other threads nothing to start
+                pass
+
+    helpers = [
+        _pool(threads - 1).submit(contextvars.copy_context().run, work, thread)
+        for thread in range(1, min(threads, count))
+    ]
+    try:
+        work(0)
+    finally:
+        started = [helper for helper in helpers if not helper.cancel()]
+        if started:
+            wait(started)
+    for helper in started:
+        helper.result()
+
+
+@cache
+def _pool(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, thread_name_prefix="tiga-kernel")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)  # threads do not survive a fork

@@ -1,0 +1,146 @@
+"""Compile C on first use, and keep the result on disk for later processes."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tiga.storage.scratch import cache_home
+
+# Contraction is off so that an expression has the same bits in every kernel that recomputes it.
+_FLAGS = ["-std=gnu11", "-O3", "-fPIC", "-shared", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"]
+
+
+class CompilerError(RuntimeError):
+    """There is no C compiler, or it failed."""
+
+
+@dataclass(frozen=True)
+class Library:
+    handle: ctypes.CDLL
+    compile_ms: float  # zero if the cache had it
+
+
+def load_library(source: str) -> Library:
+    command = _command()
+    identity = "\0".join([source, *command, _file_identity(command[0]), _cpu_identity()])
+    path = _cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.so"
+    compile_ms = 0.0
+    if not _is_whole(path):
+        started = time.perf_counter()
+        _compile(source, command, path)
+        compile_ms = (time.perf_counter() - started) * 1e3
+    return Library(ctypes.CDLL(str(path)), compile_ms)
+
+
+@cache
+def routine(source_file: Path, name: str) -> Callable[..., int]:
+    """A function of a C file that ships with Tiga, which runs without the GIL.
+
+    It returns an int64_t. An array argument is passed as a pointer, None as a null pointer,
+    and an integer as an int64_t.
+    """
+    function = _shipped(source_file).handle[name]
+    function.restype = ctypes.c_int64
+    return lambda *arguments: int(function(*map(_as_argument, arguments)))
+
+
+@cache
+def _shipped(source_file: Path) -> Library:
+    return load_library(source_file.read_text())
+
+
+def _as_argument(value: Any) -> ctypes.c_void_p | ctypes.c_int64:
+    if isinstance(value, np.ndarray):
+        assert value.flags.c_contiguous
+        return ctypes.c_void_p(value.ctypes.data)
+    return ctypes.c_void_p() if value is None else ctypes.c_int64(value)
+
+
+def _command() -> list[str]:
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    return [*_compiler(), *_FLAGS, *shlex.split(os.environ.get("TIGA_CFLAGS", native))]
+
+
+def _compiler() -> list[str]:
+    if chosen := shlex.split(os.environ.get("CC", "")):
+        if found := shutil.which(chosen[0]):
+            return [found, *chosen[1:]]
+        raise CompilerError(f"CC names {chosen[0]!r}, which was not found; set CC to a C compiler")
+    for name in ("cc", "gcc", "clang"):
+        if found := shutil.which(name):
+            return [found]
+    if importlib.util.find_spec("ziglang"):
+        return [sys.executable, "-m", "ziglang", "cc"]
+    raise CompilerError(
+        "Tiga needs a C compiler and found none; install gcc or clang, "
+        "or run `pip install ziglang` (the `cc` extra)"
+    )
+
+
+def _file_identity(program: str) -> str:
+    status = Path(program).stat()
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+@cache
+def _cpu_identity() -> str:
+    """A home folder may be shared by machines with different instruction sets."""
+    cpuinfo = Path("/proc/cpuinfo")
+    first = cpuinfo.read_text().split("\n\n")[0].splitlines() if cpuinfo.exists() else []
+    features = [line for line in first if line.startswith(("model", "flags", "Features"))]
+    return " ".join([platform.machine(), *features])
+
+
+def _cache_folder() -> Path:
+    folder = Path(os.environ.get("TIGA_CACHE_DIR") or cache_home() / "kernels")
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    except OSError:
+        return Path(_private_folder().name)
+    return folder if os.access(folder, os.W_OK) else Path(_private_folder().name)
+
+
+@cache
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    """With a read-only home, kernels are compiled once in each process."""
+    return tempfile.TemporaryDirectory(prefix="tiga-kernels-")
+
+
+def _compile(source: str, command: list[str], path: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        text, built = Path(folder, "kernel.c"), Path(folder, path.name)
+        text.write_text(source)
+        result = subprocess.run(
+            [*command, text, "-o", built, "-lm"], capture_output=True, text=True, check=False
+        )
+        if result.returncode or not built.exists():
+            raise CompilerError(
+                f"the C compiler {command[0]} failed; set CC to one that works. "
+                f"It said: {result.stderr.strip()[-2000:] or 'nothing'}"
+            )
+        # The loader ignores a trailer. Loading a file that a crash cut short would be a SIGBUS.
+        code = built.read_bytes()
+        built.write_bytes(code + hashlib.sha256(code).digest())
+        built.replace(path)
+
+
+def _is_whole(path: Path) -> bool:
+    data = path.read_bytes() if path.exists() else b""
+    return hashlib.sha256(data[:-32]).digest() == data[-32:]

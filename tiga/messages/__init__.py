@@ -1,0 +1,1 @@
+"""MessagePassing, its reducers, and the bridge to Torch."""

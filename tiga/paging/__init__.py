@@ -1,0 +1,1 @@
+"""Relations, plans that fit the budget, and the executor that follows them."""

@@ -1,0 +1,1 @@
+"""Budgets, the buffer manager, row sources and file formats."""

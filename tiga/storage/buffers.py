@@ -1,0 +1,166 @@
+"""The buffer manager: every byte that grows with the data is reserved here first."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tiga.dtypes import Array, Shape
+from tiga.storage.budgets import MiB
+from tiga.storage.ledger import Ledger, Reservation, lock
+from tiga.storage.pool import Pool, fresh_bytes
+from tiga.storage.rows import RowSource
+from tiga.storage.scratch import ScratchFile
+
+UNLIMITED = 1 << 60
+_POOL_SLACK = 64 * MiB
+
+
+class Evictable(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def evictable(self) -> bool: ...
+
+    def evict(self) -> None: ...
+
+    def drop_spare_copy(self) -> None: ...
+
+
+class BufferManager:
+    """Holds the budgets of one scope. `lru` lets it spill the values that users hold."""
+
+    def __init__(
+        self, limits: Mapping[str, int], *, lru: bool = True, spill_dir: Path | None = None
+    ) -> None:
+        self.limits, self.lru, self.spill_dir = dict(limits), lru, spill_dir
+        self.ram = Ledger("RAM", limits.get("ram"), "Raise the budget")
+        self.disk = Ledger("disk", limits.get("nvme"), "Raise the nvme budget, or free a tensor")
+        self.ram.make_room = self._make_room_in_ram
+        self.disk.make_room = self._make_room_on_disk
+        self.pool = Pool()
+        self.evictions = 0
+        self.restores = 0
+        # Resident blocks, least recently used first.
+        self._blocks: weakref.WeakValueDictionary[int, Evictable] = weakref.WeakValueDictionary()
+
+    def available(self) -> int:
+        """The most RAM that could be reserved now, if all that may be evicted were."""
+        if self.ram.limit is None:
+            return UNLIMITED
+        with lock:
+            idle = sum(block.nbytes for block in list(self._blocks.values()) if block.evictable)
+            return self.ram.limit - self.ram.used + idle
+
+    def reserve(self, nbytes: int, what: str) -> Reservation:
+        """Room for memory that another library allocates. `what` names it in errors."""
+        return Reservation(self.ram, nbytes, what)
+
+    def workspace(self, what: str) -> Workspace:
+        return Workspace(self, what)
+
+    def scratch_file(self, what: str, nbytes: int = 0) -> ScratchFile:
+        return ScratchFile(self.spill_dir, Reservation(self.disk, nbytes, what))
+
+    def lend(self, shape: Shape, dtype: DTypeLike) -> Array:
+        """An array for the caller to keep, outside the budget. Its memory comes back to the pool."""
+        with lock:
+            nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+            raw = self.pool.take(nbytes)
+        raw = fresh_bytes(nbytes) if raw is None else raw
+        owner = np.frombuffer(raw.data, dtype)  # every view of the result keeps this one alive
+        weakref.finalize(owner, self.recycle, raw)
+        return owner.reshape(shape)
+
+    def recycle(self, raw: Array) -> None:
+        with lock:
+            if self.ram.fits(self.pool.nbytes + raw.nbytes):
+                self.pool.give(raw)
+
+    def touch(self, block: Evictable) -> None:
+        with lock:
+            self.forget(block)
+            self._blocks[id(block)] = block
+
+    def forget(self, block: Evictable) -> None:
+        self._blocks.pop(id(block), None)
+
+    def _make_room_in_ram(self, nbytes: int) -> None:
+        if not self.ram.fits(nbytes) and nbytes <= self.available():
+            for block in list(self._blocks.values()):
+                if block.evictable and not self.ram.fits(nbytes):
+                    block.evict()
+                    self.evictions += 1
+        if self.ram.limit is not None:
+            self.pool.shrink_to(self.ram.limit - self.ram.used - nbytes)
+
+    def _make_room_on_disk(self, nbytes: int) -> None:
+        if not self.disk.fits(nbytes):
+            for block in list(self._blocks.values()):
+                block.drop_spare_copy()
+
+
+class Buffer:
+    """An uninitialized array and its reservation. Do not use `array` after `release`."""
+
+    def __init__(self, manager: BufferManager, shape: Shape, dtype: DTypeLike, what: str) -> None:
+        self._manager = manager
+        self._raw: Array | None = None
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        with lock:
+            raw = manager.pool.take(nbytes)
+            self._reservation = manager.reserve(nbytes, what)
+            if raw is None:
+                # Idle buffers of other sizes must not raise the high-water mark by much.
+                manager.pool.shrink_to(manager.ram.peak - manager.ram.used + _POOL_SLACK)
+                raw = fresh_bytes(nbytes)
+        self._raw = raw
+        self.array: Array = raw.view(dtype).reshape(shape)
+
+    def release(self) -> None:
+        with lock:
+            raw, self._raw = self._raw, None
+            if raw is not None:
+                del self.array
+                self._reservation.release()
+                self._manager.recycle(raw)
+
+    __del__ = release
+
+
+class Workspace(ExitStack):
+    """The buffers, reservations and pins of one job, all given back when the `with` ends."""
+
+    def __init__(self, manager: BufferManager, what: str) -> None:
+        super().__init__()
+        self.manager, self.what = manager, what
+
+    def array(self, shape: int | Shape, dtype: DTypeLike) -> Array:
+        shape = shape if isinstance(shape, tuple) else (shape,)
+        buffer = Buffer(self.manager, shape, dtype, self.what)
+        self.callback(buffer.release)
+        return buffer.array
+
+    def reserve(self, nbytes: int) -> None:
+        if nbytes:
+            self.enter_context(self.manager.reserve(nbytes, self.what))
+
+    def pin(self, source: RowSource) -> Array | None:
+        return self.enter_context(source.pin())
+
+    def load(self, source: RowSource) -> Array:
+        """All of `source` in memory: in place if it is resident, else as a reserved copy."""
+        array = self.pin(source)
+        if array is None:
+            array = self.array(source.shape, source.dtype)
+            with self.manager.reserve(source.read_scratch, self.what):
+                source.read(0, array)
+        return array

@@ -1,0 +1,57 @@
+"""Raw memory: aligned, reused while there is room, and really returned when there is not."""
+
+from __future__ import annotations
+
+import mmap
+from contextlib import suppress
+
+import numpy as np
+
+from tiga.dtypes import Array
+from tiga.storage.budgets import GiB, KiB, MiB
+
+_ALIGNMENT = 64
+# From this size on memory is mapped directly, since malloc may keep what is freed in our RSS.
+_MAPPED = 64 * KiB
+_HUGE_PAGE = 2 * MiB
+_LARGEST_POOL = 2 * GiB
+
+
+class Pool:
+    """Freed buffers, oldest first. Reusing one saves a page fault for every 4 KiB of it."""
+
+    def __init__(self) -> None:
+        self._idle: list[Array] = []
+        self.nbytes = 0
+
+    def take(self, nbytes: int) -> Array | None:
+        if nbytes >= _MAPPED:
+            for index in reversed(range(len(self._idle))):
+                if self._idle[index].nbytes == nbytes:
+                    self.nbytes -= nbytes
+                    return self._idle.pop(index)
+        return None
+
+    def give(self, raw: Array) -> None:
+        if raw.nbytes >= _MAPPED and self.nbytes + raw.nbytes <= _LARGEST_POOL:
+            self._idle.append(raw)
+            self.nbytes += raw.nbytes
+
+    def shrink_to(self, nbytes: int) -> None:
+        while self._idle and self.nbytes > nbytes:
+            self.nbytes -= self._idle.pop(0).nbytes
+
+
+def fresh_bytes(nbytes: int) -> Array:
+    if nbytes < _MAPPED:
+        padded = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        skip = -padded.__array_interface__["data"][0] % _ALIGNMENT
+        return padded[skip : skip + nbytes]
+    try:
+        mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"the system refused {nbytes} bytes; set a RAM budget") from error
+    if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # only a hint, which kernels without huge pages refuse
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)

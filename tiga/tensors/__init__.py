@@ -1,0 +1,1 @@
+"""The lazy Tensor and its gradients."""
