@@ -24,7 +24,10 @@ import numpy as np
 from tiga.storage.scratch import cache_home
 
 # Contraction is off so that an expression has the same bits in every kernel that recomputes it.
-_FLAGS = ["-std=gnu11", "-O3", "-fPIC", "-shared", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"]
+_FLAGS = (
+    *("-std=gnu11", "-O3", "-fPIC", "-shared", "-fwrapv"),
+    *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"),
+)
 
 
 class CompilerError(RuntimeError):

@@ -71,7 +71,7 @@ class BufferManager:
         return ScratchFile(self.spill_dir, Reservation(self.disk, nbytes, what))
 
     def lend(self, shape: Shape, dtype: DTypeLike) -> Array:
-        """An array for the caller to keep, outside the budget. Its memory comes back to the pool."""
+        """An array for the caller to keep, outside the budget. Its memory returns to the pool."""
         with lock:
             nbytes = math.prod(shape) * np.dtype(dtype).itemsize
             raw = self.pool.take(nbytes)

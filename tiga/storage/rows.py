@@ -112,11 +112,13 @@ class InMemory(RowSource):
 class Window(RowSource):
     """Consecutive elements of another source, under a shape of their own."""
 
+    base: RowSource
+    offset: int
+
     def __init__(self, base: RowSource, shape: Shape, offset: int = 0) -> None:
         if isinstance(base, Window):
             base, offset = base.base, base.offset + offset
-        self.base: RowSource = base
-        self.offset: int = offset
+        self.base, self.offset = base, offset
         self.shape, self.dtype = shape, base.dtype
         self.read_scratch, self.grain = base.read_scratch, base.grain
 
