@@ -1,0 +1,109 @@
+"""Block checksums (XXH3, 64 bits): computed while writing, checked while reading."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from tiga.storage.budgets import KiB, MiB
+from tiga.storage.handles import OpenFile, damaged
+from tiga.storage.rows import spans
+
+if TYPE_CHECKING:
+    from xxhash import xxh3_64
+
+BLOCK_BYTES = 128 * KiB
+_SCRATCH = 32 * KiB
+_STEP = MiB  # read this much, then hash it while it is still in the cache
+
+
+def new_hash(data: bytes = b"") -> xxh3_64:
+    import xxhash
+
+    return xxhash.xxh3_64(data)
+
+
+class BlockHasher:
+    """Takes a stream in pieces of any size, and gives the checksum of each block that ends."""
+
+    def __init__(self, block_bytes: int) -> None:
+        self._block_bytes = self._room = block_bytes
+        self._hash = new_hash()
+
+    def update(self, data: memoryview) -> list[int]:
+        checksums = []
+        while len(data):
+            part, data = data[: self._room], data[self._room :]
+            self._hash.update(part)
+            self._room -= len(part)
+            if not self._room:
+                checksums += self.finish()
+        return checksums
+
+    def finish(self) -> list[int]:
+        if self._room == self._block_bytes:
+            return []
+        checksum = self._hash.intdigest()
+        self._hash.reset()
+        self._room = self._block_bytes
+        return [checksum]
+
+
+class CheckedBytes:
+    """A file from `origin` to its end. `checksums(a, b)` gives those of blocks a to b.
+
+    The bytes asked for go straight to the caller's memory and are hashed there. The rest of a
+    block that is read in part passes through a small buffer.
+    """
+
+    def __init__(
+        self,
+        file: OpenFile,
+        block_bytes: int,
+        checksums: Callable[[int, int], Sequence[int]],
+        origin: int = 0,
+    ) -> None:
+        self._file, self._origin, self._checksums = file, origin, checksums
+        self._block_bytes = block_bytes
+        self._size = file.size - origin
+        self.read_scratch = min(self._size, _SCRATCH)
+        self.grain = min(self._size, block_bytes, _STEP)
+        # A huge block holds many pages, and hashing all of it for each would be quadratic.
+        self._passed_huge_blocks: set[int] = set()
+
+    def read(self, offset: int, into: memoryview) -> None:
+        size, end = self._block_bytes, offset + len(into)
+        stop, step = -(-end // size), max(_STEP // size, 1)
+        for first in range(offset // size, stop, step):
+            last = min(first + step, stop)
+            low, high = max(first * size, offset), min(last * size, end)
+            self._file.read(self._origin + low, into[low - offset : high - offset])
+            for block, expected in enumerate(self._checksums(first, last), first):
+                if block not in self._passed_huge_blocks:
+                    self._check(block, expected, offset, into)
+
+    def _check(self, block: int, expected: int, offset: int, data: memoryview) -> None:
+        """`data` holds the bytes from `offset` on, which cover the block or a part of it."""
+        begin = block * self._block_bytes
+        end = min(begin + self._block_bytes, self._size)
+        low, high = max(begin, offset), min(end, offset + len(data))
+        state = new_hash()
+        self._hash_from_file(state, begin, low)
+        state.update(data[low - offset : high - offset])
+        self._hash_from_file(state, high, end)
+        if state.intdigest() != expected:
+            where = f"bytes {self._origin + begin} to {self._origin + end}"
+            raise damaged(self._file.path, f"block {block} ({where}) fails its checksum")
+        if self._block_bytes > _STEP:
+            self._passed_huge_blocks.add(block)
+
+    def _hash_from_file(self, state: xxh3_64, begin: int, end: int) -> None:
+        if begin < end:
+            hash_range(state, self._file, self._origin + begin, self._origin + end)
+
+
+def hash_range(state: xxh3_64, file: OpenFile, begin: int, end: int) -> None:
+    scratch = memoryview(bytearray(min(end - begin, _SCRATCH)))
+    for low, high in spans(end - begin, _SCRATCH):
+        file.read(begin + low, scratch[: high - low])
+        state.update(scratch[: high - low])

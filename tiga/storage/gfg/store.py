@@ -1,0 +1,90 @@
+"""An open store."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from tiga.storage.files import StrPath
+from tiga.storage.gfg.ids import IntegerIds, NodeIds, StringIds
+from tiga.storage.gfg.manifest import COLUMNS, MANIFEST, OFFSETS, ROLES, DegreeTally
+from tiga.storage.gfg.members import Members, Progress
+from tiga.storage.handles import damaged
+from tiga.storage.rows import RowSource, spans
+
+_STEP = 1 << 17
+
+
+class Store:
+    """A `.gfg` folder of any version. Opening reads the manifest and no other data.
+
+    It keeps its files open, so it stays as it is when the path is overwritten. It pickles as a
+    reference to the path, which is refused if the store there has changed.
+    """
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path).absolute()
+        self._members = members = Members(self.path)
+        manifest = members.manifest
+        self.format = manifest.format
+        self.num_src, self.num_dst = manifest.num_src, manifest.num_dst
+        self.num_edges = manifest.num_edges
+        self.sorted_by_dst = manifest.sorted_by_dst
+        self.degrees = manifest.degrees
+        self.bytes_on_disk = members.bytes_on_disk
+        self.offsets: RowSource = members.rows(OFFSETS, (self.num_dst + 1,), manifest.offset_dtype)
+        self.columns: RowSource = members.rows(COLUMNS, (self.num_edges,), manifest.index_dtype)
+        self.fields: dict[str, dict[str, RowSource]] = {role: {} for role in ROLES}
+        for each in manifest.fields:
+            self.fields[each.role][each.name] = members.rows(each.file, each.shape, each.dtype)
+        self.ids: NodeIds | None = None
+        if manifest.id_kind:
+            self.ids = IntegerIds(members) if manifest.id_kind == "integer" else StringIds(members)
+
+    def verify(self, progress: Progress | None = None) -> None:
+        """Read everything, and raise ValueError at the first damage.
+
+        `progress` is called with counts of bytes that add up to about `bytes_on_disk`.
+        """
+        progress = progress or (lambda count: None)
+        self._verify_offsets(progress)
+        self._verify_columns(progress)
+        for name, _ in self._members.manifest.member_sizes():
+            if name not in (OFFSETS, COLUMNS):
+                self._members.read_through(name, progress)
+        if self.ids:
+            self.ids.verify()
+
+    def _verify_offsets(self, progress: Progress) -> None:
+        tally, previous = DegreeTally(), 0
+        for begin, end in spans(self.num_dst + 1, _STEP):
+            offsets = self.offsets.rows(begin, end).astype(np.int64, copy=False)
+            degrees = np.diff(offsets, prepend=previous)
+            invalid = (offsets < 0) | (offsets > self.num_edges) | (degrees < 0)
+            invalid[0] |= begin == 0 and offsets[0] != 0
+            invalid[-1] |= end > self.num_dst and offsets[-1] != self.num_edges
+            if invalid.any():
+                at = int(invalid.argmax())
+                raise damaged(
+                    self.path / OFFSETS,
+                    f"offset {begin + at} is {offsets[at]}, "
+                    f"but offsets must rise from 0 to {self.num_edges}",
+                )
+            tally.add(degrees if begin else degrees[1:])
+            previous = int(offsets[-1])
+            progress((end - begin) * self.offsets.dtype.itemsize)
+        if self.degrees not in (None, tally.statistics):
+            raise damaged(self.path / MANIFEST, "its degree statistics are not those of the rows")
+
+    def _verify_columns(self, progress: Progress) -> None:
+        for begin, end in spans(self.num_edges, _STEP):
+            columns = self.columns.rows(begin, end)
+            for at in (int(columns.argmin()), int(columns.argmax())):
+                if not 0 <= int(columns[at]) < self.num_src:
+                    raise damaged(
+                        self.path / COLUMNS,
+                        f"edge {begin + at} has source {columns[at]}, "
+                        f"outside the {self.num_src} sources",
+                    )
+            progress(columns.nbytes)
