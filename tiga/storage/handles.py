@@ -116,9 +116,16 @@ class FileRows(RowSource):
         return self._recipe
 
 
+def reopen(reader: Callable[[OpenFile], FileRows], path: Path, stamp: object) -> FileRows:
+    file = OpenFile(path)
+    if file.stamp() != stamp:
+        raise changed(path)
+    return reader(file)
+
+
 def damaged(path: StrPath, fault: str) -> ValueError:
     return ValueError(f"{path} is damaged: {fault}. Restore it from a copy, or write it again")
 
 
 def changed(path: StrPath) -> ValueError:
-    return ValueError(f"{path} has changed since it was opened and pickled; open it again")
+    return ValueError(f"{path} has changed since it was opened; open it again")

@@ -91,3 +91,8 @@ def is_shape(lengths: Collection[object]) -> bool:
     if not len(counts) == len(lengths) <= MAX_RANK:
         return False
     return math.prod(max(count, 1) for count in counts) <= MAX_COUNT // 16
+
+
+def require_numbers(dtype: NumpyDType, name: object) -> None:
+    if dtype.kind not in "biufc":
+        raise TypeError(f"{name} holds {dtype}, and only arrays of numbers can be used")

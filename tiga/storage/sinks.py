@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -13,6 +14,8 @@ from tiga.storage.rows import InMemory, spans
 
 CONVERSION_BYTES = 256 * KiB
 
+Put = Callable[[Array], None]
+
 
 class OrderedSink:
     """Takes pieces in order, and hands them to `put` as flat, contiguous arrays of `dtype`.
@@ -23,10 +26,11 @@ class OrderedSink:
     def __init__(
         self,
         dtype: NumpyDType,
-        put: Callable[[Array], None],
+        put: Put,
         conversion_bytes: int = CONVERSION_BYTES,
+        capacity: float = math.inf,
     ) -> None:
-        self.dtype, self._put = dtype, put
+        self.dtype, self._put, self._capacity = dtype, put, capacity
         self._step = max(conversion_bytes // dtype.itemsize, 1)
         self.count = 0
 
@@ -36,6 +40,8 @@ class OrderedSink:
     def write(self, start: int, values: Array) -> None:
         if start != self.count:
             raise ValueError(f"a file is written in order: element {self.count} next, not {start}")
+        if start + values.size > self._capacity:
+            raise ValueError(f"the file holds {self._capacity} values, not {start + values.size}")
         if not values.size:
             return
         if not np.can_cast(values.dtype, self.dtype, "same_kind"):
