@@ -1,0 +1,47 @@
+"""What the stages of one import share: the budget, scratch files and progress bars."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from tiga.storage.budgets import MiB
+from tiga.storage.buffers import BufferManager, Workspace
+from tiga.storage.scratch import ScratchFile
+
+SMALLEST_BUDGET = 1 * MiB
+_WHAT = "importing a graph"
+
+
+class Bar(Protocol):
+    def update(self, n: int) -> object: ...
+
+
+class Job(Workspace):
+    """Whatever is registered here is given back when the import ends, however it ends."""
+
+    def __init__(self, memory: BufferManager, progress: bool | None) -> None:
+        super().__init__(memory, _WHAT)
+        self._progress = progress
+        budget = memory.available()
+        if budget < SMALLEST_BUDGET:
+            raise memory.ram.shortage(SMALLEST_BUDGET, _WHAT, "Give it that much or more")
+        self.reader_bytes = min(budget // 4, 64 * MiB)
+        """What the reader of a file may reserve."""
+        self.chunk_bytes = min(budget // 16, 8 * MiB)
+        """What one chunk may cost, with all the temporary arrays that are made from it."""
+        self.reserve(2 * self.chunk_bytes)  # a stage's chunk, and the one that it hands on
+
+    def scratch_file(self) -> ScratchFile:
+        file = self.manager.scratch_file(self.what)
+        self.callback(file.close)
+        return file
+
+    def bar(self, title: str, total: int | None, unit: str) -> AbstractContextManager[Bar]:
+        from tqdm import tqdm
+
+        hidden = None if self._progress is None else not self._progress
+        bar: AbstractContextManager[Bar] = tqdm(
+            desc=title, total=total, unit=unit, unit_scale=True, leave=False, disable=hidden
+        )
+        return bar

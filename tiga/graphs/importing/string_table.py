@@ -1,0 +1,58 @@
+"""A resident table that numbers distinct strings as they come, and then sorts them."""
+
+from __future__ import annotations
+
+import secrets
+
+import numpy as np
+
+from tiga.dtypes import Array
+from tiga.graphs.importing.strings import SOURCE, Strings
+from tiga.kernels.toolchain import routine
+from tiga.storage.buffers import Workspace
+
+ENTRY_BYTES = 20  # two hash slots and an offset, beside the string itself
+MOST_ENTRIES = 1 << 25  # one pass of the sort over these takes a fraction of a second
+MOST_TEXT = (1 << 31) - 1
+_SORT_STACK = (128, 4)  # Range in strings.c; two for each halving, and those of a small range
+
+
+class StringTable:
+    def __init__(self, workspace: Workspace, entries: int, text_bytes: int) -> None:
+        self._slots = workspace.array((entries, 2), np.int64)
+        self._offsets = workspace.array(entries + 1, np.int32)
+        self._text = workspace.array(text_bytes, np.uint8)
+        self._seed = secrets.randbits(63)  # no file can be built to collide; results do not vary
+        self.clear()
+
+    def clear(self) -> None:
+        self._slots[:] = 0
+        self._offsets[0] = self.size = 0
+
+    def has_room_for(self, strings: Strings) -> bool:
+        text_bytes = int(self._offsets[self.size]) + int(strings.lengths.sum())
+        return self.size + len(strings) <= len(self._slots) and text_bytes <= len(self._text)
+
+    def intern(self, strings: Strings) -> Array:
+        """The number of each string. A string not seen before gets the next one."""
+        assert self.has_room_for(strings)
+        numbers = np.empty(len(strings), np.int32)
+        self.size = routine(SOURCE, "intern")(
+            *(strings.text, strings.spans, len(strings), numbers),
+            *(self._slots, self._slots.size, self._text, self._offsets, self.size, self._seed),
+        )
+        return numbers
+
+    def sort(self) -> Array:
+        """The numbers, by ascending string. This overwrites the hash slots: `clear` comes next."""
+        stack, height = np.zeros(_SORT_STACK, np.int64), 1
+        stack[0, 1] = self.size
+        while height:
+            height = routine(SOURCE, "sort_some")(
+                self._text, self._offsets, self._slots, stack, height, self._seed
+            )
+        return self._slots[: self.size, 1]
+
+    def strings(self, numbers: Array) -> Strings:
+        spans = np.column_stack([self._offsets[numbers], self._offsets[numbers + 1]])
+        return Strings(self._text, spans)
