@@ -41,14 +41,14 @@ def staged(
     owner = os.getpid()
 
     def check_target() -> None:
-        if target.exists() and not overwrite:
-            raise FileExistsError(
-                f"{path} already exists; choose another path, or replace it with overwrite=True"
-            )
         if target.exists() and not is_same_kind(target):
             raise FileExistsError(
                 f"{path} exists and is not {kind}, so it is not overwritten; "
                 "choose another path, or remove it yourself"
+            )
+        if target.exists() and not overwrite:
+            raise FileExistsError(
+                f"{path} already exists; choose another path, or replace it with overwrite=True"
             )
 
     _make_folders(target.parent)

@@ -94,7 +94,7 @@ class ZarrRows(RowSource):
             for index in itertools.product(*touched):
                 chunk = _Chunk(self._decoder, self._box_of(index))
                 shared = _overlap(box, chunk.box)
-                target = piece[(*_relative(shared, box), ...)]
+                target = piece[_relative(shared, box) or ...]  # () would give a scalar
                 if shared == chunk.box:
                     target[...] = chunk.decode()
                 else:

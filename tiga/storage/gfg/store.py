@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from tiga.dtypes import Array
 from tiga.storage.files import StrPath
 from tiga.storage.gfg.ids import IntegerIds, NodeIds, StringIds
-from tiga.storage.gfg.manifest import COLUMNS, MANIFEST, OFFSETS, ROLES, DegreeTally
+from tiga.storage.gfg.manifest import (
+    COLUMNS,
+    MANIFEST,
+    OFFSETS,
+    ROLES,
+    DegreeStatistics,
+    DegreeTally,
+)
 from tiga.storage.gfg.members import Members, Progress
 from tiga.storage.handles import damaged
 from tiga.storage.rows import RowSource, spans
@@ -32,6 +41,7 @@ class Store:
         self.num_edges = manifest.num_edges
         self.sorted_by_dst = manifest.sorted_by_dst
         self.degrees = manifest.degrees
+        self.has_checksums = manifest.seals is not None
         self.bytes_on_disk = members.bytes_on_disk
         self.offsets: RowSource = members.rows(OFFSETS, (self.num_dst + 1,), manifest.offset_dtype)
         self.columns: RowSource = members.rows(COLUMNS, (self.num_edges,), manifest.index_dtype)
@@ -48,15 +58,19 @@ class Store:
         `progress` is called with counts of bytes that add up to about `bytes_on_disk`.
         """
         progress = progress or (lambda count: None)
-        self._verify_offsets(progress)
-        self._verify_columns(progress)
+        scanned = self.scan_degrees(progress)
+        if self.degrees not in (None, scanned):
+            raise damaged(self.path / MANIFEST, "its degree statistics are not those of the rows")
+        for columns in self.scan_columns():
+            progress(columns.nbytes)
         for name, _ in self._members.manifest.member_sizes():
             if name not in (OFFSETS, COLUMNS):
                 self._members.read_through(name, progress)
         if self.ids:
             self.ids.verify()
 
-    def _verify_offsets(self, progress: Progress) -> None:
+    def scan_degrees(self, progress: Progress | None = None) -> DegreeStatistics:
+        """The statistics as the offsets give them, which are checked on the way."""
         tally, previous = DegreeTally(), 0
         for begin, end in spans(self.num_dst + 1, _STEP):
             offsets = self.offsets.rows(begin, end).astype(np.int64, copy=False)
@@ -73,11 +87,12 @@ class Store:
                 )
             tally.add(degrees if begin else degrees[1:])
             previous = int(offsets[-1])
-            progress((end - begin) * self.offsets.dtype.itemsize)
-        if self.degrees not in (None, tally.statistics):
-            raise damaged(self.path / MANIFEST, "its degree statistics are not those of the rows")
+            if progress:
+                progress((end - begin) * self.offsets.dtype.itemsize)
+        return tally.statistics
 
-    def _verify_columns(self, progress: Progress) -> None:
+    def scan_columns(self) -> Iterator[Array]:
+        """The source of every edge, a checked chunk at a time."""
         for begin, end in spans(self.num_edges, _STEP):
             columns = self.columns.rows(begin, end)
             for at in (int(columns.argmin()), int(columns.argmax())):
@@ -87,4 +102,4 @@ class Store:
                         f"edge {begin + at} has source {columns[at]}, "
                         f"outside the {self.num_src} sources",
                     )
-            progress(columns.nbytes)
+            yield columns
