@@ -1,0 +1,43 @@
+"""What `--top` prints. Each gives rows and their values, best first, ties to the lower row."""
+
+from __future__ import annotations
+
+import numpy as np
+
+import tiga as tg
+from tiga.cli.results import chunks
+from tiga.dtypes import Array
+from tiga.storage.rows import spans
+from tiga.storage.scope import current_scope
+
+_STEP = 1 << 16
+
+
+def highest(values: tg.Tensor, count: int) -> tuple[Array, Array]:
+    best, rows = values.topk(count)
+    return rows.to_numpy(), best.to_numpy()
+
+
+def nearest(distances: tg.Tensor, count: int) -> tuple[Array, Array]:
+    """Without the nodes that cannot be reached."""
+    best, rows = (each.to_numpy() for each in distances.topk(count, largest=False))
+    reached = best != (np.inf if best.dtype.kind == "f" else np.iinfo(best.dtype).max)
+    return rows[reached], best[reached]
+
+
+def largest_components(labels: tg.Tensor, count: int) -> tuple[Array, Array]:
+    """Counts as many labels at once as the budget allows."""
+    memory, num_rows = current_scope().memory, labels.shape[0]
+    rows = sizes = np.empty(0, np.int64)
+    for first, last in spans(num_rows, max(memory.available() // 4 // 8, 1)):
+        with memory.workspace("counting the components") as work:
+            tally = work.array(last - first, np.int64)
+            tally[:] = 0
+            for _, chunk in chunks(labels[first:]):  # no row has a label above its own number
+                np.add.at(tally, chunk[(chunk >= first) & (chunk < last)] - first, 1)
+            for begin, end in spans(len(tally), max(_STEP, count)):
+                found = begin + np.flatnonzero(tally[begin:end])
+                rows, sizes = np.append(rows, first + found), np.append(sizes, tally[found])
+                best = np.argsort(-sizes, kind="stable")[:count]
+                rows, sizes = rows[best], sizes[best]
+    return rows, sizes

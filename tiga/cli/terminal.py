@@ -1,0 +1,56 @@
+"""Text for a terminal, which must not act on what a data file contains."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+# The library's messages name its arguments; here the reader needs the flags.
+_FLAGS = {
+    r"\b(overwrite|undirected|reverse|relabel|header)=True\b": r"--\1",
+    r"\b(relabel|header)=False\b": r"--no-\1",
+    r"(?<= )(columns|nodes|memory)=": r"--\1=",
+    r"\bnum_nodes\b": "--num-nodes",
+    r"\bweight_dtype\b": "--weight-dtype",
+    r"\bRaise the budget\b": "Raise --memory",
+}
+
+
+def printable(value: object) -> str:
+    """`value` as text, with control characters written as escapes."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(value))
+
+
+def say(*cells: object, file: TextIO | None = None) -> None:
+    """One line, with tabs between the cells."""
+    file = file or sys.stdout
+    line, encoding = "\t".join(map(printable, cells)), file.encoding or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding), file=file)
+
+
+def complain(program: str, level: str, message: object) -> None:
+    say(f"{program}: {level}: {message}".replace("\n", " "), file=sys.stderr)
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    text = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
+    for argument, flag in _FLAGS.items():
+        text = re.sub(argument, flag, text)
+    return text or type(error).__name__
+
+
+@contextmanager
+def progress_bar(label: str, **style: Any) -> Iterator[Callable[..., object]]:
+    """A function that advances a bar, by one or by its argument. Only a terminal shows it."""
+    if not sys.stderr.isatty():
+        yield lambda count=1: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=label, delay=0.5, leave=False, **style) as bar:
+        yield bar.update
