@@ -9,7 +9,7 @@ typedef struct {
     int64_t row_bytes;
 } Column;
 
-enum { MAX_BUCKETS = 1 << 10, DIGIT_BITS = 12, FEW_ROWS = 24 };
+enum { MAX_BUCKETS = 1 << 8, DIGIT_BITS = 12, FEW_ROWS = 24, BATCH = 512 };
 
 /* Runs a statement with `size` a constant for the usual row sizes, so that memcpy is one move. */
 #define WITH_ROW_SIZE(row_bytes, ...)                        \
@@ -18,6 +18,27 @@ enum { MAX_BUCKETS = 1 << 10, DIGIT_BITS = 12, FEW_ROWS = 24 };
     case 8: { const size_t size = 8; __VA_ARGS__; break; }   \
     case 16: { const size_t size = 16; __VA_ARGS__; break; } \
     default: { const size_t size = row_bytes; __VA_ARGS__; } \
+    }
+
+/* Runs a statement for each `i` below `count`, with `word` = words[i]. Eight are loaded at once:
+   on hosts that turn speculative store bypass off, a load waits for the address of every store
+   before it, and the plain loop is much slower. */
+#define FOR_EACH_WORD(words, count, ...)                                                \
+    {                                                                                   \
+        const volatile uint64_t *all = (const uint64_t *)(words);                       \
+        int64_t i = 0;                                                                  \
+        while (i + 8 <= (count)) {                                                      \
+            uint64_t loaded[8];                                                         \
+            _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++) loaded[k] = all[i + k]; \
+            _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++, i++) {                  \
+                uint64_t word = loaded[k];                                              \
+                __VA_ARGS__;                                                            \
+            }                                                                           \
+        }                                                                               \
+        for (; i < (count); i++) {                                                      \
+            uint64_t word = all[i];                                                     \
+            __VA_ARGS__;                                                                \
+        }                                                                               \
     }
 
 static inline int bit_length(uint64_t value) { return value ? 64 - __builtin_clzll(value) : 0; }
@@ -41,7 +62,7 @@ int64_t survey(const int64_t *keys, int64_t count, int64_t *range) {
 
 int64_t count_buckets(const int64_t *keys, int64_t count, int64_t lowest, int64_t shift,
                       int64_t *sizes) {
-    for (int64_t i = 0; i < count; i++) sizes[prefix_of(keys[i], lowest, shift)]++;
+    FOR_EACH_WORD(keys, count, sizes[prefix_of(word, lowest, shift)]++)
     return 0;
 }
 
@@ -49,18 +70,19 @@ int64_t count_buckets(const int64_t *keys, int64_t count, int64_t lowest, int64_
 int64_t scatter(const Column *from, const Column *to, int64_t columns, int64_t begin, int64_t end,
                 int64_t lowest, int64_t shift, const int64_t *starts, int64_t buckets) {
     const int64_t *keys = (const int64_t *)from[0].rows;
-    for (int64_t column = 0; column < columns; column++) {
-        const char *source = from[column].rows;
-        char *next[MAX_BUCKETS];
-        for (int64_t bucket = 0; bucket < buckets; bucket++)
-            next[bucket] = to[column].rows + starts[bucket] * to[column].row_bytes;
-        WITH_ROW_SIZE(from[column].row_bytes, for (int64_t i = begin; i < end; i++) {
-            char **slot = &next[prefix_of(keys[i], lowest, shift)], *target = *slot;
-            *slot = target + size;
+    int64_t next[MAX_BUCKETS], places[BATCH];
+    memcpy(next, starts, buckets * sizeof *next);
+    for (; begin < end; begin += BATCH) {
+        int64_t count = end - begin < BATCH ? end - begin : BATCH;
+        FOR_EACH_WORD(keys + begin, count, places[i] = next[prefix_of(word, lowest, shift)]++)
+        for (int64_t column = 0; column < columns; column++) {
+            const char *source = from[column].rows + begin * from[column].row_bytes;
+            char *target = to[column].rows;
             /* There are far more streams than the hardware prefetcher follows. */
-            __builtin_prefetch(target + 64, 1);
-            memcpy(target, source + i * size, size);
-        })
+            WITH_ROW_SIZE(from[column].row_bytes, FOR_EACH_WORD(places, count,
+                __builtin_prefetch(target + word * size + 64, 1);
+                memcpy(target + word * size, source + i * size, size)))
+        }
     }
     return 0;
 }
@@ -83,13 +105,18 @@ static void insertion_sort(const int64_t *keys, Tag *tags, int64_t count) {
 static void sort_by_digit(const Tag *from, Tag *to, int64_t count, int shift, int bits) {
     uint32_t next[1 << DIGIT_BITS], mask = (1u << bits) - 1, total = 0;
     memset(next, 0, sizeof *next << bits);
-    for (int64_t i = 0; i < count; i++) next[from[i] >> shift & mask]++;
+    FOR_EACH_WORD(from, count, next[word >> shift & mask]++)
     for (uint32_t digit = 0; digit <= mask; digit++) {
         uint32_t size = next[digit];
         next[digit] = total;
         total += size;
     }
-    for (int64_t i = 0; i < count; i++) to[next[from[i] >> shift & mask]++] = from[i];
+    uint64_t places[BATCH];
+    for (int64_t begin = 0; begin < count; begin += BATCH) {
+        int64_t some = count - begin < BATCH ? count - begin : BATCH;
+        FOR_EACH_WORD(from + begin, some, places[i] = next[word >> shift & mask]++)
+        FOR_EACH_WORD(places, some, to[word] = from[begin + i])
+    }
 }
 
 /* Sorts by the keys' leading one or two digits, and then each group that those leave tied.

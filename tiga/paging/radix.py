@@ -24,7 +24,7 @@ Column = tuple[Shape, NumpyDType]  # the shape of one row, and its type
 LARGEST_BUCKET = 1 << 16
 TAG_BYTES = 16  # scratch for each row of the bucket that a thread is sorting
 _USUAL_BUCKET = 1 << 12
-_MOST_BUCKET_BITS = 10  # MAX_BUCKETS in radix.c
+_MOST_BUCKET_BITS = 8  # MAX_BUCKETS in radix.c
 _LONGEST_CALL = 32 * MiB  # so that Ctrl-C is heard
 _SOURCE = Path(__file__).with_suffix(".c")
 

@@ -1,13 +1,15 @@
 """The external sort: records in any number, ordered by an integer key within a budget.
 
-Records collect in a table. A full table is sorted and written out as a run. To merge runs, we
-read from each the records up to a common key and sort that batch with the same radix sort,
-which is faster than a heap and uses every thread.
+Records collect in a table. A full table is sorted and written out as a run, while the sort's spare
+table takes the next records. To merge runs, we read from each the records up to a common key and
+sort that batch with the same radix sort, which is faster than a heap and uses every thread.
 """
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
 from typing import Self
 
@@ -54,6 +56,8 @@ class Sorter:
         self._counts = memory.reserve(0, what)
         self._filled = 0
         self._runs: list[_Run] = []
+        self._writer: ThreadPoolExecutor | None = None
+        self._writes: list[Future[None]] = []
         self.count = 0
 
     def __enter__(self) -> Self:
@@ -64,6 +68,9 @@ class Sorter:
 
     def close(self) -> None:
         """Give back all memory and scratch files."""
+        if self._writer is not None:
+            self._writer.shutdown(cancel_futures=True)
+        self._writes.clear()
         for held in (self._table, self._spare, self._tags, self._counts):
             if held is not None:
                 held.release()
@@ -88,6 +95,7 @@ class Sorter:
         """Yield `[keys, *payloads]` in chunks, each valid until the next. Call it once."""
         if self._runs:
             self._spill()
+            self._finish_writes()
             self._merge_down_to(self._fan_in)
             yield from self._merged(self._runs)
         elif self._filled:
@@ -153,12 +161,21 @@ class Sorter:
         return sort_rows(self._table, self._spare, 0, count, self._tags.array)
 
     def _spill(self) -> None:
+        self._finish_writes()
         table = self._sort(self._filled)
+        if table is self._table:
+            self._table, self._spare = self._spare, self._table
         run = _Run(self._memory, self._columns, self._filled, self._what)
         self._runs.append(run)
+        self._writer = self._writer or ThreadPoolExecutor(1, thread_name_prefix="tiga-sort")
         for begin, end in spans(self._filled, self._chunk_rows):
-            run.append(table.rows(begin, end))
+            in_scope = contextvars.copy_context().run
+            self._writes.append(self._writer.submit(in_scope, run.append, table.rows(begin, end)))
         self._filled = 0
+
+    def _finish_writes(self) -> None:
+        while self._writes:
+            self._writes.pop(0).result()
 
     def _merge_down_to(self, fan_in: int) -> None:
         """Merge neighbours, which keeps the order of ties, and no more of them than needed."""

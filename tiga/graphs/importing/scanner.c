@@ -36,25 +36,39 @@ static inline Position skip_padding(Position at, uint8_t delimiter) {
     return at;
 }
 
+/* Eight bytes, the first lowest, in which each digit has become its value. */
+static inline uint64_t load_word(Position at) {
+    uint64_t word;
+    memcpy(&word, at, 8);
+#if __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+    word = __builtin_bswap64(word);
+#endif
+    return word ^ 0x3030303030303030u;
+}
+
+static inline int leading_digits(uint64_t word) {
+    uint64_t others = (word | (word + 0x7676767676767676u)) & 0x8080808080808080u;
+    return others ? __builtin_ctzll(others) / 8 : 8;
+}
+
+/* The number in a word's first `count` bytes, with no branch on its length. */
+static inline uint64_t value_of(uint64_t word, int count) {
+    word <<= 64 - 8 * count;
+    word = (word * 2561) >> 8 & 0x00FF00FF00FF00FFu;     /* 10 * 2^8 + 1: pairs of digits */
+    word = (word * 6553601) >> 16 & 0x0000FFFF0000FFFFu; /* 100 * 2^16 + 1: fours */
+    return word * 42949672960001u >> 32;                 /* 10000 * 2^32 + 1 */
+}
+
 /* Appends the digits at `at` to `value`. */
 static inline Position digits(Position at, Position end, uint64_t *value) {
-#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
     static const uint32_t scale[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000};
-    while (end - at >= 8) { /* eight bytes at once, with no branch on the number's length */
-        uint64_t word;
-        memcpy(&word, at, 8);
-        word ^= 0x3030303030303030u;
-        uint64_t others = (word | (word + 0x7676767676767676u)) & 0x8080808080808080u;
-        int count = others ? __builtin_ctzll(others) / 8 : 8;
-        if (count == 0) return at;
-        word <<= 64 - 8 * count;
-        word = (word * 10 + (word >> 8)) & 0x00FF00FF00FF00FFu;
-        word = (word * 100 + (word >> 16)) & 0x0000FFFF0000FFFFu;
-        *value = *value * scale[count] + (uint32_t)(word * 10000 + (word >> 32));
+    while (end - at >= 8) {
+        uint64_t word = load_word(at);
+        int count = leading_digits(word);
+        if (count) *value = *value * scale[count] + value_of(word, count);
         at += count;
         if (count < 8) return at;
     }
-#endif
     for (; is_digit(*at); at++) *value = *value * 10 + (*at - '0');
     return at;
 }
@@ -128,6 +142,31 @@ static inline Position next_line(Position at, uint8_t delimiter) {
     return *at == '\n' ? at + 1 : NULL;
 }
 
+/* The commonest line of all has two ids of at most eight digits and nothing else. Parses such
+   lines for as long as they last, and returns how many there were. */
+static int64_t short_pairs(Position *position, Position end, uint8_t delimiter, Cell *firsts,
+                           Cell *seconds, int64_t capacity) {
+    Position at = *position;
+    int64_t rows = 0;
+    for (; rows < capacity && end - at > 18; rows++) {
+        uint64_t first = load_word(at);
+        int first_digits = leading_digits(first);
+        Position middle = at + first_digits;
+        uint64_t second = load_word(middle + 1);
+        int second_digits = leading_digits(second);
+        Position last = middle + 1 + second_digits;
+        if (__builtin_expect(*last != '\n', 0) && (*last != '\r' || *++last != '\n')) break;
+        if (*middle != delimiter || !first_digits || !second_digits) break;
+        if (((uint8_t)first == 0 && first_digits > 1) || ((uint8_t)second == 0 && second_digits > 1))
+            break;
+        firsts[rows].integer = value_of(first, first_digits);
+        seconds[rows].integer = value_of(second, second_digits);
+        at = last + 1;
+    }
+    *position = at;
+    return rows;
+}
+
 /* Parses `block` into `cells`, which has `capacity` rows for each output. A `delimiter` of ' '
    is any run of blanks. Returns the number of rows, and stores the number of lines. */
 int64_t scan(Position block, int64_t size, int64_t delimiter, int64_t decimal, int64_t longest_id,
@@ -135,7 +174,14 @@ int64_t scan(Position block, int64_t size, int64_t delimiter, int64_t decimal, i
     Position at = block, end = block + size;
     int64_t rows = 0, skipped = 0;
     if (size == 0 || end[-1] != '\n') return REFUSED;
+    bool pairs = width == 2 && columns[0].kind == INTEGER && columns[1].kind == INTEGER &&
+                 delimiter != '\n';
     while (at < end) {
+        if (pairs) {
+            rows += short_pairs(&at, end, delimiter, &cells[columns[0].output * capacity + rows],
+                                &cells[columns[1].output * capacity + rows], capacity - rows);
+            if (at == end) break;
+        }
         if (!is_digit(*at)) {
             at = skip_padding(at, delimiter);
             if (*at == '#' || *at == '%' || *at == '\r' || *at == '\n') {
