@@ -22,6 +22,7 @@ _INFINITY = re.compile(rb"[+-]?inf(?:inity)?", re.IGNORECASE)
 _THOUSANDS = re.compile(rb"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _AS_PYTHON_WRITES = bytes.maketrans(b",dD", b".ee")
 _NOTHING = re.compile(rb'(?:[ \t,;]|"")*+(?:$|[#%])')
+_FAILED_FORMULA = re.compile(rb"#(?:N/A|(?:REF|DIV/0|VALUE|NUM|NULL)!|NAME\?)[ \t,;]")
 _QUOTED = rb'"((?:[^"]|"")*+)"'
 
 
@@ -30,8 +31,12 @@ class BadLine(ValueError):
 
 
 def is_content(line: bytes) -> bool:
-    """Whether it is neither a comment nor blank. A spreadsheet's empty row is `,,,`."""
-    return not _NOTHING.match(line.removeprefix(BOM))
+    """Whether it is neither a comment nor blank.
+
+    A spreadsheet's empty row is `,,,`. Its `#N/A` is a value, which must not take its row away.
+    """
+    line = line.removeprefix(BOM)
+    return not _NOTHING.match(line) or bool(_FAILED_FORMULA.match(line))
 
 
 def is_number(field: bytes) -> bool:
@@ -52,12 +57,13 @@ def decimal_mark(field: bytes) -> bytes | None:
 def split(line: bytes, delimiter: bytes) -> list[bytes]:
     """The fields without their quotes, the blanks around them, or the empty ones at the end."""
     line = line.removeprefix(BOM)
-    if delimiter == TAB and TAB not in line:
-        delimiter = BLANKS
     fields, position = [], 0
     while position < len(line):
         if not (match := _field_pattern(delimiter).match(line, position)):
-            raise BadLine('a quoted field does not end at its closing quote; write a " in it as ""')
+            raise BadLine(
+                "a quoted field is not closed, or goes on after it; "
+                'keep it on one line, and write a " in it as ""'
+            )
         quoted, bare = match.groups()
         fields.append(bare.rstrip(b" \t") if quoted is None else quoted.replace(b'""', b'"'))
         position = match.end()
@@ -93,9 +99,14 @@ class Dialect:
 
     def parse(self, line: bytes) -> tuple[list[bytes], list[float]]:
         fields = split(line, self.delimiter)
-        # Only a delimiter of its own shows which field is empty.
         if self.delimiter != BLANKS and self.delimiter in line:
             fields += [b""] * (self.width - len(fields))
+        elif (
+            self.delimiter == TAB
+            and self.width > 1
+            and is_number(line.rstrip().rpartition(BLANKS)[2])
+        ):
+            fields = split(line, BLANKS)  # a line added by hand; `New York` would not qualify
         if len(fields) != self.width:
             raise BadLine(
                 f"{shown(line)} has {len(fields)} field{'s' * (len(fields) != 1)} where "
@@ -107,7 +118,9 @@ class Dialect:
     def _number(self, field: bytes) -> float:
         if not is_number(field):
             cause = f"{shown(field)} is not a number" if field else "is empty"
-            raise BadLine(f"the weight {cause}; correct it, or leave its column out with `columns`")
+            raise BadLine(
+                f"the weight {cause}; write it like -1234.5, or leave its column out with `columns`"
+            )
         if self.decimal not in field and _THOUSANDS.fullmatch(field):
             raise BadLine(
                 f"the weight {shown(field)} is ambiguous, since this file's decimal mark is "
@@ -132,7 +145,7 @@ def require_text(data: bytes) -> None:
 
 def _checked_id(field: bytes) -> bytes:
     if not field:
-        raise BadLine("an id is empty; fill it in or remove the line")
+        raise BadLine("an id is empty; fill it in, or pick other columns with `columns`")
     if len(field) > MAX_ID_BYTES:
         raise BadLine(f"an id has {len(field)} bytes, and the limit is {MAX_ID_BYTES}; shorten it")
     require_text(field)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tiga.dtypes import as_dtype, float64
@@ -47,6 +48,8 @@ def import_edges(
     request = Request(as_dtype(weight_dtype).dtype, _checked_columns(columns), header)
     if num_nodes is not None and (num_nodes := operator.index(num_nodes)) < 0:
         raise ValueError(f"num_nodes cannot be {num_nodes}")
+    if nodes is not None:
+        Path(nodes).stat()  # it is read last, and should not be found missing then
 
     with (
         ram_budget(memory) as scope,

@@ -184,6 +184,7 @@ int64_t scan(Position block, int64_t size, int64_t delimiter, int64_t decimal, i
         }
         if (!is_digit(*at)) {
             at = skip_padding(at, delimiter);
+            if (at[0] == '#' && at[1] >= 'A' && at[1] <= 'Z') return REFUSED; /* #N/A, perhaps */
             if (*at == '#' || *at == '%' || *at == '\r' || *at == '\n') {
                 while (*at != '\r' && *at != '\n') at++;
                 if (!(at = next_line(at, delimiter))) return REFUSED;

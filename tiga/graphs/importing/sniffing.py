@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -25,6 +26,8 @@ Row = list[bytes]
 _DELIMITERS = (TAB, b";", b",", BLANKS)  # of two that fit equally well, the earlier wins
 _NO_DELIMITER = b"\n"
 _MOST_TITLE_LINES = 8
+# Blanks that line columns up: an indent, two tabs after the first id, or two spaces between words.
+_ALIGNED = re.compile(rb"^ *\t|^[^\t]*\t\t|^ *\S+  +\S")
 
 
 def sniff(name: str, sample: Sequence[NumberedLine], request: Request) -> tuple[Dialect, int]:
@@ -32,6 +35,9 @@ def sniff(name: str, sample: Sequence[NumberedLine], request: Request) -> tuple[
     lines = [line for _, line in sample]
     first_of_body = min(len(lines) // 2, _MOST_TITLE_LINES + 1)
     delimiter = _delimiter(lines[first_of_body:], request.id_columns)
+    if delimiter is None and request.id_columns > 1:
+        delimiter = _delimiter(lines, request.id_columns)
+    delimiter = delimiter or _NO_DELIMITER
     rows = [_fields(line, delimiter) for line in lines]
     header = _Top(name, sample, rows, first_of_body, request).header()
     skipped = 0 if header is None else header + 1
@@ -45,7 +51,7 @@ def sniff(name: str, sample: Sequence[NumberedLine], request: Request) -> tuple[
     elif len(names) >= request.id_columns:
         width = max(len(names), min(widths))
     else:  # the last columns may be empty on some lines
-        width = max(widths, key=lambda each: (widths[each], -each))
+        width = max(widths) if request.columns else widths.most_common(1)[0][0]
     if delimiter == BLANKS and len(names) != width:
         names = []
 
@@ -65,24 +71,23 @@ def sniff(name: str, sample: Sequence[NumberedLine], request: Request) -> tuple[
     return dialect, skipped
 
 
-def _delimiter(body: Sequence[bytes], id_columns: int) -> bytes:
+def _delimiter(body: Sequence[bytes], id_columns: int) -> bytes | None:
     def fit(delimiter: bytes) -> tuple[int, int]:
-        """How many lines it splits, and how many of those into nothing but numbers."""
+        """How many lines it splits, and how many of those into equally many numbers."""
+        if delimiter == TAB and all(map(_ALIGNED.search, body)):
+            return 0, 0
         rows = [row for line in body if len(row := _fields(line, delimiter)) > 1]
-        if delimiter == TAB:
-            rows *= any(TAB in line for line in body)
-        return len(rows), sum(all(map(is_number, row)) for row in rows)
+        numeric = Counter(len(row) for row in rows if all(map(is_number, row)))
+        return len(rows), max(numeric.values(), default=0)
 
     delimiter = max(_DELIMITERS, key=fit)
-    if not fit(delimiter)[0]:
-        # One field on each line, perhaps followed by empty ones.
-        ends = [each for each in _DELIMITERS if all(line.endswith(each) for line in body)]
-        return ends[0] if ends else _NO_DELIMITER
+    if not fit(delimiter)[0]:  # one field on each line, perhaps followed by empty ones
+        return next((d for d in _DELIMITERS if all(line.endswith(d) for line in body)), None)
     if id_columns == 1:
         rows = [_fields(line, delimiter) for line in body]
         names_with_spaces = delimiter == BLANKS and not _mostly_numbers(rows, 0)
         if names_with_spaces or 2 * fit(delimiter)[0] <= len(body):
-            return _NO_DELIMITER
+            return None
     return delimiter
 
 
@@ -98,35 +103,36 @@ class _Top:
         request: Request,
     ) -> None:
         self._name, self._sample, self._rows, self._request = name, sample, rows, request
-        body = rows[max(first_of_body, 1) :]
+        top = rows[: _MOST_TITLE_LINES + 1]
+        self._worded = list(takewhile(lambda row: not all(map(is_number, row)), top))
+        named = (index for index, row in enumerate(self._worded) if _names_columns(row, request))
+        self._named = next(named, None)
+        body = rows[max(first_of_body, 1) if self._named is None else self._named + 1 :]
         self._width = Counter(map(len, body or rows)).most_common(1)[0][0]
         positions = [each for each in request.columns or () if not isinstance(each, str)]
         positions = positions or list(range(3 if request.id_columns == 2 else 1))
         self._ids = positions[: request.id_columns]
-        self._numeric = [column for column in positions if _mostly_numbers(body, column)]
+        self._numeric = [at for at in positions if at < self._width and _mostly_numbers(body, at)]
 
     def header(self) -> int | None:
         if self._request.header is False:
             return None
-        top = self._rows[: _MOST_TITLE_LINES + 1]
-        words = list(takewhile(lambda row: not all(map(is_number, row)), top))
-        named = [index for index, row in enumerate(words) if _names_columns(row, self._request)]
-        if named:
+        if self._named is not None:
             if not self._request.header:
-                self._require_titles(named[0], could_be_edge=lambda row: not self._misfits(row))
-            return named[0]
-        unlike = len(list(takewhile(self._cannot_be_an_edge, words)))
+                self._require_titles(self._named, could_be_edge=self._fits)
+            return self._named
+        unlike = len(list(takewhile(self._cannot_be_an_edge, self._worded)))
         if self._request.header:
-            full = (index for index, row in enumerate(top) if len(row) >= self._width)
+            full = (index for index, row in enumerate(self._worded) if len(row) >= self._width)
             return max(unlike - 1, next(full, 0))
         if not unlike:
             return None
         self._require_titles(unlike - 1, could_be_edge=lambda row: len(row) == self._width)
         return unlike - 1
 
-    def _misfits(self, row: Row) -> bool:
-        """Whether it differs from the edges in its width, or by a word where they have numbers."""
-        return len(row) != self._width or not all(is_number(row[at]) for at in self._numeric)
+    def _fits(self, row: Row) -> bool:
+        """Whether it has the edges' width, and numbers where they have."""
+        return len(row) == self._width and all(is_number(row[at]) for at in self._numeric)
 
     def _cannot_be_an_edge(self, row: Row) -> bool:
         if len(row) != self._width:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
@@ -81,9 +80,8 @@ def _read(source: Source, request: Request, job: Job) -> Generator[Chunk]:
             yield from read_chunks(chain([first], items), request, job)
             return
         paths = [Path(each) for each in (first, *items)]
-        for path in paths:  # now, and not after an hour's work on the others
-            if not path.exists():
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+        for path in paths:
+            path.stat()  # a missing file is reported now, not after an hour's work on the others
         for path in paths:
             yield from _read_file(path, request, job)
 

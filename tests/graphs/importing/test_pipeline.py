@@ -1,0 +1,154 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.graphs.importing.support import assert_has_edges, bytes_of, edges_of
+from tiga.graphs.importing import import_edges
+from tiga.storage.budgets import MiB
+from tiga.storage.gfg import Store
+from tiga.storage.scope import execution
+
+INT64 = np.iinfo(np.int64)
+
+IDS = {
+    "dense": lambda rng, n: rng.integers(-n, n, n),
+    "dense at the top of int64": lambda rng, n: INT64.max - rng.integers(0, n, n),
+    "dense at the bottom of int64": lambda rng, n: INT64.min + rng.integers(0, n, n),
+    "sparse": lambda rng, n: np.append(rng.integers(INT64.min, INT64.max, n), INT64.max),
+    "strings": lambda rng, n: np.array([f"é{k:x}" for k in rng.integers(0, 4 * n, n)], object),
+    "common prefixes": lambda rng, n: np.array(
+        ["p" * (k % 40) + "\0" * (k % 3) + str(k % 997) for k in range(n // 4)], object
+    ),
+}
+
+
+@pytest.mark.parametrize("memory", ["1MiB", "1GiB"])
+@pytest.mark.parametrize("kind", IDS)
+def test_relabelling_numbers_ids_in_ascending_order(kind, memory, imported):
+    """The small budget takes the dictionary through many epochs and two levels of merging."""
+    rng = np.random.default_rng(0)
+    src, dst = rng.choice(IDS[kind](rng, 60_000), (2, 80_000))
+    position = np.arange(len(src))
+    store = imported([(src, dst, {"position": position})], relabel=True, memory=memory)
+    ids = store.ids.ids_of(np.arange(store.num_dst))
+    assert ids.tolist() == sorted({*src.tolist(), *dst.tolist()})
+    assert_has_edges(store, src, dst, position=position)
+
+
+def test_the_longest_ids_under_a_small_budget(imported):
+    ids = np.array([f"{k:65536}" for k in range(60)], object)
+    store = imported([(ids, ids[::-1])], relabel=True, memory="2MiB")
+    assert_has_edges(store, ids, ids[::-1])
+
+
+@pytest.mark.parametrize("relabel", [False, True])
+def test_direction(relabel, imported, saved):
+    path = saved("0 1 5\n2 1 6\n1 1 7\n0 1 8\n1 2 9\n")
+    turned = [(1, 0, 5), (1, 0, 8), (1, 1, 7), (2, 1, 9), (1, 2, 6)]
+    assert edges_of(imported(path, relabel=relabel, reverse=True)) == turned
+    assert edges_of(imported(path, relabel=relabel, undirected=True)) == [
+        *[(1, 0, 5), (1, 0, 8)],
+        *[(0, 1, 5), (2, 1, 6), (1, 1, 7), (0, 1, 8), (2, 1, 9)],
+        *[(1, 2, 6), (1, 2, 9)],
+    ]
+
+
+def test_counts_without_relabelling(imported, saved):
+    def counts(source, **options):
+        store = imported(source, relabel=False, **options)
+        return store.num_src, store.num_dst, store.num_edges
+
+    assert counts(saved("7 2\n")) == (8, 8, 1)
+    assert counts(saved("7 2\n"), num_nodes=100_000) == (100_000, 100_000, 1)
+    assert counts(saved("7 2\n"), nodes=saved("11\n", "nodes.txt")) == (12, 12, 1)
+    assert counts([]) == (0, 0, 0)
+    assert counts([], num_nodes=3) == (3, 3, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"num_nodes": 5}, ValueError, "needs relabel=False"),
+        ({"num_nodes": -1}, ValueError, "cannot be -1"),
+        ({"columns": "ab"}, ValueError, r"columns is \(src, dst\)"),
+        ({"weight_dtype": "uint8"}, TypeError, "not supported"),
+        ({"memory": "64KiB"}, MemoryError, "needs 1 MiB of RAM"),
+        ({"nodes": "absent.txt"}, FileNotFoundError, r"absent\.txt"),
+    ],
+)
+def test_bad_options_are_refused_before_the_edges_are_read(
+    options, error, message, imported, saved
+):
+    with pytest.raises(error, match=message):
+        imported(saved("1 2\n" * 300 + "not read\x00\n"), **options)
+
+
+def test_an_existing_store_is_replaced_only_on_request(saved, tmp_path):
+    path = tmp_path / "g.gfg"
+    import_edges(saved("1 2\n"), path)
+    with pytest.raises(FileExistsError):
+        import_edges(saved("3 4\n"), path)
+    assert import_edges(saved("3 4\n5 6\n"), path, overwrite=True).num_edges == 2
+    assert edges_of(Store(path)) == [(3, 4), (5, 6)]
+
+
+def test_progress(imported, saved, capsys):
+    imported(saved("a b\n"))
+    assert capsys.readouterr().err == ""
+    imported(saved("a b\n"), progress=True)
+    assert "reading edges.txt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("relabel", [False, True])
+@pytest.mark.parametrize("failure", [ValueError, KeyboardInterrupt, MemoryError])
+def test_a_failed_import_leaves_only_the_old_store(failure, relabel, tmp_path):
+    path, scratch = tmp_path / "g.gfg", tmp_path / "scratch"
+    import_edges([([0], [1])], path)
+    old = bytes_of(Store(path))
+
+    def chunks():
+        yield from np.random.default_rng(0).integers(0, 1000, (10, 2, 10_000))
+        assert any(scratch.glob("*/*"))
+        if failure is KeyboardInterrupt:
+            raise failure
+        if failure is ValueError:
+            yield [0], []
+
+    disk = 1_190_000 if failure is MemoryError else 100 * MiB  # full when the last run is written
+    with execution(memory={"ram": MiB, "nvme": disk}, spill_dir=scratch) as scope:
+        with pytest.raises(failure) as caught:
+            import_edges(chunks(), path, relabel=relabel, overwrite=True)
+        assert caught.traceback  # which still holds every frame of the import
+        assert not any(scope.memory_report()["live_bytes"].values())
+    assert sorted(tmp_path.iterdir()) == [path, scratch]
+    assert not any(scratch.iterdir())
+    assert bytes_of(Store(path)) == old
+
+
+IMPORT_AND_REPORT = """
+import sys
+from tiga.graphs.importing import import_edges
+from tiga.storage.scope import execution
+
+with execution(memory={"ram": "64MiB"}) as scope:
+    import_edges(sys.argv[1], sys.argv[1] + ".gfg")
+print(scope.memory_report()["peak_rss_bytes"])
+"""
+
+
+def test_a_dictionary_larger_than_the_budget_keeps_the_rss_rule(tmp_path):
+    def peak_rss(count):
+        path = tmp_path / f"{count}.txt"
+        with path.open("w") as file:
+            for k in range(count):
+                file.write(
+                    f"https://example.org/{k * 7919 % count:040} user-{k * 31 % count:045}\n"
+                )
+        command = [sys.executable, "-c", IMPORT_AND_REPORT, path]
+        peak = int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        assert Store(f"{path}.gfg").num_dst == 2 * count
+        return peak
+
+    assert peak_rss(1_000_003) - peak_rss(10) <= 1.1 * 64 * MiB  # 105 MiB of distinct ids
