@@ -16,7 +16,8 @@ IDS = {
     "dense": lambda rng, n: rng.integers(-n, n, n),
     "dense at the top of int64": lambda rng, n: INT64.max - rng.integers(0, n, n),
     "dense at the bottom of int64": lambda rng, n: INT64.min + rng.integers(0, n, n),
-    "sparse": lambda rng, n: np.append(rng.integers(INT64.min, INT64.max, n), INT64.max),
+    "sparse": lambda rng, n: rng.integers(INT64.min, INT64.max, 2 * n),
+    "clustered": lambda rng, n: rng.integers(0, n, n // 4) + rng.choice([-(2**63), 2**62], n // 4),
     "strings": lambda rng, n: np.array([f"é{k:x}" for k in rng.integers(0, 4 * n, n)], object),
     "common prefixes": lambda rng, n: np.array(
         ["p" * (k % 40) + "\0" * (k % 3) + str(k % 997) for k in range(n // 4)], object

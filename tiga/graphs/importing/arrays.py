@@ -48,12 +48,12 @@ def read_array(path: Path, request: Request, job: Job) -> Iterator[Chunk]:
     # Reading less than a compressed chunk would decode it again and again.
     step = max(job.chunk_bytes // EDGE_BYTES, source.grain // source.dtype.itemsize)
     step = min(step, job.reader_bytes // (2 * width * source.dtype.itemsize))
+    buffer = np.empty(width * min(step, count), source.dtype)
+    excess = max(buffer.nbytes + source.read_scratch - job.reader_bytes, 0)
     with (
-        job.manager.workspace(job.what) as workspace,
+        job.manager.reserve(excess, f"decoding {path}"),
         job.bar(f"reading {path.name}", count, " rows") as bar,
     ):
-        workspace.reserve(source.read_scratch)
-        buffer = workspace.array(width * min(step, count), source.dtype)
         yield Chunk((np.empty(0, np.int64),) * width, {}, origin, str)
         for begin, end in spans(count, step):
             block = buffer[: width * (end - begin)]

@@ -21,8 +21,9 @@ _WIDE: Column = ((), np.dtype(np.int64))
 class CsrBuilder:
     """The sort is stable, so the edges of a row keep the order in which they were added."""
 
-    def __init__(self, schema: Schema, budget: int, job: Job) -> None:
-        self._schema, self._budget, self._job = schema, budget, job
+    def __init__(self, schema: Schema, job: Job) -> None:
+        self._schema, self._job = schema, job
+        self._budget = job.manager.available()
         self._source = _NARROW
         self._sorter = self._new_sorter()
 

@@ -1,4 +1,4 @@
-"""Numbering strings, and integers too sparse for a bitmap, however many there are.
+"""Numbering strings, and integers too many to keep in memory.
 
 A resident table gives each id a provisional number. When the table is full, an epoch ends: its
 ids go to disk as a sorted run, and the table starts afresh. Merging the runs gives each id its

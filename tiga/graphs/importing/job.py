@@ -27,10 +27,12 @@ class Job(Workspace):
         if budget < SMALLEST_BUDGET:
             raise memory.ram.shortage(SMALLEST_BUDGET, _WHAT, "Give it that much or more")
         self.reader_bytes = min(budget // 4, 64 * MiB)
-        """What the reader of a file may reserve."""
+        """What the reader of a file may allocate."""
         self.chunk_bytes = min(budget // 16, 8 * MiB)
         """What one chunk may cost, with all the temporary arrays that are made from it."""
-        self.reserve(2 * self.chunk_bytes)  # a stage's chunk, and the one that it hands on
+        # A stage has a chunk, and hands one on. These shares come from malloc, which may keep
+        # what is freed, so they stay reserved to the end.
+        self.reserve(self.reader_bytes + 2 * self.chunk_bytes)
 
     def scratch_file(self) -> ScratchFile:
         file = self.manager.scratch_file(self.what)

@@ -19,15 +19,14 @@ from tiga.storage.files import traffic
 
 MAX_LINE_BYTES = 1 * MiB
 BOM = b"\xef\xbb\xbf"
-BLOCK_COST = 16  # a block, its copies, and what is parsed from it if all its lines are short
 
+_BLOCK_COST = 16  # a block, its copies, and what is parsed from it if all its lines are short
 _LINE = re.compile(rb"([^\r\n]*)(?:\r\n?|\n)")
 _BLOCKS_SHARE = 2  # of a reader's memory; the decompressor has the rest
-# How to open each kind of compressed file, and the memory that takes at the usual levels.
-_DECOMPRESSORS: dict[str, tuple[Callable[..., BufferedIOBase], int]] = {
-    ".gz": (gzip.open, 0),
-    ".bz2": (bz2.open, 4 * MiB),
-    ".xz": (lzma.open, 9 * MiB),
+_DECOMPRESSORS: dict[str, Callable[..., BufferedIOBase]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
 }
 
 
@@ -102,15 +101,13 @@ class Lines:
 
 @contextmanager
 def open_lines(path: Path, job: Job) -> Iterator[Lines]:
-    decompress, decoder_bytes = _DECOMPRESSORS.get(path.suffix.lower(), (lambda file: file, 0))
+    decompress = _DECOMPRESSORS.get(path.suffix.lower())
     room = job.reader_bytes // _BLOCKS_SHARE
     threads = max(min(thread_count(), room // (2 * MiB)), 1)
-    block_bytes = min(room // threads // BLOCK_COST, MAX_LINE_BYTES)
+    block_bytes = min(room // threads // _BLOCK_COST, MAX_LINE_BYTES)
     with (
-        job.manager.reserve(threads * block_bytes * BLOCK_COST, job.what),
-        job.manager.reserve(min(decoder_bytes, job.reader_bytes - room), job.what),
         path.open("rb") as file,
-        decompress(file) as stream,
+        decompress(file) if decompress else file as stream,
         job.bar(f"reading {path.name}", path.stat().st_size or None, "B") as bar,
     ):
         position = 0

@@ -42,12 +42,9 @@ _STRING_ROWS = 1 << 12
 
 def read_parquet(path: Path, request: Request, job: Job) -> Iterator[Chunk]:
     try:
-        with (
-            job.manager.reserve(job.reader_bytes, job.what),
-            pq.ParquetFile(
-                path, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
-            ) as file,
-        ):
+        with pq.ParquetFile(
+            path, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
+        ) as file:
             yield from _chunks(path, file, request, job)
     except (pa.ArrowInvalid, OSError) as error:
         if getattr(error, "errno", None):  # the disk's fault, not the file's

@@ -6,9 +6,10 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tiga.dtypes import as_dtype, float64
+from tiga.graphs.graph import Graph
 from tiga.graphs.importing.chunks import Chunk, Request
 from tiga.graphs.importing.csr import CsrBuilder
 from tiga.graphs.importing.job import Job
@@ -17,9 +18,6 @@ from tiga.graphs.importing.sources import Source, Stream
 from tiga.storage.files import StrPath
 from tiga.storage.gfg import StoreWriter
 from tiga.storage.scope import ram_budget
-
-if TYPE_CHECKING:
-    from tiga.graphs.graph import Graph
 
 
 def import_edges(
@@ -56,7 +54,6 @@ def import_edges(
         StoreWriter(path, overwrite) as writer,
         Job(scope.memory, progress) as job,
     ):
-        sort_bytes = scope.memory.available() - job.reader_bytes
         edges = Stream(source, request, job)
         relabel = edges.origin.labelled if relabel is None else relabel
         _require_compatible(edges, relabel, num_nodes, undirected or nodes is not None)
@@ -68,17 +65,15 @@ def import_edges(
         rows: RankedIds | LiteralIds
         if relabel:
             rows = RankedIds(edges, listed_nodes, writer, job)
-            sort_bytes = scope.memory.available()
         else:
             rows = LiteralIds(edges, listed_nodes, writer, num_nodes)
-        builder = CsrBuilder(edges.schema, min(sort_bytes, scope.memory.available()), job)
+        builder = CsrBuilder(edges.schema, job)
         direction = -1 if reverse else 1
         for chunk in rows:
             turned = replace(chunk, ids=chunk.ids[::direction])
             builder.add(turned.with_reverses() if undirected else turned)
         builder.write(writer, *rows.counts[::direction])
-    from tiga.graphs.graph import Graph
-
+        scope.drain()  # the writer builds its dictionary of ids as it closes
     return Graph.open(path)
 
 

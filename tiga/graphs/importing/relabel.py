@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from tiga.graphs.importing.chunks import Chunk, refuse_any
 from tiga.graphs.importing.dictionary import DictionaryNumbering
 from tiga.graphs.importing.id_tape import IdTape
 from tiga.graphs.importing.job import Job
+from tiga.graphs.importing.sorted_ids import SortedNumbering, distinct_if_few
 from tiga.graphs.importing.sources import Stream
 from tiga.graphs.importing.tape import Tape
 from tiga.graphs.importing.text import row_numbers
@@ -23,6 +25,23 @@ from tiga.storage.gfg import StoreWriter
 Nodes = Callable[[], Iterable[Chunk]]  # called after the edges are read, to have their memory
 
 _OFFSET_BYTES = 8
+
+
+class Numbering(Protocol):
+    """Making one writes the distinct ids to the store."""
+
+    count: int
+
+    def rows(self) -> Iterator[Array]:
+        """The rows of each batch on the tape."""
+
+
+def _fastest_numbering(ids: IdTape, writer: StoreWriter, job: Job) -> Numbering:
+    if BitmapNumbering.suits(ids, job):
+        return BitmapNumbering(ids, writer, job)
+    if not ids.has_strings and (distinct := distinct_if_few(ids, job)):
+        return SortedNumbering(ids, distinct, writer, job)
+    return DictionaryNumbering(ids, writer, job)
 
 
 class RankedIds:
@@ -42,8 +61,7 @@ class RankedIds:
                 tape.append(chunk.fields[name])
         for chunk in nodes():
             ids.append(chunk.ids[0])
-        kind = BitmapNumbering if BitmapNumbering.suits(ids, job) else DictionaryNumbering
-        self._numbering = kind(ids, writer, job)
+        self._numbering = _fastest_numbering(ids, writer, job)
         self.counts = self._numbering.count, self._numbering.count
 
     def __iter__(self) -> Iterator[Chunk]:

@@ -54,5 +54,5 @@ class StringTable:
         return self._slots[: self.size, 1]
 
     def strings(self, numbers: Array) -> Strings:
-        spans = np.column_stack([self._offsets[numbers], self._offsets[numbers + 1]])
+        spans = np.column_stack([self._offsets.take(numbers), self._offsets.take(numbers + 1)])
         return Strings(self._text, spans)

@@ -104,8 +104,15 @@ enum { KEY_BYTES = 7, FEW_ITEMS = 8, WORK_PER_CALL = 1 << 23 };
 /* The next seven bytes, then how many were left: a string sorts before its extensions. */
 static inline uint64_t key_of(const uint8_t *bytes, int64_t length) {
     uint64_t key = 0;
+    if (length > KEY_BYTES) {
+        memcpy(&key, bytes, 8);
+#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+        key = __builtin_bswap64(key);
+#endif
+        return key >> 8 << 8 | (KEY_BYTES + 1);
+    }
     for (int i = 0; i < KEY_BYTES; i++) key = key << 8 | (i < length ? bytes[i] : 0);
-    return key << 8 | (length <= KEY_BYTES ? length : KEY_BYTES + 1);
+    return key << 8 | length;
 }
 
 /* Moves the items with keys below `bound` to the front, without a branch to mispredict. */
@@ -137,6 +144,12 @@ static Range *sort_few(Item *items, Range range, Range *top) {
 /* Splits around a random key. The largest part is pushed first, so the stack stays logarithmic. */
 static Range *split(Item *items, Range range, Range *top, uint64_t random) {
     uint64_t pivot = items[range.begin + random % (range.end - range.begin)].key;
+    int64_t same = range.begin;
+    while (same < range.end && items[same].key == pivot) same++;
+    if (same == range.end) { /* a common prefix, as URLs have */
+        *top++ = (Range){range.begin, range.end, range.depth + KEY_BYTES, 0};
+        return top;
+    }
     int64_t low = partition(items, range.begin, range.end, pivot);
     int64_t high = partition(items, low, range.end, pivot + 1);
     Range parts[] = {
@@ -163,6 +176,10 @@ int64_t sort_some(const uint8_t *held, const int32_t *offsets, Item *items, Rang
         Range range = *--top;
         for (int64_t i = range.begin; !range.keyed && i < range.end; i++) {
             if (range.depth == 0) items[i].number = i;
+            else if (i + LOOKAHEAD < range.end) {
+                __builtin_prefetch(&offsets[items[i + LOOKAHEAD].number]);
+                __builtin_prefetch(held + offsets[items[i + LOOKAHEAD / 2].number] + range.depth);
+            }
             const int32_t *bounds = &offsets[items[i].number];
             int64_t from = bounds[0] + range.depth;
             items[i].key = key_of(held + from, bounds[1] - from);
