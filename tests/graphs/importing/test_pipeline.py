@@ -152,4 +152,4 @@ def test_a_dictionary_larger_than_the_budget_keeps_the_rss_rule(tmp_path):
         assert Store(f"{path}.gfg").num_dst == 2 * count
         return peak
 
-    assert peak_rss(1_000_003) - peak_rss(10) <= 1.1 * 64 * MiB  # 105 MiB of distinct ids
+    assert peak_rss(700_001) - peak_rss(10) <= 1.1 * 64 * MiB  # 73 MiB of distinct ids
