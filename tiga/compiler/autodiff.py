@@ -1,0 +1,119 @@
+"""Reverse-mode differentiation, and the choice of what a backward pass keeps from the forward."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tiga.compiler.ir import RESULT, Bundle, Node, next_serial, ordered
+from tiga.compiler.ops.elementwise import Elementwise, add
+from tiga.compiler.ops.views import checkpoint
+
+POLICIES = ("auto", "save", "recompute")
+
+
+def backpropagate(seeds: Iterable[tuple[Node, Node]], targets: Sequence[Node]) -> list[Node | None]:
+    """The cotangent of each target, given (node, cotangent) seeds; None where none arrives."""
+    cotangents: dict[Node, Node] = {}
+    of_results: dict[Node, dict[int, Node]] = defaultdict(dict)
+    for node, cotangent in seeds:
+        _accumulate(cotangents, _original(node), cotangent)
+    path = _between(targets, cotangents)
+    reached = {*path, *targets}
+    for node in reversed(path):
+        wanted = [i for i, arg in enumerate(node.args) if _original(arg) in reached]
+        found: dict[int, Node | None] = {}
+        if isinstance(node.op, Bundle) and node in of_results:
+            found |= node.op.gradients(node, of_results[node], wanted)
+        elif node.op is RESULT and node in cotangents:
+            _accumulate(of_results[node.args[0]], node.attr, cotangents[node])
+        elif node in cotangents:
+            found = {i: node.op.gradient(node, cotangents[node], i) for i in wanted}
+        for index, gradient in found.items():
+            if gradient is not None:
+                _accumulate(cotangents, _original(node.args[index]), gradient)
+    return [cotangents.get(target) for target in targets]
+
+
+def _accumulate(sums: dict[Any, Node], key: object, term: Node) -> None:
+    sums[key] = add(sums[key], term) if key in sums else term
+
+
+def _original(node: Node) -> Node:
+    return node.origin or node
+
+
+def _between(targets: Sequence[Node], outputs: Iterable[Node]) -> list[Node]:
+    """The nodes through which a gradient flows from an output to a target, arguments first."""
+    oldest = min((target.serial for target in targets), default=0)
+    seen, pending = set(outputs), list(outputs)
+    while pending:
+        for arg in map(_original, pending.pop().args):
+            if arg not in seen and arg.serial >= oldest:
+                seen.add(arg)
+                pending.append(arg)
+    reached, path = set(targets), []
+    for node in sorted(seen, key=lambda node: node.serial):
+        carries_gradient = node.op.differentiable and node.dtype.kind in "fc"
+        if carries_gradient and any(_original(arg) in reached for arg in node.args):
+            reached.add(node)
+            path.append(node)
+    return path
+
+
+@dataclass(frozen=True)
+class CheckpointPlan:
+    """The forward values that a backward pass reads, and how many it computes again."""
+
+    policy: str
+    saved: int
+    saved_bytes: int
+    recomputed: int
+
+
+def gradients(
+    seeds: Sequence[tuple[Node, Node]], targets: Sequence[Node], policy: str = "auto"
+) -> tuple[list[Node | None], CheckpointPlan]:
+    """`backpropagate`, with each forward value that it uses saved or recomputed by `policy`.
+
+    "auto" recomputes element-wise work, which fuses into the backward kernels, and saves the rest.
+    """
+    if policy not in POLICIES:
+        raise ValueError(f"checkpoint is one of {', '.join(POLICIES)}, not {policy!r}")
+    first_backward = next_serial()
+    results = backpropagate(seeds, targets)
+    given = {*targets, *(cotangent for _, cotangent in seeds)}
+
+    def is_forward(node: Node) -> bool:
+        return (node.args[0] if node.op is RESULT else node).serial < first_backward
+
+    def is_input(node: Node) -> bool:
+        return node in given or not node.args
+
+    def is_saved(node: Node) -> bool:
+        if not is_forward(node) or is_input(node):
+            return False
+        if node.op is checkpoint or (not node.requires_grad and node.value is not None):
+            return True
+        if policy == "recompute" or node.op.is_view:
+            return False
+        return policy == "save" or node.value is not None or not isinstance(node.op, Elementwise)
+
+    rebuilt: dict[Node, Node] = {}
+    saved, recomputed = [], 0
+    for node in ordered(filter(None, results), lambda node: is_input(node) or is_saved(node)):
+        if is_input(node):
+            rebuilt[node] = node
+        elif is_saved(node):
+            rebuilt[node] = node if node.op is checkpoint else checkpoint(node)
+            saved.append(node.nbytes)
+        else:
+            copy = rebuilt[node] = node.with_args(tuple(rebuilt[arg] for arg in node.args))
+            copy.transient = True
+            if is_forward(node):
+                copy.origin, copy.scope = _original(node), node.scope
+                recomputed += not node.op.is_view
+    plan = CheckpointPlan(policy, len(saved), sum(saved), recomputed)
+    return [result and rebuilt[result] for result in results], plan

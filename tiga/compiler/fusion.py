@@ -1,0 +1,280 @@
+"""From the values that are asked for to a list of steps, with as much as possible in each kernel.
+
+Working back from the results, a node joins the kernel of its only consumer. Kernels over the
+same rows are then joined, so that shared inputs are read once and a pass finishes its own rows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tiga.compiler.ir import RESULT, Bundle, Node, is_row_local, ordered, row_axes
+from tiga.compiler.kernel import DST, Kernel, Total
+from tiga.compiler.message import Traversal, message, result
+from tiga.compiler.ops.reductions import Reduce
+from tiga.compiler.ops.views import constant
+from tiga.compiler.rowwise import Rowwise
+
+_LARGEST_GROUP = 48  # operations; the C compiler's time grows faster than their number
+_LARGEST_JOIN = 256  # nodes
+_JOIN_WINDOW = 16  # steps
+
+
+@dataclass(eq=False)
+class Step:
+    """Computes `outputs` from `inputs`: by `kernel`, or else by the one output's own routine."""
+
+    outputs: list[Node]
+    inputs: list[Node]
+    scope: Any
+    kernel: Kernel | None = None
+    rows: int = 0
+    traversal: Traversal | None = None
+    observers: list[Any] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Group:
+    rows: int
+    scope: Any
+    members: set[Node] = field(default_factory=set)
+    operations: int = 0
+
+
+def schedule(roots: Sequence[Node], widest_row: int, scope: Any) -> list[Step]:
+    """The steps that give `roots` their values. No kernel's row has over `widest_row` elements."""
+    splitter = _Splitter(roots, widest_row, scope)
+    steps: list[Step] = []
+    for step in splitter.steps():
+        _append_or_join(steps, step)
+    needed, live = set(splitter.kept), []
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.outputs):
+            live.append(_trimmed(step, [node in needed for node in step.outputs]))
+            needed.update(live[-1].inputs)
+    return live[::-1]
+
+
+def has_value(node: Node) -> bool:
+    if node.value is None and node.op is RESULT and node.args[0].saved:
+        node.value = node.args[0].saved.get(node.attr)
+    return node.value is not None
+
+
+class _Splitter:
+    """Decides which nodes are stored, and gives each of those a step."""
+
+    def __init__(self, roots: Sequence[Node], widest_row: int, scope: Any) -> None:
+        self.widest_row = widest_row
+        self.nodes = [node for node in ordered(roots, has_value) if not has_value(node)]
+        self.kept = {*roots, *self._worth_keeping()}
+        self.stored = set(self.kept)
+        self.consumers: dict[Node, list[_Group]] = defaultdict(list)
+        self.scopes = dict.fromkeys(roots, scope)
+        self.results: dict[Node, list[Node]] = defaultdict(list)
+
+    def _worth_keeping(self) -> list[Node]:
+        """Values that a user still holds, and that it would take another pass to compute again."""
+        costly, kept = set[Node](), []
+        for node in self.nodes:
+            if node.op is RESULT or not costly.isdisjoint(node.args):
+                if node.handle is not None and node.handle() is not None and not node.op.is_view:
+                    kept.append(node)
+                else:
+                    costly.add(node)
+        return kept
+
+    def steps(self) -> list[Step]:
+        makers: list[tuple[Node, Any, _Group | None]] = []
+        for node in reversed(self.nodes):
+            scope = node.scope or self.scopes[node]
+            for arg in node.args:
+                self.scopes.setdefault(arg, scope)
+            if self._joins_its_consumers(node):
+                continue
+            if node.op is RESULT:
+                self.results[node.args[0]].append(node)
+                continue
+            group = self._new_group(node, scope)
+            if group is None:
+                self.stored.update(node.args)
+            makers.append((node, scope, group))
+        return [step for maker in reversed(makers) for step in self._steps_of(*maker)]
+
+    def _joins_its_consumers(self, node: Node) -> bool:
+        groups = self.consumers.pop(node, [])
+        is_free = node.op.is_view or node.op is constant
+        if not is_free and (node in self.stored or len(groups) != 1):
+            return False
+        joined = [
+            g for g in groups if self._fits(node, g.rows) and self._has_room(g, node, is_free)
+        ]
+        for group in joined:
+            self._add(node, group)
+            group.operations += 0 if is_free else max(1, len(node.args) - 2)
+        return len(joined) == len(groups) and node not in self.stored
+
+    def _has_room(self, group: _Group, node: Node, is_free: bool) -> bool:
+        same_scope = node.scope is None or node.scope is group.scope
+        return is_free or (same_scope and group.operations + len(node.args) <= _LARGEST_GROUP)
+
+    def _fits(self, node: Node, rows: int) -> bool:
+        if not node.size or not is_row_local(node, rows):
+            return False
+        axes = row_axes(node.shape, rows) or 0
+        for index, arg in enumerate(node.args):
+            limit = self.widest_row * (1 if node.op.is_shared(node, axes, index) else rows)
+            # With one row, a whole tensor's length would be compiled into the kernel.
+            if not 0 < arg.size <= limit or (rows == 1 and arg.shape[:1] > (1,)):
+                return False
+        return True
+
+    def _add(self, node: Node, group: _Group) -> None:
+        group.members.add(node)
+        axes = row_axes(node.shape, group.rows) or 0
+        for index, arg in enumerate(node.args):
+            if node.op.is_shared(node, axes, index):
+                self.stored.add(arg)
+            elif group not in self.consumers[arg]:
+                self.consumers[arg].append(group)
+
+    def _new_group(self, node: Node, scope: Any) -> _Group | None:
+        if node.op.is_view or not 0 < len(node.args) <= _LARGEST_GROUP:
+            return None
+        shape = node.args[0].shape if isinstance(node.op, Reduce) else node.shape
+        axes = min(1, len(shape))
+        while math.prod(shape[axes:]) > self.widest_row:
+            axes += 1
+        group = _Group(math.prod(shape[:axes]), scope)
+        if self._fits(node, group.rows):
+            self._add(node, group)
+        elif (
+            isinstance(node.op, Reduce) and node.args[0].size and math.prod(node.shape[:axes]) == 1
+        ):
+            self.consumers[node.args[0]].append(group)
+        else:
+            return None
+        return group
+
+    def _steps_of(self, node: Node, scope: Any, group: _Group | None) -> list[Step]:
+        if isinstance(node.op, Bundle):
+            return self._bundle_steps(node, scope)
+        if group is None:
+            return [Step([node], list(node.args), scope)]
+        rowwise = Rowwise(group.rows, group.members.__contains__)
+        if node in group.members:
+            kernel = Kernel((), row_outputs=rowwise.translate([node]))
+        else:
+            assert isinstance(node.op, Reduce)
+            (value,) = rowwise.translate(node.args)
+            leading = node.ndim - value.ndim
+            axes = tuple(axis - leading for axis in node.attr if axis >= leading)
+            kernel = Kernel((), totals=(Total(node.op, value, axes=axes),))
+        kernel = replace(kernel, inputs=tuple(rowwise.inputs.values()))
+        return [Step([node], [outer for outer, _ in rowwise.inputs], scope, kernel, group.rows)]
+
+    def _bundle_steps(self, node: Node, scope: Any) -> list[Step]:
+        """The step for the results that are used, then one for each result that is named twice."""
+        by_index = {each.attr: each for each in self.results[node]}
+        aliases = [
+            Step([each], [by_index[each.attr]], scope)
+            for each in self.results[node]
+            if each is not by_index[each.attr]
+        ]
+        if node.op is not message:
+            return [Step(list(by_index.values()), list(node.args), scope), *aliases]
+        kernel, traversal = node.attr.kernel, node.attr.traversal
+        if node.requires_grad and not node.transient:
+            for index in range(len(kernel.states)):
+                self.kept.add(by_index.setdefault(index, result(node, index)))
+        outputs = [by_index[index] for index in sorted(by_index)]
+        observers = [node.attr.observer] if node.attr.observer else []
+        kernel = kernel.keeping(by_index)
+        step = Step(outputs, list(node.args), scope, kernel, traversal.rows, traversal, observers)
+        return [step, *aliases]
+
+
+def _append_or_join(steps: list[Step], new: Step) -> None:
+    reads = set(new.inputs)
+    needs_a_later_step = False
+    for index in range(len(steps) - 1, max(len(steps) - 1 - _JOIN_WINDOW, -1), -1):
+        old = steps[index]
+        made = set(old.outputs)
+        is_read_between = any(not made.isdisjoint(step.inputs) for step in steps[index + 1 :])
+        if not (needs_a_later_step and is_read_between) and (both := _joined(old, new)):
+            if needs_a_later_step:
+                del steps[index]
+                steps.append(both)
+            else:
+                steps[index] = both
+            return
+        needs_a_later_step |= not made.isdisjoint(reads)
+    steps.append(new)
+
+
+def _joined(first: Step, second: Step) -> Step | None:
+    """One step for both, if they share data and the second needs only the first's own row."""
+    a, b = first.kernel, second.kernel
+    if a is None or b is None or (first.rows, first.scope) != (second.rows, second.scope):
+        return None
+    if second.traversal and not (second.traversal == first.traversal and _share_a_pass(a, b)):
+        return None
+    known = {(outer, x.attr, x.shape): x for outer, x in zip(first.inputs, a.inputs, strict=True)}
+    known |= {
+        (outer, DST, x.shape): x for outer, x in zip(first.outputs, a.row_outputs, strict=False)
+    }
+    inputs, inner, replacements = list(first.inputs), list(a.inputs), {}
+    for outer, x in zip(second.inputs, b.inputs, strict=True):
+        match = known.get((outer, x.attr, x.shape))
+        if outer in first.outputs and (match is None or second.traversal):
+            return None
+        if match is None:
+            inputs.append(outer)
+            inner.append(x)
+        else:
+            replacements[x] = match
+    shares_rows = second.traversal or any(x.attr == DST for x in replacements)
+    if not shares_rows or len(a.nodes) + len(b.nodes) > _LARGEST_JOIN:
+        return None
+    if not set(a.nodes).isdisjoint(b.nodes):  # a pass and its gradient, or two copies of one
+        return None
+    b = b.substituted(replacements)
+    kernel = replace(
+        a,
+        inputs=tuple(inner),
+        row_outputs=a.row_outputs + b.row_outputs,
+        edge_outputs=a.edge_outputs + b.edge_outputs,
+        totals=a.totals + b.totals,
+        folds=a.folds + b.folds,
+    )
+    pairs = zip(_by_kind(first.outputs, a), _by_kind(second.outputs, b), strict=True)
+    outputs = [node for mine, theirs in pairs for node in mine + theirs]
+    observers = first.observers + second.observers
+    return replace(first, outputs=outputs, inputs=inputs, kernel=kernel, observers=observers)
+
+
+def _share_a_pass(a: Kernel, b: Kernel) -> bool:
+    return a.reverse == b.reverse and not a.pruning and not b.pruning
+
+
+def _by_kind(outputs: list[Node], kernel: Kernel) -> tuple[list[Node], ...]:
+    rows, edges = len(kernel.row_outputs), len(kernel.edge_outputs)
+    return outputs[:rows], outputs[rows : rows + edges], outputs[rows + edges :]
+
+
+def _trimmed(step: Step, needed: Sequence[bool]) -> Step:
+    """The step without the results that nothing reads, and the inputs that only those used."""
+    if step.kernel is None or (all(needed) and not step.traversal):
+        return step
+    kernel = step.kernel.keeping(index for index, keep in enumerate(needed) if keep)
+    used = kernel.used_inputs()
+    return replace(
+        step,
+        outputs=[node for node, keep in zip(step.outputs, needed, strict=True) if keep],
+        inputs=[step.inputs[index] for index in used],
+        kernel=replace(kernel, inputs=tuple(kernel.inputs[index] for index in used)),
+    )

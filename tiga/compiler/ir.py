@@ -1,0 +1,179 @@
+"""The IR: a graph of nodes, each an operation applied to earlier nodes.
+
+Tensor expressions, edge functions and reducers are all made of these. Inside a kernel the same
+operations describe the work for one row or one edge, so their shapes lack the leading axis.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from tiga.dtypes import Array, NumpyDType, Shape
+
+TRACED_ROWS = 104_729
+"""The length of the first axis while an edge function is traced.
+
+It is a prime, so no reshape can split the axis, and unlike any feature width.
+"""
+
+_serials = itertools.count()
+
+
+class RowMixingError(TypeError):
+    """A traced function combined the values of different edges, or of different nodes."""
+
+
+class Op:
+    """An operation. A subclass holds its shape rule, its NumPy meaning and its gradient."""
+
+    is_view: ClassVar[bool] = False
+
+    def __init__(self, name: str, *, differentiable: bool = True) -> None:
+        self.name, self.differentiable = name, differentiable
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def meaning(self, node: Node, *args: Array) -> Array:
+        """The result in NumPy. All arrays have one extra, leading axis, of rows or of length 1."""
+        raise NotImplementedError(self.name)
+
+    def gradient(self, node: Node, cotangent: Node, index: int) -> Node | None:
+        """The cotangent of argument `index`, or None where it is zero."""
+        raise NotImplementedError(self.name)
+
+    def keeps_rows(self, node: Node, axes: int) -> bool:
+        """Whether each row of the result needs only the same row of the arguments.
+
+        The first `axes` axes of the result number its rows. Only such nodes go into kernels.
+        """
+        return False
+
+    def is_shared(self, node: Node, axes: int, index: int) -> bool:
+        """Whether every row needs all of argument `index`."""
+        return False
+
+    def per_row(self, node: Node, axes: int, *args: Node) -> Node:
+        """The same operation on one row, given one row of each argument that is not shared."""
+        return Node(self, args, node.shape[axes:], node.dtype, node.attr)
+
+
+class Node:
+    __slots__ = (
+        *("op", "args", "attr", "shape", "dtype", "size", "serial", "requires_grad", "traced"),
+        *("origin", "transient", "handle", "value", "saved", "scope", "report", "__weakref__"),
+    )
+
+    def __init__(
+        self, op: Op, args: tuple[Node, ...], shape: Shape, dtype: NumpyDType, attr: Any = None
+    ) -> None:
+        self.op, self.args, self.attr, self.shape, self.dtype = op, args, attr, shape, dtype
+        self.size = 1
+        for length in shape:
+            self.size *= length
+        self.serial = next(_serials)  # arguments are older, so sorting by this orders a graph
+        self.requires_grad: bool = False
+        self.traced: bool = False
+        for arg in args:
+            self.requires_grad |= arg.requires_grad
+            self.traced |= arg.traced
+        self.requires_grad &= op.differentiable and dtype.kind in "fc"
+        self.origin: Node | None = None  # the forward node that this one recomputes
+        self.transient = False  # part of a gradient: its value is not kept for another use
+        self.handle: Callable[[], object] | None = None  # a weak reference to the user's Tensor
+        # The executor's: where the value is, the scope to compute it under, and how that went.
+        self.value: Any = None
+        self.saved: dict[int, Any] | None = None  # results of a `Bundle`, for its gradient
+        self.scope: Any = None
+        self.report: Any = None
+        if self.traced and not is_row_local(self, TRACED_ROWS):
+            raise RowMixingError(f"{op.name} mixes values along the first axis")
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def with_args(self, args: tuple[Node, ...]) -> Node:
+        return Node(self.op, args, self.shape, self.dtype, self.attr)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype} tensor of shape {self.shape}"
+
+
+class Bundle(Op):
+    """An operation with several results. Its node is read only through `result` nodes."""
+
+    def gradients(
+        self, node: Node, cotangents: Mapping[int, Node], wanted: Sequence[int]
+    ) -> dict[int, Node]:
+        """The cotangents of the `wanted` arguments, from those of some results."""
+        raise NotImplementedError(self.name)
+
+
+RESULT = Op("result")
+LEAF = Op("input")
+ARGUMENT = Op("argument")
+
+
+def leaf(shape: Shape, dtype: NumpyDType, value: Any, requires_grad: bool = False) -> Node:
+    node = Node(LEAF, (), shape, dtype)
+    node.value, node.requires_grad = value, requires_grad
+    return node
+
+
+def argument(shape: Shape, dtype: NumpyDType, role: str) -> Node:
+    """A value that a region or a kernel is given."""
+    return Node(ARGUMENT, (), shape, dtype, role)
+
+
+def row_axes(shape: Shape, rows: int) -> int | None:
+    """How many leading axes hold exactly `rows` rows, or None if no number of them does."""
+    count = 1
+    for axes, length in enumerate(shape):
+        if count == rows:
+            return axes
+        count *= length
+    return len(shape) if count == rows else None
+
+
+def is_row_local(node: Node, rows: int) -> bool:
+    axes = row_axes(node.shape, rows)
+    if axes is None or not node.op.keeps_rows(node, axes):
+        return False
+    return not any(
+        arg.traced and node.op.is_shared(node, axes, index) for index, arg in enumerate(node.args)
+    )
+
+
+def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """All that `roots` depend on, arguments first. The search does not go past a `stop` node."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        node = pending.pop()
+        if stop is None or not stop(node):
+            for arg in node.args:
+                if arg not in seen:
+                    seen.add(arg)
+                    pending.append(arg)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> tuple[Node, ...]:
+    """`roots` rebuilt with other nodes, of the same shapes, in place of some."""
+    roots = tuple(roots)
+    rebuilt = dict(replacements)
+    for node in ordered(roots, rebuilt.__contains__):
+        if node not in rebuilt and any(arg in rebuilt for arg in node.args):
+            rebuilt[node] = node.with_args(tuple(rebuilt.get(arg, arg) for arg in node.args))
+    return tuple(rebuilt.get(root, root) for root in roots)
+
+
+def next_serial() -> int:
+    return next(_serials)

@@ -1,0 +1,296 @@
+"""The one kernel form: for each row, for each of its edges, evaluate and fold; then finish the row.
+
+A kernel's nodes describe one row or one edge. Element-wise and reducing tensor kernels are the
+same form without edges.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tiga.compiler.ir import Node, argument, ordered, substitute
+from tiga.compiler.ops.elementwise import Elementwise, cast
+from tiga.compiler.ops.reductions import Reduce, identity_of, widest
+from tiga.compiler.ops.views import broadcast, constant, full_like, reshape
+
+# What an argument is indexed by: the row, the edge's column, the edge, or nothing.
+DST, SRC, EDGE, PARAM = "dst", "src", "edge", "param"
+STATE = "state"
+
+BLOCK_EDGES = 128
+"""A row is folded in blocks of this many edges, counted from its start.
+
+Blocks merge in order and in double precision, and a page splits a row only between two of them.
+The result is therefore accurate, and has the same bits however the work is divided.
+"""
+
+Nodes = tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Merge:
+    """Combines two states, in double precision."""
+
+    left: Nodes
+    right: Nodes
+    merged: Nodes
+
+    @classmethod
+    def widened(cls, left: Nodes, right: Nodes, combined: Nodes) -> Merge:
+        wide: dict[Node, Node] = {}
+        for node in ordered([*left, *right, *combined]):
+            args = tuple(wide[arg] for arg in node.args)
+            if node.op is cast:
+                wide[node] = cast(args[0], widest(node.dtype))
+            else:
+                attr = constant.element(node).item() if node.op is constant else node.attr
+                wide[node] = Node(node.op, args, node.shape, widest(node.dtype), attr)
+        return cls(*(tuple(wide[node] for node in nodes) for nodes in (left, right, combined)))
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """State that each edge of a row updates in turn."""
+
+    kind: str  # "sum", "max", "min" and "softmax" have gradients that need no scan
+    state: Nodes
+    initial: Nodes
+    step: Nodes  # the state after an edge, from the state before it and the kernel's inputs
+    messages: Nodes = ()  # what one edge contributes, for the kinds named above
+    merge: Merge | None = None  # None: not associative, so edges are taken strictly one by one
+    commutative: bool = False
+
+    @classmethod
+    def of(cls, reduce: Reduce, message: Node) -> Fold:
+        state, other = (argument(message.shape, message.dtype, STATE) for _ in range(2))
+        return cls(
+            reduce.name,
+            (state,),
+            (full_like(state, identity_of(reduce.combine, state.dtype)),),
+            (reduce.combine(state, message),),
+            (message,),
+            Merge.widened((state,), (other,), (reduce.combine(state, other),)),
+            commutative=True,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Total:
+    """A value reduced over all rows or all edges, and then over some of its own `axes`."""
+
+    reduce: Reduce
+    value: Node
+    per_edge: bool = False
+    axes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Pruning:
+    """Skip a tile of edges if exp(`score` - `maximum`) is below `threshold` on all of them."""
+
+    score: Node
+    maximum: Node
+    threshold: float
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Its results are the row outputs, the edge outputs and the totals, in that order.
+
+    In a row's results a state stands for its final value; in an edge's, for its value so far.
+    """
+
+    inputs: Nodes
+    row_outputs: Nodes = ()
+    edge_outputs: Nodes = ()
+    totals: tuple[Total, ...] = ()
+    folds: tuple[Fold, ...] = ()
+    reverse: bool = False  # take each row's edges from last to first
+    pruning: Pruning | None = None
+
+    @property
+    def states(self) -> Nodes:
+        return tuple(state for fold in self.folds for state in fold.state)
+
+    @property
+    def results(self) -> Nodes:
+        return (*self.row_outputs, *self.edge_outputs, *(total.value for total in self.totals))
+
+    @property
+    def edge_roots(self) -> Nodes:
+        steps = (step for fold in self.folds for step in fold.step)
+        return (*steps, *self.edge_outputs, *(t.value for t in self.totals if t.per_edge))
+
+    @property
+    def row_roots(self) -> Nodes:
+        return (*self.row_outputs, *(t.value for t in self.totals if not t.per_edge))
+
+    @property
+    def has_edges(self) -> bool:
+        return bool(self.edge_roots)
+
+    @property
+    def reads_sources(self) -> bool:
+        return any(node.attr == SRC for node in self.inputs)
+
+    @property
+    def takes_edges_in_any_order(self) -> bool:
+        return all(fold.merge and fold.commutative for fold in self.folds) and not (
+            set(self.states) & set(ordered(self.edge_outputs))
+        )
+
+    def _groups(self) -> Iterator[Sequence[Node]]:
+        yield from (self.inputs, self.row_outputs, self.edge_outputs)
+        yield [total.value for total in self.totals]
+        for fold in self.folds:
+            yield from (fold.state, fold.initial, fold.step)
+            if fold.merge:
+                yield from (fold.merge.left, fold.merge.right, fold.merge.merged)
+        if self.pruning:
+            yield self.pruning.score, self.pruning.maximum
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return ordered(node for group in self._groups() for node in group)
+
+    @cached_property
+    def variables(self) -> list[Node]:
+        """The constants that are passed at run time, so that a new value compiles nothing."""
+        return [node for node in self.nodes if node.op is constant and not _is_literal(node)]
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for kernels that render to the same code."""
+        number = {node: index for index, node in enumerate(self.nodes)}
+        variables = set(self.variables)
+        return (
+            tuple(
+                (
+                    *(node.op, node.shape, node.dtype.char),
+                    "variable" if node in variables else node.attr,
+                    *(number[arg] for arg in node.args),
+                )
+                for node in self.nodes
+            ),
+            tuple(tuple(number[node] for node in group) for group in self._groups()),
+            tuple((total.reduce, total.per_edge) for total in self.totals),
+            tuple(fold.merge is None for fold in self.folds),
+            self.reverse,
+            self.pruning and self.pruning.threshold,
+        )
+
+    @cached_property
+    def cost(self) -> int:
+        """Roughly how many elements one edge computes, or one row if there are no edges."""
+        nodes = ordered(self.edge_roots or self.row_roots)
+        return max(1, sum(node.size for node in nodes if node.args and not node.op.is_view))
+
+    def substituted(self, replacements: Mapping[Node, Node]) -> Kernel:
+        """The kernel with other nodes in place of some arguments, except in `inputs`."""
+        old = [*self.nodes, *(message for fold in self.folds for message in fold.messages)]
+        new = dict(zip(old, substitute(old, replacements), strict=True))
+
+        def each(nodes: Iterable[Node]) -> Nodes:
+            return tuple(new[node] for node in nodes)
+
+        return replace(
+            self,
+            row_outputs=each(self.row_outputs),
+            edge_outputs=each(self.edge_outputs),
+            totals=tuple(replace(total, value=new[total.value]) for total in self.totals),
+            folds=tuple(
+                replace(
+                    fold,
+                    state=each(fold.state),
+                    initial=each(fold.initial),
+                    step=each(fold.step),
+                    messages=each(fold.messages),
+                )
+                for fold in self.folds
+            ),
+            pruning=(p := self.pruning) and Pruning(new[p.score], new[p.maximum], p.threshold),
+        )
+
+    def used_inputs(self) -> list[int]:
+        initial = (node for fold in self.folds for node in fold.initial)
+        used = set(ordered([*self.edge_roots, *self.row_roots, *initial]))
+        return [index for index, node in enumerate(self.inputs) if node in used]
+
+    def keeping(self, results: Iterable[int]) -> Kernel:
+        """The kernel with only these results, and without the folds that they do not need."""
+        kept, rows, edges = sorted(results), len(self.row_outputs), len(self.edge_outputs)
+        needed, folds = [self.results[index] for index in kept], set[Fold]()
+        while True:  # a scan's steps may read the state of another fold
+            reached = set(ordered(needed))
+            more = [f for f in self.folds if f not in folds and not reached.isdisjoint(f.state)]
+            if not more:
+                break
+            folds.update(more)
+            needed += [step for fold in more for step in fold.step]
+        return replace(
+            self,
+            row_outputs=tuple(self.row_outputs[i] for i in kept if i < rows),
+            edge_outputs=tuple(self.edge_outputs[i - rows] for i in kept if 0 <= i - rows < edges),
+            totals=tuple(self.totals[i - rows - edges] for i in kept if i >= rows + edges),
+            folds=tuple(fold for fold in self.folds if fold in folds),
+        )
+
+    def with_swapped_endpoints(self) -> Kernel:
+        """The same work, for the transposed relation."""
+        opposite = {SRC: DST, DST: SRC}
+        inputs = tuple(
+            argument(x.shape, x.dtype, opposite.get(x.attr, x.attr)) for x in self.inputs
+        )
+        return replace(self.substituted(dict(zip(self.inputs, inputs, strict=True))), inputs=inputs)
+
+    def split_at_states(self) -> tuple[Kernel, Kernel]:
+        """One kernel that returns the unfinalized states, and one that finishes rows from them.
+
+        The second takes the first's row outputs after the original inputs.
+        """
+        given = tuple(argument(state.shape, state.dtype, DST) for state in self.states)
+        per_edge = tuple(total for total in self.totals if total.per_edge)
+        per_row = tuple(total for total in self.totals if not total.per_edge)
+        finish = Kernel(self.inputs + given, self.row_outputs, totals=per_row)
+        return (
+            replace(self, row_outputs=self.states, totals=per_edge),
+            finish.substituted(dict(zip(self.states, given, strict=True))),
+        )
+
+    def flattened(self) -> tuple[Kernel, int]:
+        """A purely element-wise kernel as one over single elements, and how many a row had.
+
+        It vectorises at any width, and one compilation serves all shapes.
+        """
+        shape, width = self.results[0].shape, self.results[0].size
+        if self.has_edges or not shape or any(len(t.axes) != len(shape) for t in self.totals):
+            return self, 1
+        flat: dict[Node, Node] = {}
+        for node in self.nodes:
+            args = tuple(flat[arg] for arg in node.args)
+            if node.op in (reshape, broadcast) and node.args[0].size == 1:
+                flat[node] = args[0]
+            elif (node.op is constant or node.attr == PARAM) and node.size == 1:
+                flat[node] = Node(node.op, (), (), node.dtype, node.attr)
+            elif node.shape == shape and (
+                isinstance(node.op, Elementwise) or node.op is constant or node.attr == DST
+            ):
+                flat[node] = Node(node.op, args, (), node.dtype, node.attr)
+            else:
+                return self, 1
+        if any(result.shape != shape for result in self.results):
+            return self, 1
+        inputs, outputs = (
+            [flat[node] for node in nodes] for nodes in (self.inputs, self.row_outputs)
+        )
+        totals = tuple(Total(total.reduce, flat[total.value]) for total in self.totals)
+        return Kernel(tuple(inputs), tuple(outputs), totals=totals), width
+
+
+def _is_literal(node: Node) -> bool:
+    return not isinstance(node.attr, complex) and str(node.attr) in _LITERALS
+
+
+_LITERALS = frozenset(["0", "0.0", "1", "1.0", "False", "True", "inf", "-inf"])

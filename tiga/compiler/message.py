@@ -1,0 +1,245 @@
+"""Message passing as one operation, whose gradient is more of the same operation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from tiga.compiler.autodiff import backpropagate
+from tiga.compiler.ir import RESULT, Bundle, Node, argument, ordered, substitute
+from tiga.compiler.kernel import DST, EDGE, PARAM, SRC, STATE, Fold, Kernel, Nodes, Total
+from tiga.compiler.ops.elementwise import (
+    FLOAT64,
+    INT64,
+    add,
+    cast,
+    div,
+    exp,
+    maximum,
+    mul,
+    sub,
+    where,
+)
+from tiga.compiler.ops.reductions import accumulator, cumsum, is_chosen, sum_, widest
+from tiga.compiler.ops.views import detach, extend, full_like, pad, reshape, slice_
+
+
+class Topology(Protocol):
+    """What the compiler needs to know of a relation."""
+
+    @property
+    def num_src(self) -> int: ...
+    @property
+    def num_dst(self) -> int: ...
+    @property
+    def num_edges(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Traversal:
+    """The edges that a kernel runs over. Edge values are always in `relation`'s own order."""
+
+    relation: Topology
+    transposed: bool = False
+    deterministic: bool = False
+    paging: Any = None  # the call's paging options, for the executor
+
+    @property
+    def rows(self) -> int:
+        return self.relation.num_src if self.transposed else self.relation.num_dst
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """The attribute of a message node. The kernel's row outputs are exactly its states."""
+
+    kernel: Kernel
+    traversal: Traversal
+    observer: Any = None  # is told how the pass ran
+
+
+def result(node: Node, index: int) -> Node:
+    kernel, traversal = node.attr.kernel, node.attr.traversal
+    lengths = [(traversal.rows,)] * len(kernel.row_outputs)
+    lengths += [(traversal.relation.num_edges,)] * len(kernel.edge_outputs)
+    inner = kernel.results[index]
+    shape = (lengths[index] if index < len(lengths) else ()) + inner.shape
+    return Node(RESULT, (node,), shape, inner.dtype, index)
+
+
+class Message(Bundle):
+    def __call__(
+        self,
+        kernel: Kernel,
+        values: Mapping[Node, Node],
+        traversal: Traversal,
+        observer: Any = None,
+    ) -> Nodes:
+        """The kernel's results. `values` has a tensor for each argument that it may read."""
+        kernel = replace(kernel, inputs=tuple(values), row_outputs=kernel.states)
+        inputs = tuple(kernel.inputs[index] for index in kernel.used_inputs())
+        attr = Pass(replace(kernel, inputs=inputs), traversal, observer)
+        node = Node(self, tuple(values[x] for x in inputs), (), FLOAT64, attr)
+        return tuple(result(node, index) for index in range(len(kernel.results)))
+
+    def gradients(
+        self, node: Node, cotangents: Mapping[int, Node], wanted: Sequence[int]
+    ) -> dict[int, Node]:
+        return _Backward(node, cotangents).gradients(wanted)
+
+
+message = Message("message")
+
+
+class _Backward:
+    """Builds the passes that carry a message node's cotangents back to its arguments."""
+
+    def __init__(self, node: Node, cotangents: Mapping[int, Node]) -> None:
+        self.node, self.cotangents = node, cotangents
+        self.kernel: Kernel = node.attr.kernel
+        self.traversal: Traversal = node.attr.traversal
+        self.observer = node.attr.observer and node.attr.observer.backward
+        self.values = dict(zip(self.kernel.inputs, node.args, strict=True))
+
+    def gradients(self, wanted: Sequence[int]) -> dict[int, Node]:
+        kernel, states = self.kernel, len(self.kernel.states)
+        seeds = [
+            (
+                kernel.results[i],
+                self._read(g, EDGE if i < states + len(kernel.edge_outputs) else PARAM),
+            )
+            for i, g in self.cotangents.items()
+            if i >= states
+        ]
+        if any(fold.kind == "scan" for fold in kernel.folds):
+            return self._by_scan(seeds, wanted)
+        for fold in kernel.folds:
+            seeds += self._message_cotangents(fold, kernel.states.index(fold.state[0]))
+        found = backpropagate(seeds, [kernel.inputs[index] for index in wanted])
+        return self._collect({i: g for i, g in zip(wanted, found, strict=True) if g is not None})
+
+    def _read(self, value: Node, role: str) -> Node:
+        inner = argument(value.shape if role == PARAM else value.shape[1:], value.dtype, role)
+        self.values[inner] = value
+        return inner
+
+    def _message_cotangents(self, fold: Fold, first: int) -> list[tuple[Node, Node]]:
+        """Seeds that need only the edge itself and its row's final state."""
+        given = [self.cotangents.get(first + index) for index in range(len(fold.state))]
+        if not any(given):
+            return []
+        summands: Sequence[Node | None] = fold.messages
+        if fold.kind != "sum":
+            extreme = self._read(detach(result(self.node, first)), DST)
+        if fold.kind == "softmax":
+            # The result does not depend on the shift, so the row's maximum counts as a constant.
+            score, value = fold.messages
+            weight = exp(sub(score, extreme))
+            summands = None, weight, mul(extend(weight, value.ndim), value)
+        elif fold.kind != "sum":
+            chosen = is_chosen(fold.messages[0], extreme)
+            counting = Kernel((), folds=(Fold.of(sum_, cast(chosen, INT64)),))
+            (ties,) = message(counting, self.values, self.traversal, self.observer)
+            given = [div(self.cotangents[first], maximum(ties, 1))]
+            summands = [where(chosen, fold.messages[0], 0)]
+        return [(x, self._read(g, DST)) for x, g in zip(summands, given, strict=True) if x and g]
+
+    def _collect(self, per_edge: dict[int, Node]) -> dict[int, Node]:
+        """Sum each edge's gradients into its row and its column: two passes at the most."""
+        roles = {index: self.kernel.inputs[index].attr for index in per_edge}
+        # Edge gradients come from the pass that takes the edges in their own order.
+        across = {SRC, EDGE} if self.traversal.transposed else {SRC}
+        if set(roles.values()) <= across | {PARAM} and across & set(roles.values()):
+            across.add(PARAM)
+        here = {i: g for i, g in per_edge.items() if roles[i] not in across}
+        there = {i: g for i, g in per_edge.items() if roles[i] in across}
+        return self._run(here, Kernel(()))[0] | self._run(there, Kernel(()), swap=True)[0]
+
+    def _run(
+        self, per_edge: dict[int, Node], base: Kernel, swap: bool = False
+    ) -> tuple[dict[int, Node], Nodes]:
+        """One pass that delivers the gradients by their roles, and the final states of `base`.
+
+        Gradients for the far endpoint come back as edge values.
+        """
+        roles = {index: self.kernel.inputs[index].attr for index in per_edge}
+        folded = {SRC if swap else DST} | ({PARAM} if self.traversal.deterministic else set())
+        rows = [i for i in per_edge if roles[i] in folded]
+        totals = [i for i in per_edge if i not in rows and roles[i] == PARAM]
+        edges = [i for i in per_edge if i not in rows and i not in totals]
+        sums = [Fold.of(sum_, cast(per_edge[i], accumulator(per_edge[i].dtype))) for i in rows]
+        kernel = replace(
+            base,
+            inputs=tuple(self.values),
+            folds=(*base.folds, *sums),
+            edge_outputs=tuple(per_edge[i] for i in edges),
+            totals=tuple(Total(sum_, per_edge[i], per_edge=True) for i in totals),
+        )
+        if not kernel.has_edges:
+            return {}, ()
+        traversal = self.traversal
+        if swap:
+            kernel = kernel.with_swapped_endpoints()
+            traversal = replace(traversal, transposed=not traversal.transposed)
+        values = dict(zip(kernel.inputs, self.values.values(), strict=True))
+        results = message(kernel, values, traversal, self.observer)
+        found = dict(zip(rows + edges + totals, results[len(base.states) :], strict=True))
+        for index in rows:
+            summed = _sum_in_order(found[index]) if roles[index] == PARAM else found[index]
+            found[index] = cast(summed, per_edge[index].dtype)
+        return found, results[: len(base.states)]
+
+    def _by_scan(self, seeds: list[tuple[Node, Node]], wanted: Sequence[int]) -> dict[int, Node]:
+        """For any reducer: save the state before each edge, then walk each row the other way."""
+        kernel = self.kernel
+        steps = [step for fold in kernel.folds for step in fold.step]
+        initial = [node for fold in kernel.folds for node in fold.initial]
+        moving = [i for i, state in enumerate(kernel.states) if state.dtype.kind in "fc"]
+        carried = [argument(steps[i].shape, steps[i].dtype, STATE) for i in moving]
+        found = backpropagate(
+            [*seeds, *((steps[i], c) for i, c in zip(moving, carried, strict=True))],
+            [*(kernel.states[i] for i in moving), *(kernel.inputs[i] for i in wanted)],
+        )
+        zeros = [full_like(x, 0) for x in (*carried, *(kernel.inputs[i] for i in wanted))]
+        terms = self._with_saved_states([g or zero for g, zero in zip(found, zeros, strict=True)])
+        starts = [
+            self._read(self.cotangents[i], DST) if i in self.cotangents else zero
+            for i, zero in zip(moving, zeros, strict=False)
+        ]
+        walk = Fold("scan", tuple(carried), tuple(starts), terms[: len(moving)])
+        per_edge = {
+            index: term
+            for index, term, g in zip(
+                wanted, terms[len(moving) :], found[len(moving) :], strict=True
+            )
+            if g is not None
+        }
+        gradients, finals = self._run(
+            per_edge, Kernel((), folds=(walk,), reverse=not kernel.reverse)
+        )
+        far = {i: self._read(g, EDGE) for i, g in gradients.items() if kernel.inputs[i].attr == SRC}
+        gradients |= self._run(far, Kernel(()), swap=True)[0]
+        for i, final in zip(moving, finals, strict=True):
+            if initial[i] in kernel.inputs and (index := kernel.inputs.index(initial[i])) in wanted:
+                gradients[index] = add(gradients[index], final) if index in gradients else final
+        return gradients
+
+    def _with_saved_states(self, terms: Sequence[Node]) -> Nodes:
+        """`terms`, reading the forward states from edge values that one more pass writes."""
+        reached = set(ordered(terms))
+        needed = tuple(state for state in self.kernel.states if state in reached)
+        if not needed:
+            return tuple(terms)
+        one_by_one = tuple(replace(fold, merge=None, kind="scan") for fold in self.kernel.folds)
+        scan = replace(self.kernel, folds=one_by_one, edge_outputs=needed, totals=())
+        saved = message(scan, self.values, self.traversal, self.observer)[len(scan.states) :]
+        return substitute(
+            terms, {s: self._read(x, EDGE) for s, x in zip(needed, saved, strict=True)}
+        )
+
+
+def _sum_in_order(rows: Node) -> Node:
+    """A sum over the first axis whose bits depend on neither pages nor threads."""
+    running = cumsum(pad(cast(rows, widest(rows.dtype)), 0, 1, 0), 0)
+    return reshape(slice_(running, 0, range(rows.shape[0], rows.shape[0] + 1)), rows.shape[1:])

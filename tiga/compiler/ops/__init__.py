@@ -1,0 +1,1 @@
+"""The table of operations. Calling one checks its operands and builds its node."""
