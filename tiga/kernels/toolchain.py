@@ -25,7 +25,7 @@ from tiga.storage.scratch import cache_home
 
 # Contraction is off so that an expression has the same bits in every kernel that recomputes it.
 _FLAGS = (
-    *("-std=gnu11", "-O3", "-fPIC", "-shared", "-fwrapv"),
+    *("-std=gnu11", "-O3", "-fPIC", "-shared", "-fwrapv", "-fopenmp-simd"),
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"),
 )
 

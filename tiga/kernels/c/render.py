@@ -1,0 +1,358 @@
+"""A kernel as one C function: the loops over rows and edges, around the emitter's statements.
+
+    i64 kernel(const i64 *page, i64 begin, i64 end, char *scratch, char *totals)
+
+`page` holds the values named in `PAGE_FIELDS`, then the address of each input and each output.
+`begin` and `end` are rows, or entries of a tile. The result is the number of tiles pruned.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from tiga.compiler.ir import ARGUMENT, Node, ordered
+from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, PARAM, SRC, Fold, Kernel
+from tiga.compiler.ops.reductions import identity_of, widest
+from tiga.dtypes import NumpyDType, Shape
+from tiga.kernels.c.emitter import Emitter, Variable
+from tiga.kernels.c.scalars import c_type, is_computed, literal, stored_type
+from tiga.kernels.runner import BAND_ROWS, Layout
+
+PAGE_FIELDS = (
+    *("edges", "resume", "suspend"),
+    *("offsets", "columns", "edge_rows", "positions", "constants", "carry"),
+)
+SLOT_BYTES = 16  # the largest element; constants, carried states and totals use it as their pitch
+
+_LANES = 256
+_CACHE_LINE = 64
+_LONGEST_DIRECT_RUN = 8
+
+
+@dataclass(frozen=True)
+class Rendered:
+    source: str
+    scratch_bytes: int
+
+
+def render(kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> Rendered:
+    renderer = _Renderer(kernel, layout, index_dtype)
+    return Rendered("\n".join([_prelude(), *renderer.lines, ""]), renderer.scratch_bytes)
+
+
+def slot_offsets(nodes: Sequence[Node]) -> list[int]:
+    """Where each of `nodes` starts in a buffer that holds them all, and then its size."""
+    sizes = (node.size * widest(node.dtype).itemsize for node in nodes)
+    return [0, *itertools.accumulate(-(-size // SLOT_BYTES) * SLOT_BYTES for size in sizes)]
+
+
+@cache
+def _prelude() -> str:
+    return Path(__file__).with_name("prelude.h").read_text()
+
+
+class _Renderer(Emitter):
+    def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
+        super().__init__()
+        self.kernel, self.layout = kernel, layout
+        self.merging = [fold for fold in kernel.folds if fold.merge]
+        self.roles: dict[Node, set[str]] = {}
+        for node in kernel.nodes:
+            own = {node.attr} if node.op is ARGUMENT else set()
+            self.roles[node] = own.union(*(self.roles[arg] for arg in node.args))
+        with self.block(
+            "i64 kernel(const i64 *page, i64 begin, i64 end, char *scratch, char *totals)"
+        ):
+            self._unpack(index_dtype)
+            self._hoist([*kernel.edge_roots, *kernel.row_roots], {PARAM})
+            {
+                Layout.ROWS: self._rows,
+                Layout.CSR: self._csr,
+                Layout.BAND: self._band,
+                Layout.TILE: self._tile,
+            }[layout]()
+            self.line("return pruned;")
+
+    def _unpack(self, index_dtype: NumpyDType) -> None:
+        kernel = self.kernel
+        types = ["i64"] * 3 + ["const i64 *", f"const {c_type(index_dtype)} *"]
+        types += ["const i32 *", "const i32 *", "const char *", "char *"]
+        for position, (name, kind) in enumerate(zip(PAGE_FIELDS, types, strict=True)):
+            self.line(f"{kind} {name} = ({kind})page[{position}];".replace("* ", "*"))
+        self.line("i64 pruned = 0;")
+        outputs = (*kernel.row_outputs, *kernel.edge_outputs)
+        arrays = [(f"const {stored_type(x.dtype)}", f"in{i}") for i, x in enumerate(kernel.inputs)]
+        arrays += [(stored_type(x.dtype), f"out{i}") for i, x in enumerate(outputs)]
+        for position, (kind, name) in enumerate(arrays, len(PAGE_FIELDS)):
+            self.line(f"{kind} *restrict {name} = ({kind} *)page[{position}];")
+        for slot, node in enumerate(kernel.variables):
+            self._bind_scalar(node, _in_buffer("constants", slot * SLOT_BYTES, (), node.dtype))
+        self._bind(PARAM, "0")
+        offsets = slot_offsets([total.value for total in kernel.totals])
+        self.totals = [
+            _in_buffer("totals", offset, total.value.shape, widest(total.value.dtype))
+            for total, offset in zip(kernel.totals, offsets, strict=False)
+        ]
+        self.carry = {
+            state: _in_buffer("carry", offset, state.shape, widest(state.dtype))
+            for state, offset in zip(kernel.states, slot_offsets(kernel.states), strict=False)
+        }
+
+    def _bind_scalar(self, node: Node, stored: Variable) -> None:
+        local = self.variables[node] = self.declare((), node.dtype)
+        self.line(local.store((), stored.load(["0"] * len(stored.shape))))
+
+    def _bind(self, role: str, row: str) -> None:
+        for position, node in enumerate(self.kernel.inputs):
+            if node.attr == role:
+                self.variables[node] = _row_of(f"in{position}", row, node)
+                if node.size == 1:
+                    self._bind_scalar(node, self.variables[node])
+
+    def _hoist(self, roots: Sequence[Node], roles: set[str]) -> None:
+        """Compute here, outside the loops to come, what depends on `roles` alone."""
+        fixed = [
+            arg
+            for node in ordered(roots)
+            if not self.roles[node] <= roles
+            for arg in node.args
+            if self.roles[arg] <= roles
+        ]
+        for index, node in enumerate(fixed):
+            while node.op.is_view:
+                node = fixed[index] = node.args[0]
+        self.prepare([node for node in fixed if is_computed(node)], keep=True)
+
+    # The four loop nests.
+
+    def _rows(self) -> None:
+        if any(node.size > 1 for node in self.kernel.nodes):
+            with self.block("for (i64 row = begin; row < end; row++)"):
+                self._bind(DST, "row")
+                self._finish_row()
+            return
+        # Rows are single elements, so vectorise across them. Each lane has its own totals.
+        totals, self.totals = self.totals, []
+        lanes = [self.declare((_LANES,), total.dtype) for total in totals]
+        for total, lane in zip(self.kernel.totals, lanes, strict=True):
+            with self.loops(lane.shape) as index:
+                start = identity_of(total.reduce.combine, lane.dtype)
+                self.line(lane.store(index, literal(start, lane.dtype)))
+            name = lane.at(["(row - first)"])
+            self.totals.append(Variable(name, total.value.shape, lane.dtype, is_array=False))
+        with self.block(f"for (i64 first = begin; first < end; first += {_LANES})"):
+            self.line(f"i64 last = minimum_i64(first + {_LANES}, end);")
+            with self.block("SIMD for (i64 row = first; row < last; row++)"):
+                self._bind(DST, "row")
+                self._finish_row()
+        for total, target, lane in zip(self.kernel.totals, totals, lanes, strict=True):
+            with self.loops(lane.shape, independent=False) as index:
+                self.accumulate(target, ["0"] * len(target.shape), total.reduce, lane.load(index))
+
+    def _csr(self) -> None:
+        with self.block("for (i64 row = begin; row < end; row++)"):
+            self.line("i64 first = offsets[row], count = offsets[row + 1] - first;")
+            self._start_row()
+            with self.block(
+                f"if (__builtin_expect(count <= {BLOCK_EDGES} && !resume && !suspend, 1))"
+            ):
+                self._edges("0", "count")
+            with self.block("else"):
+                self._long_row()
+            self._finish_row()
+
+    def _long_row(self) -> None:
+        states = {state: self.variables[state] for state in self.kernel.states}
+        wide = self._wide_states()
+        with self.block("if (resume)"):
+            self._copy_all(states | wide, self.carry)
+        self._blocks(wide)
+        with self.block("if (suspend)"):
+            self._copy_all(self.carry, states | wide)
+            self.line("continue;")
+        self._copy_all(states, wide)
+
+    def _tile(self) -> None:
+        kernel = self.kernel
+        with self.block("for (i64 first = begin, count; first < end; first += count)"):
+            self.line("i64 row = edge_rows[first];")
+            self.line(
+                "for (count = 1; first + count < end && edge_rows[first + count] == row;) count++;"
+            )
+            self._start_row(initialize=False)
+            states = {state: self.variables[state] for state in kernel.states}
+            stored = {s: _row_of(f"out{i}", "row", s) for i, s in enumerate(kernel.states)}
+            self._copy_all(states, stored)
+            with self.block(f"if (__builtin_expect(count <= {_LONGEST_DIRECT_RUN}, 1))"):
+                self._edges("0", "count")
+            with self.block("else"):
+                wide = self._wide_states()
+                self._blocks(wide)
+                self._copy_all(states, wide)
+            self._copy_all(stored, states)
+
+    def _band(self) -> None:
+        kernel = self.kernel
+        tables = {s: self.declare((BAND_ROWS, s.size), widest(s.dtype)) for s in kernel.states}
+        wide = {
+            state: Variable(
+                f"({table.name} + (row - top) * {state.size})", state.shape, table.dtype
+            )
+            for state, table in tables.items()
+        }
+        with self.block(f"for (i64 top = begin; top < end; top += {BAND_ROWS})"):
+            self.line(f"i64 bottom = minimum_i64(top + {BAND_ROWS}, end), longest = 0;")
+            with self._band_rows():
+                self.line("longest = maximum_i64(longest, count);")
+                self._start_row()
+                self._copy_all(wide, {state: self.variables[state] for state in wide})
+                with self.block("if (resume)"):
+                    self._copy_all(wide, self.carry)
+            with self.block(f"for (i64 done = 0; done < longest; done += {BLOCK_EDGES})"):
+                self._prune(wide)
+                with self._band_rows():
+                    self.line("if (done >= count) continue;")
+                    self._start_row()
+                    self._edges("done", f"minimum_i64(done + {BLOCK_EDGES}, count)")
+                    self._merge(wide)
+            with self._band_rows():
+                with self.block("if (suspend)"):
+                    self._copy_all(self.carry, wide)
+                    self.line("continue;")
+                self._bind(DST, "row")
+                self.variables.update(wide)
+                self._finish_row()
+
+    @contextmanager
+    def _band_rows(self) -> Iterator[None]:
+        with self.block("for (i64 row = top; row < bottom; row++)"):
+            self.line("i64 first = offsets[row], count = offsets[row + 1] - first;")
+            yield
+
+    def _prune(self, wide: dict[Node, Variable]) -> None:
+        if (pruning := self.kernel.pruning) is None:
+            return
+        self.line("int negligible = 1;")
+        with self._band_rows():
+            self._bind(DST, "row")
+            stop = f"minimum_i64(done + {BLOCK_EDGES}, count)"
+            with self.block(f"for (i64 n = done; negligible && n < {stop}; n++)"):
+                self._start_edge()
+                self.prepare([pruning.score])
+                with self.loops(pruning.score.shape, independent=False) as index:
+                    score, top = self.expression(pruning.score, index), wide[pruning.maximum]
+                    limit = math.log(pruning.threshold)
+                    self.line(f"negligible &= {score} - {top.load(index)} < {limit!r};")
+        self.line("if (negligible) { pruned++; continue; }")
+
+    # The parts that they share.
+
+    def _start_row(self, initialize: bool = True) -> None:
+        self._bind(DST, "row")
+        self._hoist(self.kernel.edge_roots, {PARAM, DST})
+        for state in self.kernel.states:
+            self.variables[state] = self.declare(state.shape, state.dtype)
+        if initialize:
+            self._initialize(self.kernel.folds)
+
+    def _initialize(self, folds: Sequence[Fold]) -> None:
+        for fold in folds:
+            self.prepare(fold.initial)
+            for state, value in zip(fold.state, fold.initial, strict=True):
+                self.assign(self.variables[state], value)
+
+    def _wide_states(self) -> dict[Node, Variable]:
+        states = [state for fold in self.merging for state in fold.state]
+        wide = {state: self.declare(state.shape, widest(state.dtype)) for state in states}
+        self._copy_all(wide, {state: self.variables[state] for state in states})
+        return wide
+
+    def _copy_all(self, targets: dict[Node, Variable], sources: dict[Node, Variable]) -> None:
+        for state, source in sources.items():
+            self.copy(targets[state], source)
+
+    def _blocks(self, wide: dict[Node, Variable]) -> None:
+        with self.block(f"for (i64 done = 0; done < count; done += {BLOCK_EDGES})"):
+            self._initialize(self.merging)
+            self._edges("done", f"minimum_i64(done + {BLOCK_EDGES}, count)")
+            self._merge(wide)
+
+    def _merge(self, wide: dict[Node, Variable]) -> None:
+        for fold in self.merging:
+            assert fold.merge
+            with self.block():
+                targets = [wide[state] for state in fold.state]
+                partial = [self.variables[state] for state in fold.state]
+                self.variables.update(zip(fold.merge.left, targets, strict=True))
+                self.variables.update(zip(fold.merge.right, partial, strict=True))
+                self.prepare(fold.merge.merged)
+                self.update(targets, fold.merge.merged)
+
+    def _edges(self, begin: str, end: str) -> None:
+        kernel = self.kernel
+        with self.block(f"for (i64 n = {begin}, stop = {end}; n < stop; n++)"):
+            self._start_edge()
+            self._prefetch()
+            self.prepare(kernel.edge_roots)
+            for position, node in enumerate(kernel.edge_outputs, len(kernel.row_outputs)):
+                self.assign(_row_of(f"out{position}", "place", node), node)
+            self._add_to_totals(per_edge=True)
+            steps = [step for fold in kernel.folds for step in fold.step]
+            self.update([self.variables[state] for state in kernel.states], steps)
+
+    def _start_edge(self) -> None:
+        column = "columns[row] + edge - first" if self.layout is Layout.BAND else "columns[edge]"
+        self.line(f"i64 edge = first + {'count - 1 - n' if self.kernel.reverse else 'n'};")
+        self.line(f"i64 place = {'positions[edge]' if self.layout is Layout.TILE else 'edge'};")
+        if self.kernel.reads_sources:
+            self.line(f"i64 column = {column};")
+        self._bind(SRC, "column")
+        self._bind(EDGE, "place")
+
+    def _prefetch(self) -> None:
+        """Ask now for the rows of a later edge: waiting for them is most of a kernel's time."""
+        kernel = self.kernel
+        wanted = [(f"in{i}", "columns", x) for i, x in enumerate(kernel.inputs) if x.attr == SRC]
+        if self.layout is Layout.TILE:
+            wanted += [(f"out{i}", "edge_rows", x) for i, x in enumerate(kernel.states)]
+        if self.layout is Layout.BAND or not wanted:
+            return
+        lines = [min(-(-node.nbytes // _CACHE_LINE), 16) for _, _, node in wanted]
+        self.line(f"i64 ahead = minimum_i64(edge + {max(4, 64 // max(sum(lines), 1))}, edges - 1);")
+        for (name, index, node), count in zip(wanted, lines, strict=True):
+            start = f"(const char *){name} + (i64){index}[ahead] * {node.nbytes}"
+            offsets = [line * _CACHE_LINE for line in range(count)]
+            if math.gcd(node.nbytes, _CACHE_LINE) < min(node.nbytes, _CACHE_LINE):
+                offsets.append(node.nbytes - 1)  # such rows may straddle one more line
+            for offset in offsets:
+                self.line(f"__builtin_prefetch({start} + {offset}, 0, 2);")
+
+    def _finish_row(self) -> None:
+        self.prepare(self.kernel.row_roots)
+        for position, node in enumerate(self.kernel.row_outputs):
+            self.assign(_row_of(f"out{position}", "row", node), node)
+        self._add_to_totals(per_edge=False)
+
+    def _add_to_totals(self, per_edge: bool) -> None:
+        for total, target in zip(self.kernel.totals, self.totals, strict=True):
+            if total.per_edge == per_edge:
+                with self.loops(total.value.shape) as index:
+                    self.accumulate(
+                        target, index, total.reduce, self.expression(total.value, index)
+                    )
+
+
+def _row_of(array: str, row: str, node: Node) -> Variable:
+    start = array if row == "0" else f"({array} + {row} * {node.size})"
+    return Variable(start, node.shape, node.dtype, packed=node.dtype.char == "e")
+
+
+def _in_buffer(buffer: str, offset: int, shape: Shape, dtype: NumpyDType) -> Variable:
+    start = f"(({stored_type(dtype)} *)({buffer} + {offset}))"
+    return Variable(start, shape, dtype, packed=dtype.char == "e")

@@ -1,0 +1,132 @@
+"""Runs compiled kernels on a pool of threads, each over a range of rows with as many edges."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tiga.compiler.kernel import Kernel
+from tiga.compiler.ops.reductions import identity_of, widest
+from tiga.compiler.ops.views import constant
+from tiga.dtypes import Array, NumpyDType
+from tiga.kernels.c.render import SLOT_BYTES, Rendered, render, slot_offsets
+from tiga.kernels.runner import BAND_ROWS, Build, Layout, Page, Runner
+from tiga.kernels.threads import run_tasks, thread_count
+from tiga.kernels.toolchain import load_library
+from tiga.storage.buffers import Workspace
+
+_WORK_PER_THREAD = 1 << 17  # elements; for less, waking a thread costs more than it saves
+_TASKS_PER_THREAD = 8
+_EDGE_COST = 8
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    rendered: Rendered
+    function: Callable[..., int]
+
+
+_compiled: dict[Hashable, _Compiled] = {}
+
+
+class CRunner(Runner):
+    backend = "cpu-c"
+
+    def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
+        super().__init__(kernel, layout, index_dtype)
+        key = (kernel.key, layout, index_dtype, os.environ.get("CC"), os.environ.get("TIGA_CFLAGS"))
+        compile_ms = 0.0
+        if (compiled := _compiled.get(key)) is None:
+            rendered = render(kernel, layout, index_dtype)
+            library = load_library(rendered.source)
+            function = library.handle.kernel
+            function.argtypes, function.restype = [ctypes.c_int64] * 5, ctypes.c_int64
+            compiled, compile_ms = _Compiled(rendered, function), library.compile_ms
+            _compiled[key] = compiled
+        self._compiled = compiled
+        self.build = Build(
+            self.backend, {"c": compiled.rendered.source}, compile_ms, not compile_ms
+        )
+
+    def start(self, workspace: Workspace) -> None:
+        kernel = self.kernel
+        self._constants = np.zeros((len(kernel.variables), SLOT_BYTES), np.uint8)
+        for slot, node in zip(self._constants, kernel.variables, strict=True):
+            slot.view(node.dtype)[0] = constant.element(node)
+        self._offsets = slot_offsets([total.value for total in kernel.totals])
+        carry_bytes = slot_offsets(kernel.states)[-1]
+        scratch_bytes = self._compiled.rendered.scratch_bytes
+        # Each thread has its scratch, then its totals, on cache lines of its own.
+        pitch = -(-(scratch_bytes + self._offsets[-1]) // 64) * 64
+        affordable = workspace.manager.available() // 4 // max(pitch, 1)
+        self.threads = max(1, min(thread_count(), affordable))
+        memory = workspace.array(self.threads * pitch + carry_bytes, np.uint8)
+        self._partials = memory[: self.threads * pitch].reshape(self.threads, pitch)[
+            :, scratch_bytes:
+        ]
+        self._base, self._pitch = _address(memory), pitch
+        self._fixed = [_address(self._constants), self._base + self.threads * pitch]
+        for total, partials in zip(kernel.totals, self._partial_totals(), strict=True):
+            partials[...] = identity_of(total.reduce.combine, partials.dtype)
+
+    def launch(self, page: Page) -> None:
+        edges = len(page.edge_rows) if page.edge_rows is not None else 0
+        edges = edges if page.offsets is None else int(page.offsets[page.rows])
+        indices = (page.offsets, page.columns, page.edge_rows, page.positions)
+        values = [edges, page.resume, page.suspend, *map(_address, indices), *self._fixed]
+        values += map(_address, (*page.inputs, *page.outputs))
+        packed = (ctypes.c_int64 * len(values))(*values)
+        work = (edges * (self.kernel.cost + _EDGE_COST)) or page.rows * self.kernel.cost
+        threads = max(1, min(self.threads, work // _WORK_PER_THREAD))
+        # With totals, each thread has one fixed share, so that they are added in a fixed order.
+        has_totals = bool(self.kernel.totals)
+        bounds = self._bounds(
+            page, threads * (1 if has_totals or threads == 1 else _TASKS_PER_THREAD)
+        )
+        pruned = [0] * (len(bounds) - 1)
+        function, scratch_bytes = self._compiled.function, self._compiled.rendered.scratch_bytes
+
+        def task(index: int, thread: int) -> None:
+            scratch = self._base + (index if has_totals else thread) * self._pitch
+            begin, end = bounds[index], bounds[index + 1]
+            pruned[index] = function(
+                ctypes.addressof(packed), begin, end, scratch, scratch + scratch_bytes
+            )
+
+        run_tasks(task, len(pruned), threads)
+        self.pruned_tiles += sum(pruned)
+
+    def totals(self) -> list[Array]:
+        with np.errstate(all="ignore"):
+            return [
+                total.reduce.ufunc.reduce(partials, 0, partials.dtype).reshape(total.value.shape)
+                for total, partials in zip(self.kernel.totals, self._partial_totals(), strict=True)
+            ]
+
+    def _partial_totals(self) -> list[Array]:
+        return [
+            self._partials[:, offset : offset + total.value.size * dtype.itemsize].view(dtype)
+            for total, offset in zip(self.kernel.totals, self._offsets, strict=False)
+            for dtype in [widest(total.value.dtype)]
+        ]
+
+    def _bounds(self, page: Page, tasks: int) -> list[int]:
+        """Where each task starts, and the last one ends. No row belongs to two of them."""
+        if (rows := page.edge_rows) is not None:
+            even = np.arange(1, tasks) * len(rows) // tasks
+            return [0, *rows.searchsorted(rows[even]).tolist(), len(rows)]
+        if page.offsets is None or tasks == 1 or not page.offsets[page.rows]:
+            return [task * page.rows // tasks for task in range(tasks + 1)]
+        offsets = page.offsets[: page.rows + 1]
+        inner = offsets.searchsorted(np.arange(1, tasks) * offsets[-1] // tasks)
+        if self.layout is Layout.BAND:
+            inner -= inner % BAND_ROWS
+        return [0, *inner.tolist(), page.rows]
+
+
+def _address(array: Array | None) -> int:
+    return 0 if array is None else array.ctypes.data

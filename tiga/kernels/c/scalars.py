@@ -1,0 +1,73 @@
+"""C for the operations on single elements: one line each."""
+
+from __future__ import annotations
+
+import math
+
+from tiga.compiler.ir import Node, Op
+from tiga.dtypes import NumpyDType
+
+_TYPES = {"?": "u8", "e": "f32", "f": "f32", "d": "f64", "F": "c64", "D": "c128"}
+
+# By name, then by the C type of the last argument, its kind (b, i, f or c), or "" for any.
+# What is not here is the C library's function of that name.
+_TEMPLATES: dict[str, dict[str, str]] = {
+    "add": {"": "({0} + {1})", "b": "({0} | {1})"},
+    "sub": {"": "({0} - {1})"},
+    "mul": {"": "({0} * {1})"},
+    "div": {"": "({0} / {1})"},
+    "neg": {"": "(-{0})"},
+    "pow": {"i": "({type})pow_i64({0}, {1})"},
+    "maximum": {"": "maximum_{type}({0}, {1})"},
+    "minimum": {"": "minimum_{type}({0}, {1})"},
+    "sign": {"": "sign_{type}({0})"},
+    "abs": {"f32": "__builtin_fabsf({0})", "f64": "__builtin_fabs({0})", "i": "abs_{type}({0})"},
+    "conj": {"": "(~{0})"},
+    "exp": {"f32": "exp_f32({0})"},
+    "log": {"f32": "log_f32({0})"},
+    "tanh": {"f32": "tanh_f32({0})"},
+    "sigmoid": {"f32": "(1 / (1 + exp_f32(-{0})))", "": "(1 / (1 + {exp}(-{0})))"},
+    "lt": {"": "({0} < {1})"},
+    "le": {"": "({0} <= {1})"},
+    "eq": {"": "({0} == {1})"},
+    "ne": {"": "({0} != {1})"},
+    "where": {"": "select_{type}({0}, {1}, {2})"},
+    "cast": {"": "({result}){0}"},
+}
+
+
+def c_type(dtype: NumpyDType) -> str:
+    """The type that computes on `dtype`."""
+    return f"i{dtype.itemsize * 8}" if dtype.kind == "i" else _TYPES[dtype.char]
+
+
+def stored_type(dtype: NumpyDType) -> str:
+    return "u16" if dtype.char == "e" else c_type(dtype)
+
+
+def apply(op: Op, operand: NumpyDType, result: NumpyDType, *args: str) -> str:
+    name, choices = c_type(operand), _TEMPLATES.get(op.name, {})
+    template = choices.get(name) or choices.get(operand.kind) or choices.get("")
+    if template is None:
+        code = f"{_library(op.name, operand)}({', '.join(args)})"
+    else:
+        code = template.format(
+            *args, type=name, result=c_type(result), exp=_library("exp", operand)
+        )
+    return f"round_half({code})" if result.char == "e" else code
+
+
+def _library(function: str, dtype: NumpyDType) -> str:
+    return f"__builtin_{'c' * (dtype.kind == 'c')}{function}{'f' * (dtype.char in 'efF')}"
+
+
+def literal(value: float, dtype: NumpyDType) -> str:
+    if math.isinf(value):
+        text = "INF" if value > 0 else "-INF"
+    else:
+        text = f"{int(value) + 1} - 1" if value < 0 else str(int(value))  # -2^63 has no literal
+    return f"({c_type(dtype)})({text})"
+
+
+def is_computed(node: Node) -> bool:
+    return bool(node.args) and not node.op.is_view

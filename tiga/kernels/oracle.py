@@ -1,0 +1,169 @@
+"""The NumPy back end. It defines what a kernel means, and the others are tested against it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tiga.compiler.ir import Node, ordered
+from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, PARAM, SRC, Fold, Kernel
+from tiga.compiler.ops.reductions import identity_of, widest
+from tiga.dtypes import Array, NumpyDType
+from tiga.kernels.runner import BAND_ROWS, Build, Layout, Page, Runner
+from tiga.storage.budgets import MiB
+from tiga.storage.buffers import Workspace
+from tiga.storage.rows import spans
+
+Values = dict[Node, Array]
+
+
+def evaluate(roots: Sequence[Node], given: Mapping[Node, Array], count: int) -> list[Array]:
+    """`roots` for `count` rows. Each given array has that many rows, or one that they share."""
+    values = dict(given)
+    with np.errstate(all="ignore"):
+        for node in ordered(roots):
+            if node not in values:
+                values[node] = node.op.meaning(node, *(values[arg] for arg in node.args))
+    return [np.broadcast_to(values[root], (count, *root.shape)) for root in roots]
+
+
+def merge_states(fold: Fold, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+    assert fold.merge
+    arguments = zip((*fold.merge.left, *fold.merge.right), (*left, *right), strict=True)
+    given = {node: array.astype(node.dtype) for node, array in arguments}
+    return evaluate(fold.merge.merged, given, len(left[0]))
+
+
+class OracleRunner(Runner):
+    backend = "python-oracle"
+
+    def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
+        super().__init__(kernel, layout, index_dtype)
+        self.build = Build(self.backend, cache_hit=False)
+        self._carried: Values = {}
+        self._totals = [
+            np.full(
+                t.value.shape, identity_of(t.reduce.combine, t.value.dtype), widest(t.value.dtype)
+            )
+            for t in kernel.totals
+        ]
+
+    def start(self, workspace: Workspace) -> None:
+        row_bytes = 2 * sum(node.nbytes for node in self.kernel.nodes) + 64
+        self._batch = max(1, min(4 * MiB, workspace.manager.available() // 8) // row_bytes)
+        workspace.reserve(self._batch * row_bytes)
+
+    def totals(self) -> list[Array]:
+        return self._totals
+
+    def launch(self, page: Page) -> None:
+        offsets: Array | None
+        if page.edge_rows is not None:
+            rows, starts = np.unique(page.edge_rows, return_index=True)
+            offsets = np.append(starts, len(page.edge_rows))
+        else:
+            rows, offsets = None, page.offsets
+        batch = BAND_ROWS if self.layout is Layout.BAND and self.kernel.pruning else self._batch
+        for begin, end in spans(page.rows if rows is None else len(rows), batch):
+            chosen = np.arange(begin, end) if rows is None else rows[begin:end]
+            states = {} if offsets is None else self._fold(page, chosen, offsets[begin : end + 1])
+            if page.suspend:
+                self._carried = states
+            else:
+                self._finish(page, chosen, {s: x.astype(s.dtype) for s, x in states.items()})
+
+    def _row_values(self, page: Page, rows: Array) -> Values:
+        inputs = zip(self.kernel.inputs, page.inputs, strict=True)
+        return {
+            node: array[None] if node.attr == PARAM else array[rows]
+            for node, array in inputs
+            if node.attr in (PARAM, DST)
+        }
+
+    def _edge_values(self, page: Page, rows: Array, edges: Array) -> tuple[Values, Array]:
+        places = {EDGE: edges if page.positions is None else page.positions[edges]}
+        if page.columns is not None and self.layout is Layout.BAND:
+            assert page.offsets is not None
+            places[SRC] = page.columns[rows] + edges - page.offsets[rows]
+        elif page.columns is not None:
+            places[SRC] = page.columns[edges]
+        inputs = zip(self.kernel.inputs, page.inputs, strict=True)
+        values = {node: array[places[node.attr]] for node, array in inputs if node.attr in places}
+        return values | self._row_values(page, rows), places[EDGE]
+
+    def _fold(self, page: Page, rows: Array, offsets: Array) -> Values:
+        """The rows' states after their edges: all rows at once, one position after another."""
+        kernel, degrees = self.kernel, np.diff(offsets)
+        first = [node for fold in kernel.folds for node in fold.initial]
+        start = evaluate(first, self._row_values(page, rows), len(rows))
+        initial = dict(zip(kernel.states, start, strict=True))
+        if self.layout is Layout.TILE:
+            before = {s: out[rows] for s, out in zip(kernel.states, page.outputs, strict=False)}
+        else:
+            before = self._carried if page.resume else initial
+        merged = {s for fold in kernel.folds if fold.merge for s in fold.state}
+        states = {
+            s: x.astype(widest(s.dtype) if s in merged else s.dtype) for s, x in before.items()
+        }
+        for begin, end in spans(int(degrees.max()), BLOCK_EDGES):
+            busy = np.flatnonzero(degrees > begin)
+            edges = [
+                (active, offsets[active + 1] - 1 - at if kernel.reverse else offsets[active] + at)
+                for at in range(begin, end)
+                for active in [np.flatnonzero(degrees > at)]
+            ]
+            if self._can_skip(page, rows, edges, states):
+                self.pruned_tiles += 1
+                continue
+            block = states | {state: initial[state].copy() for state in merged}
+            for active, positions in edges:
+                self._step(page, rows, active, positions, block)
+            for fold in kernel.folds:
+                if fold.merge:
+                    left, right = ([x[s][busy] for s in fold.state] for x in (states, block))
+                    for state, value in zip(
+                        fold.state, merge_states(fold, left, right), strict=True
+                    ):
+                        states[state][busy] = value
+        return states
+
+    def _step(self, page: Page, rows: Array, active: Array, edges: Array, states: Values) -> None:
+        kernel = self.kernel
+        values, positions = self._edge_values(page, rows[active], edges)
+        values |= {state: array[active] for state, array in states.items()}
+        results = iter(evaluate(kernel.edge_roots, values, len(edges)))
+        for state in kernel.states:
+            states[state][active] = next(results)
+        for output in page.outputs[len(kernel.row_outputs) :]:
+            output[positions] = next(results)
+        self._add_to_totals(list(results), per_edge=True)
+
+    def _can_skip(
+        self, page: Page, rows: Array, edges: list[tuple[Array, Array]], states: Values
+    ) -> bool:
+        pruning = self.kernel.pruning
+        if pruning is None or self.layout is not Layout.BAND:
+            return False
+        for active, positions in edges:
+            values, _ = self._edge_values(page, rows[active], positions)
+            (scores,) = evaluate([pruning.score], values, len(positions))
+            if not (scores - states[pruning.maximum][active] < math.log(pruning.threshold)).all():
+                return False
+        return True
+
+    def _finish(self, page: Page, rows: Array, states: Values) -> None:
+        given = states | self._row_values(page, rows)
+        results = iter(evaluate(self.kernel.row_roots, given, len(rows)))
+        for output in page.outputs[: len(self.kernel.row_outputs)]:
+            output[rows] = next(results)
+        self._add_to_totals(list(results), per_edge=False)
+
+    def _add_to_totals(self, values: list[Array], per_edge: bool) -> None:
+        totals = zip(self.kernel.totals, self._totals, strict=True)
+        chosen = [(total, so_far) for total, so_far in totals if total.per_edge == per_edge]
+        with np.errstate(all="ignore"):
+            for (total, so_far), value in zip(chosen, values, strict=True):
+                ufunc = total.reduce.ufunc
+                ufunc(so_far, ufunc.reduce(value, 0, so_far.dtype), out=so_far)
