@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tiga.dtypes import Array, NumpyDType, Shape
 from tiga.storage.budgets import MiB
 from tiga.storage.buffers import Buffer, BufferManager
 from tiga.storage.ledger import lock
-from tiga.storage.rows import RowSource
+from tiga.storage.rows import InMemory, RowSource, Window
 from tiga.storage.scratch import ScratchFile
 
 _TOO_LARGE_TO_HOLD = 'Raise it, pass eviction="lru", or stream the result with .save()'
@@ -63,11 +64,22 @@ class Block(RowSource):
             if block.nbytes > available:
                 raise manager.ram.shortage(block.nbytes, "the result", _TOO_LARGE_TO_HOLD)
         elif block.nbytes > max(available // 2 if room is None else room, 0):
-            block._file = manager.scratch_file("a value too large for RAM", block.nbytes)
-            return block
+            return cls.on_disk(manager, shape, dtype, held=held)
         block._buffer = Buffer(manager, shape, dtype, "the result")
         manager.touch(block)
         return block
+
+    @classmethod
+    def on_disk(
+        cls, manager: BufferManager, shape: Shape, dtype: NumpyDType, *, held: bool = False
+    ) -> Block:
+        block = cls(manager, shape, dtype, held=held)
+        block._file = manager.scratch_file("spilling a value", block.nbytes)
+        return block
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles as a reference to the user's file if there is one, else as its elements."""
+        return (Window, (self.stored, self.shape)) if self.stored else (InMemory, (self.whole(),))
 
     @property
     def resident(self) -> bool:

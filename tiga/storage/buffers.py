@@ -16,7 +16,7 @@ from tiga.dtypes import Array, Shape
 from tiga.storage.budgets import MiB
 from tiga.storage.ledger import Ledger, Reservation, lock
 from tiga.storage.pool import Pool, fresh_bytes
-from tiga.storage.rows import RowSource
+from tiga.storage.rows import RowSink, RowSource
 from tiga.storage.scratch import ScratchFile
 
 UNLIMITED = 1 << 60
@@ -155,6 +155,16 @@ class Workspace(ExitStack):
 
     def pin(self, source: RowSource) -> Array | None:
         return self.enter_context(source.pin())
+
+    def pin_leaving(self, store: RowSource | RowSink, free: int) -> Array | None:
+        """Pin `store`, unless that would bring the available memory below `free`."""
+        before = self.manager.available()
+        with ExitStack() as trial:
+            array = trial.enter_context(store.pin())
+            if array is None or self.manager.available() < min(free, before):
+                return None
+            self.push(trial.pop_all())
+            return array
 
     def load(self, source: RowSource) -> Array:
         """All of `source` in memory: in place if it is resident, else as a reserved copy."""

@@ -86,6 +86,17 @@ class RowSink(Protocol):
         """The destination itself, if it is in memory and may be written in place; else None."""
 
 
+class Appender:
+    """Writes each array that it is called with after the one before."""
+
+    def __init__(self, sink: RowSink) -> None:
+        self._sink, self._written = sink, 0
+
+    def __call__(self, values: Array) -> None:
+        self._sink.write(self._written, values)
+        self._written += values.size
+
+
 class InMemory(RowSource):
     """An array that somebody else owns, with any strides. It is also a sink."""
 
@@ -112,13 +123,9 @@ class InMemory(RowSource):
 class Window(RowSource):
     """Consecutive elements of another source, under a shape of their own."""
 
-    base: RowSource
-    offset: int
-
     def __init__(self, base: RowSource, shape: Shape, offset: int = 0) -> None:
-        if isinstance(base, Window):
-            base, offset = base.base, base.offset + offset
-        self.base, self.offset = base, offset
+        self.base: RowSource = base.base if isinstance(base, Window) else base
+        self.offset: int = offset + (base.offset if isinstance(base, Window) else 0)
         self.shape, self.dtype = shape, base.dtype
         self.read_scratch, self.grain = base.read_scratch, base.grain
 

@@ -1,0 +1,140 @@
+"""Relations: which sources each destination row has, as two row sources in CSR form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tiga.dtypes import Array, NumpyDType
+from tiga.storage.rows import Formula, RowSource
+
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+
+
+@dataclass(eq=False)
+class Relation:
+    """Row `i` has the edges `offsets[i]` to `offsets[i + 1]`, whose sources are in `columns`."""
+
+    num_src: int
+    offsets: RowSource
+    columns: RowSource
+    name: str = "the graph"
+    trusted: bool = False
+    """Tiga made the columns itself, so their range needs no check."""
+    order: RowSource | None = None
+    """For a relation that was sorted: where each edge was before."""
+    first_sources: RowSource | None = None
+    """For a band, whose rows have consecutive sources: the first of each row."""
+    mirror: Callable[[], Relation] | None = None
+    """Makes the transpose, where a formula gives it."""
+    derived: dict[object, Any] = field(default_factory=dict)
+    """Layouts and statistics that were computed from it and can be again."""
+
+    @property
+    def num_dst(self) -> int:
+        return self.offsets.shape[0] - 1
+
+    @property
+    def num_edges(self) -> int:
+        return self.columns.shape[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"derived": {}}
+
+    def invalid(self, cause: str) -> ValueError:
+        return ValueError(f"{self.name} is not valid CSR: {cause}")
+
+    def check_offsets(self, offsets: Array, first_row: int) -> None:
+        last_row = first_row + len(offsets) - 1
+        if first_row == 0 and offsets[0] != 0:
+            raise self.invalid(f"row_ptr starts at {offsets[0]}, not at 0")
+        if len(falling := np.flatnonzero(offsets[1:] < offsets[:-1])):
+            raise self.invalid(f"row_ptr decreases at row {first_row + falling[0]}")
+        if (
+            offsets[0] < 0
+            or offsets[-1] > self.num_edges
+            or (last_row == self.num_dst and offsets[-1] != self.num_edges)
+        ):
+            raise self.invalid(
+                f"row_ptr runs from {offsets[0]} to {offsets[-1]} in rows {first_row} to "
+                f"{last_row}, but col_idx has {self.num_edges} entries"
+            )
+
+    def check_columns(self, columns: Array, first_edge: int) -> None:
+        if self.trusted or not len(columns):
+            return
+        unsigned = columns.view(f"u{columns.itemsize}")  # negative ones become huge
+        limit = min(self.num_src, np.iinfo(columns.dtype).max + 1)
+        if int(unsigned.max()) >= limit:
+            edge = int(np.argmax(unsigned >= limit))
+            raise self.invalid(
+                f"col_idx has {columns[edge]} at edge {first_edge + edge}, "
+                f"outside the {self.num_src} sources"
+            )
+
+
+def index_dtype(count: int) -> NumpyDType:
+    """The narrowest type for the numbers below `count`."""
+    return INT32 if count <= 1 << 31 else INT64
+
+
+def positions(count: int) -> RowSource:
+    return Formula(count, INT64, np.asarray)
+
+
+def dense(num_src: int, num_dst: int, dtype: NumpyDType = INT64) -> Relation:
+    """Every source to every destination."""
+    return Relation(
+        num_src,
+        Formula(num_dst + 1, INT64, partial(np.multiply, num_src)),
+        Formula(num_src * num_dst, dtype, partial(_remainder, num_src)),
+        trusted=True,
+        first_sources=Formula(num_dst, dtype, np.zeros_like),
+        mirror=partial(dense, num_dst, num_src, dtype),
+    )
+
+
+def triangular(size: int, dtype: NumpyDType = INT64, lower: bool = True) -> Relation:
+    """Each destination from the sources up to itself or, if not `lower`, from itself on."""
+    return Relation(
+        size,
+        Formula(size + 1, INT64, _triangle if lower else partial(_upper_offsets, size)),
+        Formula(
+            size * (size + 1) // 2, dtype, lower_columns if lower else partial(_upper_columns, size)
+        ),
+        trusted=True,
+        first_sources=Formula(size, dtype, np.zeros_like if lower else np.asarray),
+        mirror=partial(triangular, size, dtype, not lower),
+    )
+
+
+def runs(rows: int, length: int) -> Relation:
+    """Rows of `length` edges each, for work that has only edge values."""
+    offsets = Formula(rows + 1, INT64, partial(np.multiply, length))
+    return Relation(rows * length, offsets, positions(rows * length), trusted=True)
+
+
+def _remainder(divisor: int, values: Array) -> Array:
+    return values % divisor
+
+
+def _triangle(rows: Array) -> Array:
+    return rows * (rows + 1) // 2
+
+
+def lower_columns(edges: Array) -> Array:
+    rows: Array = np.sqrt(2.0 * edges).astype(np.int64)  # the row, or one too many
+    rows -= _triangle(rows) > edges
+    return np.asarray(edges - _triangle(rows))
+
+
+def _upper_offsets(size: int, rows: Array) -> Array:
+    return size * (size + 1) // 2 - _triangle(size - rows)
+
+
+def _upper_columns(size: int, edges: Array) -> Array:
+    return size - 1 - lower_columns(size * (size + 1) // 2 - 1 - edges)
