@@ -1,0 +1,118 @@
+"""Gradients of native tensors. They are expressions too: lazy, streamed, and differentiable."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, Literal
+
+from tiga.compiler.autodiff import gradients
+from tiga.compiler.fusion import schedule
+from tiga.compiler.ops.views import full_like
+from tiga.paging.executor import realize, widest_row
+from tiga.storage.budgets import format_bytes
+from tiga.tensors.tensor import Tensor, wrap
+
+Policy = Literal["auto", "save", "recompute"]
+
+
+def grad(
+    output: Tensor,
+    inputs: Tensor | Sequence[Tensor],
+    *,
+    grad_output: Tensor | None = None,
+    allow_unused: bool = False,
+    checkpoint: Policy = "auto",
+) -> Any:
+    """The gradient of `output` for one input, or a tuple of them for a sequence of inputs.
+
+    `checkpoint` says which forward values the backward pass keeps: `"save"` all, `"recompute"`
+    only those marked by `Tensor.checkpoint`, and `"auto"` those that are not element-wise.
+    """
+    targets = list(inputs) if isinstance(inputs, Sequence) else [inputs]
+    for value in (output, *targets, *([] if grad_output is None else [grad_output])):
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"tg.autograd takes tg.Tensor, not {type(value).__name__}; "
+                "differentiate Torch tensors with torch.autograd"
+            )
+    for position, target in enumerate(targets):
+        if not target.requires_grad:
+            raise ValueError(f"input {position}, a {target.node}, needs requires_grad=True")
+    node = output.node
+    if grad_output is None and (node.shape or node.dtype.kind == "c"):
+        raise ValueError(f"the output is a {node}, not a real scalar, so pass grad_output")
+    cotangent = full_like(node, 1) if grad_output is None else grad_output.node
+    if (cotangent.shape, cotangent.dtype) != (node.shape, node.dtype):
+        raise ValueError(f"grad_output is a {cotangent}, but the output is a {node}")
+    found, plan = gradients([(node, cotangent)], [target.node for target in targets], checkpoint)
+    if None in found and not allow_unused:
+        raise ValueError(
+            f"the output does not depend on input {found.index(None)}; "
+            "pass allow_unused=True to get None for it"
+        )
+    results = tuple(None if each is None else wrap(each) for each in found)
+    for result in results:
+        if result is not None:
+            result.checkpoint_plan = plan
+    return results if isinstance(inputs, Sequence) else results[0]
+
+
+def value_and_grad(
+    function: Callable[..., Tensor], *, argnums: int | Sequence[int] = 0
+) -> Callable[..., tuple[Tensor, Any]]:
+    """A function that returns `function`'s result and its gradient for the `argnums` arguments."""
+
+    @wraps(function)
+    def both(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+        chosen = [args[n] for n in argnums] if isinstance(argnums, Sequence) else args[argnums]
+        output = function(*args, **kwargs)
+        return output, grad(output, chosen)
+
+    return both
+
+
+@dataclass(frozen=True, eq=False)
+class JointAutogradPlan:
+    """An output and its gradients, computed together so that they share their work."""
+
+    output: Tensor
+    gradients: Tensor | tuple[Tensor, ...]
+
+    @property
+    def _tensors(self) -> tuple[Tensor, ...]:
+        return (
+            self.output,
+            *(self.gradients if isinstance(self.gradients, tuple) else [self.gradients]),
+        )
+
+    def run(self) -> tuple[Tensor, Any]:
+        realize([tensor.node for tensor in self._tensors])
+        return self.output, self.gradients
+
+    def explain(self) -> str:
+        scope, plan = self.output.node.scope, self._tensors[-1].checkpoint_plan
+        steps = schedule([tensor.node for tensor in self._tensors], widest_row(scope), scope)
+        lines = [f"joint forward and backward plan: {len(steps)} steps left to run"]
+        if plan:
+            lines.append(
+                f"checkpoint={plan.policy}: saves {plan.saved} values "
+                f"({format_bytes(plan.saved_bytes)}), recomputes {plan.recomputed}"
+            )
+        for number, step in enumerate(steps, 1):
+            kind = (
+                "message pass"
+                if step.traversal
+                else "kernel"
+                if step.kernel
+                else step.outputs[0].op
+            )
+            lines.append(f"{number}. {kind} -> {', '.join(map(str, step.outputs))}")
+        return "\n".join(lines)
+
+
+def joint_plan(
+    output: Tensor, inputs: Tensor | Sequence[Tensor], *, checkpoint: Policy = "auto"
+) -> JointAutogradPlan:
+    return JointAutogradPlan(output, grad(output, inputs, checkpoint=checkpoint))

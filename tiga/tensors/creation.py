@@ -1,0 +1,230 @@
+"""Making tensors: from Python data, from other libraries' arrays, and from files."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from tiga.compiler.ir import Node
+from tiga.compiler.ops import elementwise as ew
+from tiga.compiler.ops import views
+from tiga.compiler.ops.views import Scalar
+from tiga.dtypes import Array, Device, DType, NumpyDType, as_dtype, float32, usable_device
+from tiga.paging.routines import filled
+from tiga.storage import arrays
+from tiga.storage.blocks import Block
+from tiga.storage.files import StrPath
+from tiga.storage.rows import RowSource
+from tiga.storage.scope import current_scope
+from tiga.storage.strided import Strided, borrowed
+from tiga.tensors import values
+from tiga.tensors.operands import as_shape, is_torch, source_leaf, torch_source, torch_version
+from tiga.tensors.tensor import Tensor, as_node, as_operand, wrap
+from tiga.tensors.tracing import active_trace
+
+if TYPE_CHECKING:
+    import torch
+
+DeviceLike = str | Device | None
+
+_PYTHON_DTYPES = {"b": "bool", "i": "int64", "f": "float32", "c": "complex64"}
+
+
+def check_device(device: DeviceLike) -> None:
+    usable_device(current_scope().device if device is None else device)
+
+
+def from_source(source: RowSource, requires_grad: bool = False) -> Tensor:
+    return wrap(source_leaf(source, requires_grad))
+
+
+def tensor(
+    data: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    """A copy of a number or of nested sequences. Python floats become float32 by default."""
+    check_device(device)
+    array = np.asarray(data)
+    if array.dtype.kind not in "biufc":
+        raise TypeError("a tensor holds numbers of up to 64 bits, but the data has something else")
+    if dtype is not None:
+        chosen = as_dtype(dtype).dtype
+    elif hasattr(data, "dtype"):
+        chosen = as_dtype(array.dtype).dtype
+    else:
+        chosen = np.dtype(_PYTHON_DTYPES.get(array.dtype.kind, "int64"))
+    _check_fit(array, chosen)
+    block = Block.create(current_scope().memory, array.shape, chosen, held=True)
+    with np.errstate(over="ignore"):
+        block.write(0, array)
+    return from_source(block, requires_grad)
+
+
+def _check_fit(array: Array, dtype: NumpyDType) -> None:
+    if array.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"complex data does not fit in {dtype}")
+    if dtype.kind == "i" and array.size:
+        for extreme in (array.min(), array.max()):
+            views.constant(extreme.item(), (), dtype)
+
+
+def empty(
+    shape: int | Sequence[int],
+    *,
+    dtype: DType = float32,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor whose memory is taken now, and whose elements are arbitrary."""
+    check_device(device)
+    block = Block.create(current_scope().memory, as_shape(shape), as_dtype(dtype).dtype, held=True)
+    if block.size:
+        block.write(block.size - 1, np.zeros(1, block.dtype))  # gives a file its length
+    return from_source(block, requires_grad)
+
+
+def full(
+    shape: int | Sequence[int],
+    value: Scalar,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """One value everywhere. It takes no memory until it is realized."""
+    check_device(device)
+    scalar = as_operand(value)
+    if isinstance(scalar, Node):
+        raise TypeError(f"the value to fill with is a number, not a {scalar}")
+    chosen = ew.common_dtype([scalar]) if dtype is None else as_dtype(dtype).dtype
+    node = views.constant(scalar, as_shape(shape), chosen)
+    if requires_grad:
+        return from_source(filled(views.constant.element(node), node.shape), requires_grad)
+    return wrap(node)
+
+
+def zeros(
+    shape: int | Sequence[int],
+    *,
+    dtype: DType = float32,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    return full(shape, 0, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def ones(
+    shape: int | Sequence[int],
+    *,
+    dtype: DType = float32,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    return full(shape, 1, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def zeros_like(value: Tensor, *, requires_grad: bool = False) -> Tensor:
+    return _full_like(value, 0, requires_grad)
+
+
+def ones_like(value: Tensor, *, requires_grad: bool = False) -> Tensor:
+    return _full_like(value, 1, requires_grad)
+
+
+def _full_like(like: Any, value: int, requires_grad: bool) -> Tensor:
+    if is_torch(like) and not active_trace.get():  # as in `program.reference`
+        return cast(Tensor, like.new_full(like.shape, value, requires_grad=requires_grad))
+    node = as_node(like)
+    return full(
+        node.shape, value, dtype=as_dtype(node.dtype), device="cpu", requires_grad=requires_grad
+    )
+
+
+def arange(
+    start: float,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+) -> Tensor:
+    """Evenly spaced numbers, as in NumPy. They take no memory until they are realized."""
+    check_device(device)
+    bounds: list[Any] = [
+        as_operand(x) for x in ((0, start, step) if stop is None else (start, stop, step))
+    ]
+    first, last, stride = bounds
+    if not stride:
+        raise ValueError("arange needs a step other than 0")
+    exact = all(isinstance(x, int) for x in bounds)
+    count = len(range(*bounds)) if exact else max(math.ceil((last - first) / stride), 0)
+    node = ew.cast(views.positions(count), ew.INT64 if exact else ew.FLOAT64)
+    if (first, stride) != (0, 1):
+        node = ew.add(ew.mul(node, stride), first)
+    return wrap(ew.cast(node, ew.common_dtype(bounds) if dtype is None else as_dtype(dtype).dtype))
+
+
+def from_numpy(array: Array, *, requires_grad: bool = False) -> Tensor:
+    """The array itself, without a copy. It is read when a value that uses it is computed."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"from_numpy takes a NumPy array, not {type(array).__name__}")
+    as_dtype(array.dtype)
+    return from_source(borrowed(array), requires_grad)
+
+
+class _FromTorch(Tensor):
+    """Follows its Torch tensor. An expression that was built before a change refuses to run."""
+
+    def __init__(self, tensor: torch.Tensor, requires_grad: bool) -> None:
+        super().__init__(source_leaf(torch_source(tensor), requires_grad))
+        self._tensor, self._seen = tensor.detach(), torch_version(tensor)
+
+    @property
+    def node(self) -> Node:
+        if self._seen != torch_version(self._tensor):
+            _FromTorch.__init__(self, self._tensor, self._node.requires_grad)
+        return self._node
+
+    def to_torch(self, *, copy: bool = False) -> torch.Tensor:
+        moved = isinstance(self.node.value, Block)
+        return super().to_torch(copy=copy) if copy or moved else self._tensor
+
+
+def from_torch(value: torch.Tensor, *, requires_grad: bool | None = None) -> Tensor:
+    """The Torch tensor's memory, without a copy and without its autograd history."""
+    if not is_torch(value):
+        raise TypeError(f"from_torch takes a Torch tensor, not {type(value).__name__}")
+    return _FromTorch(value, value.requires_grad if requires_grad is None else requires_grad)
+
+
+def adopt(value: object, what: str) -> Tensor:
+    """A native, Torch or NumPy array as a tensor, without a copy."""
+    if isinstance(value, Tensor):
+        return value
+    if is_torch(value):
+        return from_torch(value, requires_grad=False)
+    if isinstance(value, np.ndarray):
+        return from_numpy(value)
+    raise TypeError(f"{what} must be a Torch, NumPy or Tiga array, not {type(value).__name__}")
+
+
+def open_array(source: Any, *, requires_grad: bool = False) -> Tensor:
+    """A tensor over a `.npy` file, a Zarr path or a `zarr.Array`, read a page at a time."""
+    rows, reversed_axes = arrays.open_array(source)
+    if reversed_axes:
+        rows = Strided.of(rows).permuted(range(len(rows.shape))[::-1])
+    return from_source(rows, requires_grad)
+
+
+def load_snapshot(path: StrPath) -> Tensor:
+    block, version = values.attached_snapshot(path)
+    loaded = from_source(block)
+    loaded.version = version
+    return loaded
+
+
+def from_disk(name: str) -> Tensor:
+    """The snapshot that `Tensor.disk(name=name)` wrote."""
+    return load_snapshot(values.named_snapshot(name))

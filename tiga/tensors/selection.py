@@ -1,0 +1,65 @@
+"""Choosing elements: basic indexing, top-k, and the early check of an index."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from tiga.compiler.ir import Node
+from tiga.compiler.ops.elementwise import add, mul
+from tiga.compiler.ops.indexing import check_bounds, gather, rank
+from tiga.compiler.ops.views import permute, positions, reshape, slice_
+from tiga.tensors.tracing import UntraceableError
+
+
+def select(x: Node, key: Any) -> Node:
+    """`x[key]` for integers, slices, `None` and one `...`."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    used = sum(part is not None and part is not ... for part in parts)
+    dots = [at for at, part in enumerate(parts) if part is ...] or [len(parts)]
+    if used > x.ndim or len(dots) > 1:
+        raise IndexError(f"{key!r} has too many indices for a {x}")
+    parts[dots[0] : dots[0] + 1] = [slice(None)] * (x.ndim - used)
+    chosen, shape, axes = x, [], iter(range(x.ndim))
+    for part in parts:
+        if part is None:
+            shape.append(1)
+            continue
+        axis = next(axes)
+        whole = range(x.shape[axis])
+        if isinstance(part, slice):
+            shape.append(len(kept := whole[part]))
+        elif (
+            isinstance(part, bool) or not hasattr(part, "__index__") or getattr(part, "shape", None)
+        ):
+            raise UntraceableError(
+                f"indexing with a {type(part).__name__} is not supported; use gather or tg.where"
+            )
+        elif -len(whole) <= (at := operator.index(part)) < len(whole):
+            kept = range(whole[at], whole[at] + 1)
+        else:
+            raise IndexError(f"index {at} is outside axis {axis} of a {x}")
+        chosen = slice_(chosen, axis, kept)
+    return reshape(chosen, shape)
+
+
+def top_k(x: Node, k: int, axis: int, largest: bool) -> tuple[Node, Node]:
+    axis = normalize_axis_index(axis, x.ndim)
+    order = [{axis: x.ndim - 1, x.ndim - 1: axis}.get(each, each) for each in range(x.ndim)]
+    lines = permute(x, order)
+    indices = flat = rank(lines, k, largest)
+    if x.ndim > 1 and k:
+        starts = mul(positions(indices.size // k), lines.shape[-1])
+        flat = add(indices, reshape(starts, (*lines.shape[:-1], 1)))
+    values = reshape(gather(reshape(lines, [x.size]), reshape(flat, [flat.size])), indices.shape)
+    return permute(values, order), permute(indices, order)
+
+
+def check_known_index(index: Node, rows: int, what: str) -> None:
+    """Check an index that is in memory now. Any other is checked when it is read."""
+    if index.value is not None:
+        with index.value.pin() as array:
+            if array is not None:
+                check_bounds(array, rows, what)

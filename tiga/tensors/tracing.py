@@ -1,0 +1,80 @@
+"""The state of tracing a user's function, and the errors that point into it."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from tiga.compiler.ir import TRACED_ROWS, Node, RowMixingError
+from tiga.tensors.operands import source_leaf, torch_source
+
+if TYPE_CHECKING:
+    import torch
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+class UntraceableError(TypeError):
+    """A traced function did something that has no place in a kernel."""
+
+
+@dataclass
+class Trace:
+    """One call of a program. It notes each Torch tensor that the call uses."""
+
+    in_torch: bool = False  # the fields are Torch's, so the functions may be written for Torch
+    captured: dict[int, tuple[torch.Tensor, Node]] = field(default_factory=dict)
+
+    def capture(self, tensor: torch.Tensor) -> Node:
+        import torch
+
+        if id(tensor) not in self.captured:
+            wanted = tensor.requires_grad and torch.is_grad_enabled()
+            self.captured[id(tensor)] = tensor, source_leaf(torch_source(tensor), wanted)
+        return self.captured[id(tensor)][1]
+
+    @contextmanager
+    def running(self, what: str) -> Iterator[None]:
+        """Run the user's function `what`. An error says which line of it could not be traced."""
+        token = active_trace.set(self)
+        try:
+            yield
+        except (UntraceableError, RowMixingError) as error:
+            raise TypeError(f"{what} cannot be traced: {error}{users_line(error)}") from error
+        except ValueError as error:
+            if str(TRACED_ROWS) not in str(error):
+                raise
+            cause = str(error).replace(str(TRACED_ROWS), "rows")
+            raise ValueError(f"in {what}: {cause}{users_line(error)}") from None
+        finally:
+            active_trace.reset(token)
+
+
+active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def users_line(error: BaseException) -> str:
+    """The innermost line of the traceback that is neither Tiga's nor a library's."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        is_library = path.name == "contextlib.py" or {"torch", "numpy"} & set(path.parts[:-1])
+        if not is_library and not path.is_relative_to(_PACKAGE):
+            return f'\n  File "{frame.filename}", line {frame.lineno}: {frame.line}'
+    return ""
+
+
+class RowCount(int):
+    """The first axis of a traced value. It may go into a shape, but it is not a number."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise UntraceableError(
+            "the number of edges or nodes is not known there; pass it as a parameter"
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _refuse
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __pow__ = __float__ = _refuse
