@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# The suite runs on every core already, and waiting threads of these libraries would only spin.
+for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    os.environ.setdefault(name, "1")
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data sets are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(params=["native", "python"])
+def backend(request, monkeypatch):
+    """Runs a test on the C kernels and on the NumPy oracle."""
+    monkeypatch.setenv("TIGA_TENSOR_BACKEND", request.param)
+    return request.param

@@ -1,0 +1,30 @@
+"""What the algorithms ask of their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from numbers import Integral
+
+from tiga.compiler.ops.indexing import BoundsError
+from tiga.graphs.graph import Graph
+
+Progress = Callable[[], object] | None
+
+
+def node_count(graph: Graph, algorithm: str) -> int:
+    if graph.num_src != graph.num_dst:
+        raise ValueError(
+            f"{algorithm} needs one set of nodes, but the graph has {graph.num_src} sources "
+            f"and {graph.num_dst} destinations"
+        )
+    return graph.num_dst
+
+
+def checked_row(graph: Graph, source: object) -> int:
+    if isinstance(source, bool) or not isinstance(source, Integral):
+        raise TypeError(
+            f"source is a row number, not {source!r}; graph.rows_of gives the row of an id"
+        )
+    if not 0 <= int(source) < graph.num_dst:
+        raise BoundsError(f"source {source} is outside the graph's {graph.num_dst} rows")
+    return int(source)

@@ -1,0 +1,68 @@
+"""PageRank, by power iteration."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from tiga.algorithms.checks import Progress, node_count
+from tiga.dtypes import DType, as_dtype, float32
+from tiga.graphs.graph import Graph
+from tiga.messages.passing import MessagePassing
+from tiga.tensors.creation import full
+from tiga.tensors.functions import where
+from tiga.tensors.tensor import Tensor
+
+
+class Spread(MessagePassing):
+    def edge(self, src: Any, dst: Any, edge: Any) -> Any:
+        return src.share
+
+    def node(self, dst: Any, aggregate: Any, base: Any, damping: float) -> Any:  # type: ignore[override]
+        return base + damping * aggregate
+
+
+def pagerank(
+    graph: Graph,
+    *,
+    damping: float = 0.85,
+    iterations: int | None = None,
+    tolerance: float = 1e-6,
+    max_iterations: int = 200,
+    dtype: DType = float32,
+    progress: Progress = None,
+) -> Tensor:
+    """Unweighted ranks that sum to 1. A node without out-edges spreads its rank over all nodes.
+
+    It runs exactly `iterations` steps, or else until a step changes the ranks by less than
+    `tolerance` in the L1 norm.
+    """
+    nodes, steps = (
+        node_count(graph, "pagerank"),
+        max_iterations if iterations is None else iterations,
+    )
+    if not 0 <= damping <= 1 or not tolerance >= 0 or steps < 0:
+        raise ValueError(
+            "pagerank needs damping in [0, 1], and no negative tolerance or iterations"
+        )
+    if as_dtype(dtype).dtype.char not in "fd":
+        raise TypeError(f"dtype is tg.float32 or tg.float64, not {dtype}")
+    rank = full(nodes, 1 / max(nodes, 1), dtype=dtype)
+    if not nodes:
+        return rank
+    degree, spread = graph.out_degree().astype(dtype).checkpoint(), Spread()
+    for _ in range(steps):
+        stranded = where(degree == 0, rank, 0).sum()
+        base = (1 - damping + damping * stranded) / nodes
+        old = rank
+        rank = spread(graph=graph, src={"share": rank / degree}, dst={}, base=base, damping=damping)
+        change = (rank - old).abs().sum().item()
+        if progress:
+            progress()
+        if iterations is None and change < tolerance:
+            return rank
+    if iterations is None:
+        warnings.warn(
+            f"pagerank did not converge in {steps} iterations", RuntimeWarning, stacklevel=2
+        )
+    return rank

@@ -1,0 +1,90 @@
+"""Distances from one node. Each pass over the edges extends all paths by one edge."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tiga.algorithms.checks import Progress, checked_row, node_count
+from tiga.dtypes import float32, float64
+from tiga.graphs.graph import Graph
+from tiga.messages import reducers
+from tiga.messages.passing import MessagePassing
+from tiga.tensors.creation import adopt, arange, full
+from tiga.tensors.functions import minimum, where
+from tiga.tensors.tensor import Tensor
+
+UNREACHABLE = 2**63 - 1
+
+
+class Expand(MessagePassing):
+    reducer = reducers.max()
+
+    def edge(self, src: Any, dst: Any, edge: Any) -> Any:
+        return src.reached
+
+    def node(self, dst: Any, aggregate: Any, level: int) -> Any:  # type: ignore[override]
+        return where(aggregate, minimum(dst.hops, level), dst.hops)
+
+
+class Relax(MessagePassing):
+    reducer = reducers.min()
+
+    def edge(self, src: Any, dst: Any, edge: Any) -> Any:
+        return src.distance + edge.weight
+
+    def node(self, dst: Any, aggregate: Any) -> Any:
+        return minimum(dst.distance, aggregate)
+
+
+def bfs(graph: Graph, source: int, *, progress: Progress = None) -> Tensor:
+    """The fewest edges on a path from row `source`; the largest int64 if there is none."""
+    rows, expand, level = arange(node_count(graph, "bfs")), Expand(), 0
+    hops = where(rows == checked_row(graph, source), 0, UNREACHABLE)
+    while (hops == level).sum().item():
+        level += 1
+        hops = expand(graph=graph, src={"reached": hops < level}, dst={"hops": hops}, level=level)
+        if progress:
+            progress()
+    return hops
+
+
+def shortest_paths(
+    graph: Graph, source: int, *, weight: Any = "weight", progress: Progress = None
+) -> Tensor:
+    """The least total weight of a path from row `source`; infinity if there is none.
+
+    `weight` names a stored edge field, or is an array in the graph's edge order.
+    """
+    rows, weights, relax = (
+        arange(node_count(graph, "shortest_paths")),
+        _weights(graph, weight),
+        Relax(),
+    )
+    unreached = full((), math.inf, dtype=float32 if weights.dtype == float32 else float64)
+    distance = where(rows == checked_row(graph, source), 0, unreached)
+    while True:
+        old = distance
+        distance = relax(graph=graph, ndata={"distance": old}, edge={"weight": weights})
+        improved = (distance < old).sum().item()
+        if progress:
+            progress()
+        if not improved:
+            return distance
+
+
+def _weights(graph: Graph, weight: Any) -> Tensor:
+    if isinstance(weight, str):
+        stored = graph.fields("edge") if graph.store else {}
+        if weight not in stored:
+            raise ValueError(
+                f"the graph has no edge field {weight!r}; import it from a file with weights, "
+                "or use bfs to count hops"
+            )
+        weight = stored[weight]
+    weights = adopt(weight, "weight")
+    if weights.ndim != 1 or weights.node.dtype.kind == "c":
+        raise ValueError(f"shortest paths need one real weight for each edge, not a {weights.node}")
+    if len(weights) and not (lowest := weights.min().item()) >= 0:
+        raise ValueError(f"shortest paths need weights that are not negative, but one is {lowest}")
+    return weights

@@ -1,0 +1,171 @@
+"""Graphs with explicit edges. Each is produced page by page, into memory or into a store."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from tiga.dtypes import Array, NumpyDType
+from tiga.paging import relations
+from tiga.paging.building import CsrSink, RelationBuilder, layout_room, sort_edges
+from tiga.paging.pages import degree_chunks, edge_chunks
+from tiga.paging.relations import INT64, Relation
+from tiga.storage.blocks import Block
+from tiga.storage.rows import RowSource, spans
+from tiga.storage.scope import current_scope
+from tiga.storage.strided import page_bytes
+
+_TEMPORARY_BYTES = 64  # for each element of a page, while NumPy works out its edges
+
+
+@dataclass
+class Recipe:
+    """A relation that has yet to be written: its counts, and what writes it."""
+
+    num_src: int
+    num_dst: int
+    num_edges: int
+    write: Callable[[CsrSink], None]
+    dtype: NumpyDType = INT64
+    order: Block | None = None  # `write` fills it with where each edge came from
+
+    @property
+    def nbytes(self) -> int:
+        return (self.num_dst + 1 + self.num_edges) * self.dtype.itemsize
+
+    def in_memory(self) -> Relation:
+        room = current_scope().memory.available() // 2
+        builder = RelationBuilder(self.num_src, self.num_dst, self.num_edges, self.dtype, room)
+        self.write(builder)
+        return builder.relation
+
+
+def _pages(count: int, width: int = 1) -> Iterator[tuple[int, int]]:
+    """Spans of `count` items of `width` elements, with room reserved for working on one."""
+    memory = current_scope().memory
+    step = max(1, min(count, 2 * page_bytes(memory) // (_TEMPORARY_BYTES * max(width, 1))))
+    with memory.reserve(step * width * _TEMPORARY_BYTES, "building a graph"):
+        yield from spans(count, step)
+
+
+def copy_of(relation: Relation) -> Recipe:
+    return joined([relation], relation.columns.dtype)
+
+
+def joined(blocks: Sequence[Relation], dtype: NumpyDType) -> Recipe:
+    """The relations along a diagonal."""
+
+    def write(sink: CsrSink) -> None:
+        first_source = 0
+        for block in blocks:
+            with closing(degree_chunks(block)) as chunks:
+                for degrees in chunks:
+                    sink.add_degrees(degrees)
+            for begin, end in _pages(block.num_edges):
+                block.check_columns(columns := block.columns.rows(begin, end), begin)
+                sink.add_columns(columns + np.int64(first_source) if first_source else columns)
+            first_source += block.num_src
+
+    num_src, num_dst, num_edges = (
+        sum(getattr(block, count) for block in blocks)
+        for count in ("num_src", "num_dst", "num_edges")
+    )
+    return Recipe(
+        num_src, num_dst, num_edges, write, np.promote_types(dtype, relations.index_dtype(num_src))
+    )
+
+
+def regular(num_nodes: int, degree: int) -> Recipe:
+    def write(sink: CsrSink) -> None:
+        for begin, end in _pages(num_nodes):
+            sink.add_degrees(np.full(end - begin, degree))
+        for begin, end in _pages(num_nodes * degree):
+            sink.add_columns(np.arange(begin, end) % num_nodes)
+
+    return Recipe(num_nodes, num_nodes, num_nodes * degree, write)
+
+
+def stencil(dims: Sequence[int], offsets: Sequence[Sequence[int]], periodic: bool) -> Recipe:
+    nodes, steps = math.prod(dims), np.array(offsets, np.int64).reshape(len(offsets), len(dims))
+
+    def write(sink: CsrSink) -> None:
+        for begin, end in _pages(nodes, len(steps)):
+            sources = np.zeros((end - begin, len(steps)), np.int64)
+            inside = np.ones(sources.shape, bool)
+            points = np.unravel_index(np.arange(begin, end), dims)
+            for length, point, step in zip(dims, points, steps.T, strict=True):
+                moved = point[:, None] + step
+                if periodic:
+                    moved %= length
+                else:
+                    inside &= (moved >= 0) & (moved < length)
+                sources *= length
+                sources += moved
+            sink.add_degrees(inside.sum(1))
+            sink.add_columns(sources[inside])
+
+    kept = (math.prod(max(n - abs(s), 0) for n, s in zip(dims, o, strict=True)) for o in offsets)
+    return Recipe(nodes, nodes, nodes * len(offsets) if periodic else sum(kept), write)
+
+
+def sequences(bounds: Array, causal: bool, dtype: NumpyDType) -> Recipe:
+    """A triangular or dense block for each pair of neighbouring `bounds`."""
+    lengths, nodes = np.diff(bounds), int(bounds[-1])
+    starts = np.concatenate(
+        [[0], np.cumsum(lengths * (lengths + 1) // 2 if causal else lengths**2)]
+    )
+
+    def write(sink: CsrSink) -> None:
+        for begin, end in _pages(nodes):
+            block = bounds.searchsorted(rows := np.arange(begin, end), "right") - 1
+            sink.add_degrees(rows - bounds[block] + 1 if causal else lengths[block])
+        for begin, end in _pages(int(starts[-1])):
+            block = starts.searchsorted(edges := np.arange(begin, end), "right") - 1
+            local = edges - starts[block]
+            sink.add_columns(
+                bounds[block]
+                + (relations.lower_columns(local) if causal else local % lengths[block])
+            )
+
+    return Recipe(nodes, nodes, int(starts[-1]), write, dtype)
+
+
+def _sorted(
+    chunks: Callable[[], Iterator[tuple[Array, Array]]],
+    counts: tuple[int, int, int],
+    dtype: NumpyDType,
+    room: int,
+) -> Recipe:
+    order = Block.create(current_scope().memory, (counts[2],), INT64, room=room)
+    wide_enough = np.promote_types(dtype, relations.index_dtype(counts[0]))
+    return Recipe(
+        *counts, lambda sink: sort_edges(chunks(), *counts, sink, order), wide_enough, order
+    )
+
+
+def from_coordinates(src: RowSource, dst: RowSource, num_src: int, num_dst: int) -> Recipe:
+    def chunks() -> Iterator[tuple[Array, Array]]:
+        return ((src.rows(*span), dst.rows(*span)) for span in _pages(src.size))
+
+    return _sorted(chunks, (num_src, num_dst, src.size), src.dtype, layout_room(src.resident))
+
+
+def transpose_of(relation: Relation) -> Recipe:
+    def chunks() -> Iterator[tuple[Array, Array]]:
+        return ((rows, columns) for columns, rows in edge_chunks(relation))
+
+    counts = (relation.num_dst, relation.num_src, relation.num_edges)
+    return _sorted(chunks, counts, relation.columns.dtype, layout_room(relation.columns.resident))
+
+
+def extremes(index: RowSource) -> tuple[int, int]:
+    """The smallest and largest entry, or (0, -1) if there is none."""
+    pages = (index.rows(*span) for span in _pages(index.size))
+    lows, highs = zip(
+        *[(int(page.min()), int(page.max())) for page in pages] or [(0, -1)], strict=True
+    )
+    return min(lows), max(highs)

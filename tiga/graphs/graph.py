@@ -1,0 +1,469 @@
+"""`Graph`: an immutable relation from sources to destinations, in memory, on disk or implicit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tiga.compiler.ops.indexing import BoundsError
+from tiga.dtypes import CPU, Array, Device, DType, NumpyDType, as_dtype, int64
+from tiga.graphs import explicit, statistics, stores
+from tiga.graphs.explicit import Recipe
+from tiga.graphs.stencil import Neighborhood, von_neumann
+from tiga.paging import relations
+from tiga.paging.executor import readable
+from tiga.paging.forest import spanning_forest
+from tiga.paging.pages import edge_chunks
+from tiga.paging.relations import Relation
+from tiga.storage.files import StrPath
+from tiga.storage.gfg import Store
+from tiga.storage.rows import RowSource
+from tiga.storage.scope import current_scope, offload_threshold, positive_integer
+from tiga.tensors.creation import DeviceLike, adopt, check_device, from_source
+from tiga.tensors.operands import is_torch
+from tiga.tensors.tensor import Tensor
+
+if TYPE_CHECKING:
+    from tiga.graphs.geometric import Rule
+
+ROLES = ("src", "dst", "edge")
+
+
+@dataclass(frozen=True)
+class GraphSchema:
+    num_src: int
+    num_dst: int
+    origin: str = "explicit"
+    lifecycle: str = "static"
+    realization: str = "materialized_csr"
+    index_dtype: DType = int64
+    sorted_by_dst: bool = True
+
+
+class Graph:
+    """Use one of the constructors, `tg.load` or `tg.import_edges` to get one."""
+
+    device: Device = CPU
+    placement = None
+    is_distributed = False
+    provided_edge_fields: tuple[str, ...] = ()
+
+    def __init__(self, schema: GraphSchema, relation: Relation, store: Store | None = None) -> None:
+        self.schema, self._relation, self.store = schema, relation, store
+        self.from_torch = False  # it was built from Torch tensors, so it hands out Torch tensors
+        self._edge_order: RowSource | None = None
+
+    @property
+    def relation(self) -> Relation:
+        """The edges, as the executor pages them."""
+        return self._relation
+
+    @property
+    def num_src(self) -> int:
+        return self.schema.num_src
+
+    @property
+    def num_dst(self) -> int:
+        return self.schema.num_dst
+
+    @property
+    def num_edges(self) -> int | None:
+        """None for a radius or kNN graph whose neighbours have not been searched yet."""
+        return self._relation.num_edges
+
+    # Constructors.
+
+    @classmethod
+    def from_csr(
+        cls,
+        row_ptr: Any,
+        col_idx: Any,
+        *,
+        num_src: int | None = None,
+        sorted_by_dst: bool = True,
+        validate: str = "basic",
+    ) -> Graph:
+        """Destination `i` receives from `col_idx[row_ptr[i]:row_ptr[i + 1]]`. Nothing is copied.
+
+        `validate="full"` checks every entry now; otherwise each is checked when it is used.
+        """
+        if validate not in ("basic", "full"):
+            raise ValueError(f"validate is 'basic' or 'full', not {validate!r}")
+        offsets, columns = _index(row_ptr, "row_ptr"), _index(col_idx, "col_idx")
+        if offsets.dtype.itemsize < columns.dtype.itemsize:
+            raise TypeError(
+                f"row_ptr is {offsets.dtype} but col_idx is {columns.dtype}; give both one dtype"
+            )
+        if not offsets.size:
+            raise ValueError(
+                "row_ptr needs one entry more than there are destinations, but is empty"
+            )
+        if num_src is None:
+            num_src = (
+                max(explicit.extremes(columns)[1] + 1, 0) if columns.size else offsets.size - 1
+            )
+        relation = Relation(_count(num_src, "num_src"), offsets, columns)
+        for row in (0, relation.num_dst):
+            relation.check_offsets(offsets.rows(row, row + 1), row)
+        if validate == "full":
+            for _ in edge_chunks(relation):
+                pass
+        recipe = explicit.copy_of(relation)
+        if _exceeds_threshold(offsets.nbytes + columns.nbytes):
+            graph = _stored(stores.offloaded(recipe, sorted_by_dst=bool(sorted_by_dst)))
+        else:
+            graph = Graph(_schema(relation, sorted_by_dst=bool(sorted_by_dst)), relation)
+        graph.from_torch = is_torch(col_idx)
+        return graph
+
+    @classmethod
+    def from_coo(
+        cls, src: Any, dst: Any, *, num_src: int | None = None, num_dst: int | None = None
+    ) -> Graph:
+        """An edge from `src[e]` to `dst[e]`, sorted stably by destination; see `edge_order`."""
+        sources, destinations = _index(src, "src"), _index(dst, "dst")
+        if sources.dtype != destinations.dtype:
+            raise TypeError(
+                f"src is {sources.dtype} but dst is {destinations.dtype}; give both one dtype"
+            )
+        if sources.size != destinations.size:
+            raise ValueError(f"src has {sources.size} entries but dst has {destinations.size}")
+        counts = _nodes(sources, num_src, "src"), _nodes(destinations, num_dst, "dst")
+        return _built(explicit.from_coordinates(sources, destinations, *counts), is_torch(src))
+
+    @classmethod
+    def regular(cls, num_nodes: int, degree: int, *, device: DeviceLike = "cpu") -> Graph:
+        """Destination `i` receives from `(i * degree + k) % num_nodes` for each `k < degree`."""
+        check_device(device)
+        return _built(explicit.regular(_count(num_nodes, "num_nodes"), _count(degree, "degree")))
+
+    @classmethod
+    def stencil(
+        cls,
+        dims: Sequence[int],
+        offsets: Sequence[Sequence[int]] | Neighborhood | None = None,
+        *,
+        periodic: bool = False,
+        device: DeviceLike = "cpu",
+    ) -> Graph:
+        """Each point of a row-major grid receives from itself plus each offset, if that exists."""
+        check_device(device)
+        lengths = [positive_integer(length, "each of dims") for length in dims]
+        offsets = von_neumann() if offsets is None else offsets
+        steps = (
+            offsets.offsets(len(lengths)) if isinstance(offsets, Neighborhood) else list(offsets)
+        )
+        if not lengths or not steps:
+            raise ValueError("a stencil needs at least one dimension and one offset")
+        for step in steps:
+            if len(step) != len(lengths) or not all(isinstance(each, Integral) for each in step):
+                raise ValueError(f"the offset {step!r} is not {len(lengths)} integers, as dims is")
+        return _built(explicit.stencil(lengths, steps, bool(periodic)))
+
+    @classmethod
+    def cu_seqlens(cls, cu_seqlens: Any, *, causal: bool = True) -> Graph:
+        """Packed sequences: a position receives from all of its own, or from it up to itself."""
+        source = _index(cu_seqlens, "cu_seqlens")
+        bounds = source.whole().astype(np.int64)
+        if not len(bounds) or bounds[0] != 0 or (np.diff(bounds) < 0).any():
+            raise ValueError("cu_seqlens must start at 0 and never decrease")
+        return _built(explicit.sequences(bounds, bool(causal), source.dtype), is_torch(cu_seqlens))
+
+    @classmethod
+    def cat(cls, graphs: Sequence[Graph]) -> Graph:
+        """The graphs side by side, with no edge between them."""
+        if not isinstance(graphs, list | tuple) or not all(isinstance(g, Graph) for g in graphs):
+            raise TypeError("cat takes a list or tuple of graphs")
+        if not graphs:
+            raise ValueError("cat needs at least one graph")
+        dtype = np.result_type(*(graph.schema.index_dtype.dtype for graph in graphs))
+        recipe = explicit.joined([graph.relation for graph in graphs], dtype)
+        return _built(recipe, any(graph.from_torch for graph in graphs))
+
+    @classmethod
+    def dense(
+        cls,
+        num_src: int,
+        num_dst: int | None = None,
+        *,
+        device: DeviceLike = None,
+        index_dtype: DType = int64,
+    ) -> Graph:
+        """Every source to every destination. The pairs are never stored."""
+        check_device(device)
+        counts = (
+            _count(num_src, "num_src"),
+            _count(num_src if num_dst is None else num_dst, "num_dst"),
+        )
+        relation = relations.dense(*counts, _index_dtype(index_dtype, max(counts)))
+        return Graph(_schema(relation, origin="cartesian", realization="implicit_dense"), relation)
+
+    @classmethod
+    def triangular(
+        cls, num_entities: int, *, device: DeviceLike = None, index_dtype: DType = int64
+    ) -> Graph:
+        """Destination `i` receives from sources 0 to `i`. The pairs are never stored."""
+        check_device(device)
+        size = _count(num_entities, "num_entities")
+        relation = relations.triangular(size, _index_dtype(index_dtype, size))
+        return Graph(
+            _schema(relation, origin="lower_triangular", realization="implicit_dense"), relation
+        )
+
+    @classmethod
+    def radius(
+        cls,
+        positions: Any,
+        cutoff: float,
+        *,
+        exclude_self: bool | None = True,
+        fields: Mapping[str, Any] | None = None,
+        metric: Rule | None = None,
+        select: Rule | None = None,
+        periodic: Any = None,
+    ) -> Graph:
+        """Each point receives from the points at most `cutoff` away.
+
+        `periodic` has the lengths of a box, or a lattice with one vector a row. `metric` replaces
+        the distance and `select` removes pairs; both are functions of `(src, dst, edge)`.
+        """
+        from tiga.graphs.geometric import RadiusGraph
+
+        return RadiusGraph(
+            positions, cutoff, exclude_self is not False, fields or {}, metric, select, periodic
+        )
+
+    @classmethod
+    def knn(
+        cls, positions: Any, k: int, *, candidates: Any = None, exclude_self: bool | None = None
+    ) -> Graph:
+        """Each point receives from its `k` nearest `candidates`, by default the other points."""
+        from tiga.graphs.geometric import NearestGraph
+
+        return NearestGraph(positions, k, candidates, exclude_self)
+
+    @classmethod
+    def open(cls, path: StrPath, *, device: DeviceLike = "cpu") -> Graph:
+        """A `.gfg` store. Only its manifest is read until a pass asks for pages."""
+        check_device(device)
+        return _stored(Store(path))
+
+    def transpose(self) -> Graph:
+        """The graph with each edge reversed. A paged graph's ids and stored fields go along."""
+        recipe = explicit.transpose_of(self.relation)
+        if self.store is None:
+            return _built(recipe, self.from_torch)
+
+        def fields() -> stores.Fields:
+            assert recipe.order is not None
+            order = from_source(recipe.order)
+            edge = {name: value.gather(order) for name, value in self.fields("edge").items()}
+            return {"src": self.fields("dst"), "dst": self.fields("src"), "edge": edge}
+
+        graph = _stored(stores.offloaded(recipe, fields, self.store.ids))
+        graph._edge_order, graph.from_torch = recipe.order, self.from_torch
+        return graph
+
+    # Contents.
+
+    def fields(self, role: str, *, requires_grad: bool | None = None) -> dict[str, Tensor]:
+        """The fields stored with the graph, which stay on disk. Only floats take a gradient."""
+        if role not in ROLES:
+            raise ValueError(f"a role is 'src', 'dst' or 'edge', not {role!r}")
+        return {
+            name: from_source(source, bool(requires_grad) and source.dtype.kind in "fc")
+            for name, source in self._paged("fields").fields[role].items()
+        }
+
+    def paged_rows(self, begin: int, end: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The offsets, counted from 0, and the sources of the rows from `begin` to `end`."""
+        self._paged("paged_rows")
+        if not 0 <= begin <= end <= self.num_dst:
+            raise BoundsError(f"rows {begin} to {end} are outside the graph's {self.num_dst} rows")
+        relation = self.relation
+        relation.check_offsets(offsets := relation.offsets.rows(begin, end + 1), begin)
+        first, last = int(offsets[0]), int(offsets[-1])
+        relation.check_columns(columns := relation.columns.rows(first, last), first)
+        return tuple((offsets - first).tolist()), tuple(columns.tolist())
+
+    def resolve_csr(self) -> tuple[Any, Any]:
+        """`(row_ptr, col_idx)`: Torch tensors if the graph was built from them, else native."""
+        offsets, columns = from_source(self.relation.offsets), from_source(self.relation.columns)
+        if self.store is None and self.relation.num_edges < 1 << 31 and self.relation.trusted:
+            offsets = offsets.astype(columns.dtype)
+        return self._handed_out(offsets), self._handed_out(columns)
+
+    @property
+    def edge_order(self) -> Any:
+        """After `from_coo` or `transpose`, where each edge was before; else 0, 1, 2, ..."""
+        order = self._edge_order or relations.positions(self.relation.num_edges)
+        return self._handed_out(from_source(order))
+
+    def ids_of(self, rows: ArrayLike) -> Array:
+        """The user's ids of these rows, or the rows themselves if the graph has no ids."""
+        if self.store and self.store.ids:
+            return self.store.ids.ids_of(rows)
+        return self._own_ids(rows, IndexError)
+
+    def rows_of(self, ids: ArrayLike) -> Array:
+        """The rows of these ids. An unknown id is a KeyError."""
+        if self.store and self.store.ids:
+            return self.store.ids.rows_of(ids)
+        return self._own_ids(ids, KeyError)
+
+    def in_degree(self) -> Tensor:
+        return from_source(statistics.in_degrees(self.relation))
+
+    def out_degree(self) -> Tensor:
+        return from_source(statistics.out_degrees(self.relation))
+
+    def spanning_forest(self) -> Tensor:
+        """For each row an earlier row of its weak component, or itself if it is the first."""
+        if self.num_src != self.num_dst:
+            raise ValueError("only a graph whose sources are its destinations has components")
+        return from_source(spanning_forest(self.relation))
+
+    # Statistics of the in-degrees.
+
+    def degree_bounds(self) -> tuple[int, int]:
+        if self.store and self.store.degrees:
+            return self.store.degrees.min, self.store.degrees.max
+        degrees = statistics.degree_counts(self.relation)
+        return min(degrees, default=0), max(degrees, default=0)
+
+    def degree_statistics(self) -> tuple[int, int, int]:
+        """The smallest and largest degree, and the number of edges."""
+        return (*self.degree_bounds(), self.relation.num_edges)
+
+    def degree_histogram(self) -> tuple[int, ...]:
+        """Entry `d` is the number of rows with degree `d`."""
+        counts = statistics.degree_counts(self.relation)
+        return tuple(counts.get(degree, 0) for degree in range(max(counts, default=-1) + 1))
+
+    def fixed_degree(self) -> int | None:
+        low, high = self.degree_bounds()
+        return low if low == high else None
+
+    def source_index_span_ratio(self, samples: int = 4096) -> float:
+        """How far sources are from their destinations: near 0 for a band, 1/3 at random."""
+        return statistics.span_ratio(self.relation, positive_integer(samples, "samples"))
+
+    def explain(self) -> str:
+        schema, edges = (
+            self.schema,
+            "not searched yet" if self.num_edges is None else self.num_edges,
+        )
+        text = (
+            f"Graph(origin={schema.origin}, lifecycle={schema.lifecycle}, "
+            f"realization={schema.realization}, num_src={schema.num_src}, "
+            f"num_dst={schema.num_dst}, num_edges={edges}, device={self.device}"
+        )
+        return text + (f", store={str(self.store.path)!r})" if self.store else ")")
+
+    __repr__ = explain
+
+    # What message passing asks of a graph.
+
+    @property
+    def geometry(self) -> Mapping[str, Mapping[str, Any]]:
+        """Arrays by role that the graph adds to a call, for `derived_edge_fields`."""
+        return {}
+
+    def derived_edge_fields(self, values: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        """The edge fields that the graph provides, given each edge's share of `geometry`."""
+        return {}
+
+    def _paged(self, method: str) -> Store:
+        if self.store is None:
+            raise NotPagedError(
+                f"{method} is for a paged graph; write this one with tg.save, then tg.load it"
+            )
+        return self.store
+
+    def _handed_out(self, value: Tensor) -> Any:
+        return value.to_torch(copy=True) if self.from_torch else value
+
+    def _own_ids(self, values: ArrayLike, error: type[LookupError]) -> Array:
+        array, count = np.asarray(values), max(self.num_src, self.num_dst)
+        is_integer = array.dtype.kind in "iu"
+        unknown = array[(array < 0) | (array >= count)] if is_integer else array.reshape(-1)
+        if unknown.size:
+            raise error(
+                f"the graph has no node {unknown.tolist()[0]!r}; its nodes are 0 to {count - 1}"
+            )
+        return array.astype(np.int64)
+
+
+class NotPagedError(TypeError, ValueError):
+    """Only a graph in a store has this."""
+
+
+def _schema(relation: Relation, **details: Any) -> GraphSchema:
+    schema = GraphSchema(
+        relation.num_src, relation.num_dst, index_dtype=as_dtype(relation.columns.dtype)
+    )
+    return replace(schema, **details)
+
+
+def _stored(store: Store) -> Graph:
+    relation = stores.relation_of(store)
+    details = {
+        "origin": "persistent",
+        "realization": "paged_csr",
+        "sorted_by_dst": store.sorted_by_dst,
+    }
+    return Graph(_schema(relation, **details), relation, store)
+
+
+def _exceeds_threshold(nbytes: int) -> bool:
+    threshold = offload_threshold()
+    return nbytes > (current_scope().memory.ram.limit or nbytes if threshold is None else threshold)
+
+
+def _built(recipe: Recipe, from_torch: bool = False) -> Graph:
+    if _exceeds_threshold(recipe.nbytes):
+        graph = _stored(stores.offloaded(recipe))
+    else:
+        relation = recipe.in_memory()
+        graph = Graph(_schema(relation), relation)
+    graph._edge_order, graph.from_torch = recipe.order, from_torch
+    return graph
+
+
+def _index(value: object, name: str) -> RowSource:
+    node = adopt(value, name).node
+    if node.dtype.kind != "i":
+        raise TypeError(f"{name} must be int32 or int64, not {node.dtype}")
+    if node.ndim != 1:
+        raise ValueError(f"{name} must have one axis, but has shape {node.shape}")
+    return readable(node)
+
+
+def _count(value: object, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
+        raise ValueError(f"{name} must be an integer of at least 0, not {value!r}")
+    return int(value)
+
+
+def _nodes(ids: RowSource, given: int | None, role: str) -> int:
+    low, high = explicit.extremes(ids)
+    count = max(high + 1, 0) if given is None else _count(given, f"num_{role}")
+    if low < 0 or high >= count:
+        raise BoundsError(
+            f"{role} has the id {low if low < 0 else high}, outside the range [0, {count})"
+        )
+    return count
+
+
+def _index_dtype(dtype: DType, count: int) -> NumpyDType:
+    chosen = as_dtype(dtype).dtype
+    if chosen.kind != "i":
+        raise TypeError(f"index_dtype is tg.int32 or tg.int64, not {dtype}")
+    if count > np.iinfo(chosen).max:
+        raise ValueError(f"{count} nodes need index_dtype=tg.int64")
+    return chosen

@@ -1,0 +1,96 @@
+"""Degrees and locality of a relation, each from one streaming pass and then remembered."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from tiga.dtypes import Array
+from tiga.kernels.toolchain import routine
+from tiga.paging.degrees import DegreeCounter
+from tiga.paging.pages import degree_chunks
+from tiga.paging.relations import INT64, Relation
+from tiga.paging.sorting import Sorter
+from tiga.storage.blocks import Block
+from tiga.storage.rows import Appender, RowSource, spans
+from tiga.storage.scope import current_scope
+from tiga.storage.strided import page_bytes
+
+_COUNTING = Path(__file__).with_name("counting.c")
+
+
+def degree_counts(relation: Relation) -> dict[int, int]:
+    """How many rows have each degree that occurs."""
+    if "degree counts" not in relation.derived:
+        counts: Counter[int] = Counter()
+        with closing(degree_chunks(relation)) as chunks:
+            for degrees in chunks:
+                values, rows = np.unique(degrees, return_counts=True)
+                counts.update(dict(zip(values.tolist(), rows.tolist(), strict=True)))
+        relation.derived["degree counts"] = dict(sorted(counts.items()))
+    return dict(relation.derived["degree counts"])
+
+
+def in_degrees(relation: Relation) -> RowSource:
+    block = Block.create(current_scope().memory, (relation.num_dst,), INT64)
+    append = Appender(block)
+    with closing(degree_chunks(relation)) as chunks:
+        for degrees in chunks:
+            append(degrees)
+    return block
+
+
+def out_degrees(relation: Relation) -> RowSource:
+    """Counted in place if the counts fit in memory, and by sorting the sources if not."""
+    memory, columns = current_scope().memory, relation.columns
+    block = Block.create(memory, (relation.num_src,), INT64, room=memory.available() * 3 // 4)
+    with memory.workspace("counting out-degrees") as work:
+        counts = work.pin(block)
+        step = max(1, min(columns.size, page_bytes(memory) // 8))
+        buffer = work.array(step, columns.dtype)
+        work.reserve(columns.read_scratch)
+
+        def sources() -> Iterator[Array]:
+            for begin, end in spans(columns.size, step):
+                relation.check_columns(page := columns.rows(begin, end, buffer), begin)
+                yield page
+
+        if counts is not None:
+            counts[...] = 0
+            for page in sources():
+                routine(_COUNTING, f"count_{page.dtype}")(page, len(page), counts)
+            return block
+        sorter = work.enter_context(
+            Sorter(memory, memory.available() // 2, [], work.what, columns.size)
+        )
+        for page in sources():
+            sorter.add(page)
+        counter = DegreeCounter(relation.num_src, Appender(block))
+        for (keys,) in sorter.sorted():
+            counter.add(keys)
+        counter.finish()
+    return block
+
+
+def span_ratio(relation: Relation, samples: int) -> float:
+    """The mean of |source - destination| over evenly spread rows, over the larger node count."""
+    if ("span", samples) not in relation.derived:
+        rows = np.unique(
+            np.linspace(0, relation.num_dst - 1, min(samples, relation.num_dst)).astype(int)
+        )
+        step, distance, edges = max(1, page_bytes(current_scope().memory) // 32), 0.0, 0
+        for row in rows.tolist():
+            relation.check_offsets(bounds := relation.offsets.rows(row, row + 2), row)
+            first, last = bounds.tolist()
+            for begin, end in spans(last - first, step):
+                columns = relation.columns.rows(first + begin, first + end)
+                distance += float(np.abs(columns - float(row)).sum())
+            edges += last - first
+        relation.derived["span", samples] = distance / max(
+            edges * max(relation.num_src, relation.num_dst), 1
+        )
+    return float(relation.derived["span", samples])

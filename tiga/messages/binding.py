@@ -1,0 +1,150 @@
+"""Checking a call's fields and parameters against its graph and its program."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tiga.dtypes import DTYPES
+from tiga.graphs.graph import ROLES, Graph
+from tiga.graphs.persistence import check_rows
+from tiga.messages.reducers import Reducer, ReducerCall
+from tiga.tensors.operands import is_torch
+from tiga.tensors.tensor import Tensor
+
+Named = Mapping[str, Any]
+
+
+class Fields:
+    """The `src`, `dst` or `edge` that a user's function gets: each field is an attribute."""
+
+    def __init__(self, role: str, values: Named) -> None:
+        self.__role, self.__values = role, values
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_Fields__") or name not in self.__values:
+            known = ", ".join(map(repr, self.__values)) or "none"
+            raise MissingFieldError(
+                f"there is no {self.__role} field {name!r}; the call has: {known}"
+            )
+        return self.__values[name]
+
+    __getitem__ = __getattr__
+
+
+class MissingFieldError(AttributeError, TypeError):
+    """A function read a field that the call did not pass."""
+
+
+@dataclass(frozen=True)
+class Binding:
+    """One call of a program, checked."""
+
+    graph: Graph
+    reducer: Reducer
+    fields: dict[str, Named]  # by role
+    edge_function: Callable[..., Any]
+    node_function: Callable[..., Any]
+    edge_params: Named
+    node_params: Named
+
+    @property
+    def uses_torch(self) -> bool:
+        groups = (*self.fields.values(), self.edge_params, self.node_params)
+        return any(is_torch(value) for group in groups for value in group.values())
+
+    def messages(self, fields: Mapping[str, Named]) -> tuple[Any, ...]:
+        """Call the edge function on these stand-ins for the fields."""
+        sent = self.edge_function(
+            *(Fields(role, fields[role]) for role in ROLES), **self.edge_params
+        )
+        if isinstance(sent, ReducerCall):
+            if type(sent.reducer) is not type(self.reducer):
+                raise TypeError(
+                    f"edge() called {sent.reducer.name}, but the reducer is {self.reducer.name}"
+                )
+            return sent.messages
+        return sent if isinstance(sent, tuple) else (sent,)
+
+    def finish(self, dst: Named, aggregate: Any) -> Any:
+        return self.node_function(Fields("dst", dst), aggregate, **self.node_params)
+
+
+def bind(
+    program: Any,
+    graph: Graph,
+    src: Named | None,
+    dst: Named | None,
+    edge: Named | None,
+    ndata: Named | None,
+    params: Named,
+) -> Binding:
+    if not isinstance(graph, Graph):
+        raise TypeError(f"graph must be a tg.Graph, not {type(graph).__name__}")
+    if not isinstance(program.reducer, Reducer):
+        raise TypeError(f"reducer must be an instance such as tg.sum(), not {program.reducer!r}")
+    if ndata is not None:
+        if src is not None or dst is not None:
+            raise TypeError("pass ndata, or else src and dst, but not both")
+        if graph.num_src != graph.num_dst:
+            raise ValueError(
+                f"ndata needs as many sources as destinations, but the graph has {graph.num_src} "
+                f"and {graph.num_dst}; pass src and dst"
+            )
+        src = dst = ndata
+    if src is None or dst is None:
+        raise TypeError("pass both src and dst, with {} for one that is not used, or else ndata")
+    fields = {"src": src, "dst": dst, "edge": {} if edge is None else edge}
+    for role, named in fields.items():
+        _check_fields(graph, role, named)
+    for_edge, for_node = _accepted(program.edge, 3, params), _accepted(program.node, 2, params)
+    if unknown := params.keys() - for_edge.keys() - for_node.keys():
+        raise TypeError(
+            f"neither edge() nor node() has a parameter {', '.join(map(repr, sorted(unknown)))}"
+        )
+    return Binding(graph, program.reducer, fields, program.edge, program.node, for_edge, for_node)
+
+
+def _check_fields(graph: Graph, role: str, named: Named) -> None:
+    if not isinstance(named, Mapping):
+        raise TypeError(f"{role} maps names to fields, but is a {type(named).__name__}")
+    for name, value in named.items():
+        what = f"the {role} field {name!r}"
+        if role == "edge" and name in graph.provided_edge_fields:
+            raise ValueError(f"this graph provides {what} itself; give yours another name")
+        if not isinstance(value, Tensor | np.ndarray) and not is_torch(value):
+            raise TypeError(
+                f"{what} must be a Torch, NumPy or Tiga array, not {type(value).__name__}"
+            )
+        if str(value.device) != str(graph.device):
+            raise ValueError(f"{what} is on {value.device}, but the graph is on {graph.device}")
+        if (
+            str(value.dtype).rpartition(".")[2] not in DTYPES
+            and getattr(value.dtype, "name", "") not in DTYPES
+        ):
+            raise TypeError(f"{what} is {value.dtype}; use one of {', '.join(DTYPES)}")
+        check_rows(graph, role, name, tuple(value.shape))
+
+
+def _accepted(method: Callable[..., Any], positional: int, params: Named) -> Named:
+    if not params:
+        return params
+    is_bound = inspect.ismethod(method)
+    names = _parameter_names(getattr(method, "__func__", method), positional + is_bound)
+    return (
+        params if names is None else {key: value for key, value in params.items() if key in names}
+    )
+
+
+@lru_cache(maxsize=256)
+def _parameter_names(function: Callable[..., Any], skip: int) -> frozenset[str] | None:
+    """None if it takes any keyword."""
+    parameters = list(inspect.signature(function).parameters.values())
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return None
+    return frozenset(each.name for each in parameters[skip:])

@@ -1,0 +1,186 @@
+"""Tracing a call: the user's edge function, reducer and node function become IR."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tiga.compiler.ir import TRACED_ROWS, Node, argument, ordered, substitute
+from tiga.compiler.kernel import DST, STATE, Fold, Kernel, Merge, Nodes, Pruning
+from tiga.compiler.message import Traversal, message
+from tiga.compiler.ops import elementwise as ew
+from tiga.compiler.ops.elementwise import FLOAT32, Operand
+from tiga.compiler.rowwise import Rowwise, instantiate, placeholder, traced_region
+from tiga.dtypes import NumpyDType
+from tiga.messages.binding import Binding, Named
+from tiga.messages.reducers import OnlineSoftmaxReducer, PlainReducer, Reducer
+from tiga.tensors.tensor import Tensor, as_node, as_operand, is_operand, wrap
+from tiga.tensors.tracing import Trace, UntraceableError
+
+_SHAPE_ROUNDS = 4  # for a state's shapes and dtypes to stop growing under `combine`
+
+
+@dataclass(frozen=True)
+class Captured:
+    roots: Nodes
+    is_tuple: bool
+    message: Node
+
+
+def capture(binding: Binding, trace: Trace, traversal: Traversal, observer: object) -> Captured:
+    region, values = traced_region(), dict[Node, Node]()
+
+    def stand_ins(role: str, fields: Named) -> dict[str, Tensor]:
+        result = {}
+        for name, field in fields.items():
+            outer = as_node(field)
+            traced = placeholder(outer.shape[1:], outer.dtype, role)
+            region.bind(traced, inner := argument(outer.shape[1:], outer.dtype, role))
+            values[inner], result[name] = outer, wrap(traced)
+        return result
+
+    graph, reducer = binding.graph, binding.reducer
+    with trace.running("the edge function"):
+        fields = {role: stand_ins(role, named) for role, named in binding.fields.items()}
+        geometry = {role: stand_ins(role, named) for role, named in graph.geometry.items()}
+        fields["edge"] |= graph.derived_edge_fields(geometry)
+        messages = [_per_row(each, "edge()") for each in binding.messages(fields)]
+    with trace.running(f"the reducer {reducer.name}"):
+        folds, is_tuple = fold_of(reducer, messages, region)
+    values |= {inner: outer for (outer, _), inner in region.inputs.items()}
+    kernel = Kernel((), folds=folds, pruning=_pruning(reducer, folds[0]))
+    states = message(kernel, values, traversal, observer)
+
+    rows: dict[Node, Node] = {}
+
+    def on_rows(outer: Node) -> Tensor:
+        rows[traced := placeholder(outer.shape[1:], outer.dtype, DST)] = outer
+        return wrap(traced)
+
+    with trace.running(f"the reducer {reducer.name}"):
+        state = tuple(map(on_rows, states))
+        aggregate = _rounded(reducer.finalize(state if is_tuple else state[0]), reducer, messages)
+    with trace.running("the node function"):
+        dst = {name: on_rows(as_node(field)) for name, field in binding.fields["dst"].items()}
+        returned = binding.finish(dst, aggregate)
+        results = [_per_row(each, "node()") for each in _parts(returned)]
+    roots = tuple(instantiate(result, rows, graph.num_dst) for result in results)
+    return Captured(roots, isinstance(returned, tuple), states[0].args[0])
+
+
+def _parts(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def _per_row(value: Any, function: str) -> Node:
+    if not is_operand(value):
+        raise TypeError(f"{function} must return a tensor, not {type(value).__name__}")
+    node = as_node(value)
+    if not node.shape:
+        return ew.conform(node, (TRACED_ROWS,), node.dtype)
+    if node.shape[0] != TRACED_ROWS:
+        raise UntraceableError(
+            f"{function} returned a {node}, whose first axis is not that of its fields"
+        )
+    return node
+
+
+def _rounded(aggregate: Any, reducer: Reducer, messages: Sequence[Node]) -> Any:
+    """A result in the messages' own precision, where the state was wider."""
+    floats = [each.dtype for each in messages if each.dtype.kind == "f"]
+    if not floats or not isinstance(aggregate, Tensor):
+        return aggregate
+    dtype, node = max(floats, key=lambda each: each.itemsize), aggregate.node
+    was_widened = isinstance(reducer, OnlineSoftmaxReducer) or (
+        dtype == "float16" and node.dtype == FLOAT32
+    )
+    return wrap(ew.cast(node, dtype)) if was_widened else aggregate
+
+
+def fold_of(
+    reducer: Reducer, messages: Sequence[Node], region: Rowwise
+) -> tuple[tuple[Fold, ...], bool]:
+    """The reducer's folds over one edge's `messages`, and whether its state is a tuple."""
+    widened = [ew.cast(each, FLOAT32) if each.dtype == "float16" else each for each in messages]
+    state = reducer.lift(*map(wrap, widened))
+    lifted = [as_operand(part) for part in _parts(state)]
+    is_tuple = isinstance(state, tuple | list)
+    if not isinstance(reducer, PlainReducer):
+        return (_general_fold(reducer, lifted, widened[0], is_tuple, region),), is_tuple
+    per_edge = region.translate(part for part in lifted if isinstance(part, Node))
+    return tuple(map(Fold.of, reducer.parts, per_edge)), is_tuple
+
+
+def _general_fold(
+    reducer: Reducer,
+    lifted: Sequence[Operand],
+    first_message: Node,
+    is_tuple: bool,
+    region: Rowwise,
+) -> Fold:
+    identity = [as_operand(part) for part in _parts(reducer.identity())]
+    _check_arity(reducer, "identity", identity, lifted)
+    if any(isinstance(part, Node) and part.requires_grad for part in identity):
+        raise TypeError(f"the identity of {reducer.name} cannot require a gradient")
+    # A number, such as a count of 1, stands for that number at each element of the message.
+    like = next((x for x in lifted if isinstance(x, Node) and x.traced), first_message)
+    forms = [_form(part, start, like) for part, start in zip(lifted, identity, strict=True)]
+    for _ in range(_SHAPE_ROUNDS):
+        left, right = (
+            [placeholder(shape[1:], dtype, STATE) for shape, dtype in forms] for _ in "lr"
+        )
+        sides = [tuple(map(wrap, side)) if is_tuple else wrap(side[0]) for side in (left, right)]
+        combined = [as_operand(part) for part in _parts(reducer.combine(*sides))]
+        _check_arity(reducer, "combine", combined, lifted)
+        grown = [_form(new, old, old) for new, old in zip(combined, left, strict=True)]
+        if grown == forms:
+            break
+        forms = grown
+    else:
+        raise TypeError(f"combine() of {reducer.name} keeps changing the shape of the state")
+
+    def per_row(parts: Sequence[Operand]) -> Nodes:
+        return region.translate(ew.conform(x, *form) for x, form in zip(parts, forms, strict=True))
+
+    state, other = (
+        tuple(argument(x.shape[1:], x.dtype, STATE) for x in side) for side in (left, right)
+    )
+    for traced, inner in zip(left + right, state + other, strict=True):
+        region.bind(traced, inner)
+    merged, sent = per_row(combined), per_row(lifted)
+    step = substitute(merged, dict(zip(other, sent, strict=True)))
+    is_closed = set(region.inputs.values()).isdisjoint(ordered(merged))
+    merge = Merge.widened(state, other, merged) if reducer.associative and is_closed else None
+    kind, kept = (
+        ("softmax", sent[::2]) if isinstance(reducer, OnlineSoftmaxReducer) else ("scan", ())
+    )
+    return Fold(kind, state, per_row(identity), step, kept, merge, bool(reducer.commutative))
+
+
+def _form(value: Operand, start: Operand, like: Node) -> tuple[tuple[int, ...], NumpyDType]:
+    """The shape and dtype of a part of the state."""
+    has_rows = isinstance(value, Node) and value.shape[:1] == (TRACED_ROWS,)
+    shape = ew.common_shape(
+        "the reducer's state", [value, start] if has_rows else [value, start, like]
+    )
+    dtype = ew.common_dtype([value, start])
+    if not isinstance(value, Node) and dtype.kind == like.dtype.kind == "f":
+        dtype = ew.common_dtype([like, start])
+    return shape, dtype
+
+
+def _check_arity(
+    reducer: Reducer, method: str, parts: Sequence[object], lifted: Sequence[object]
+) -> None:
+    if len(parts) != len(lifted):
+        raise TypeError(
+            f"{method}() of {reducer.name} gives a state of {len(parts)} values, "
+            f"but lift() gives {len(lifted)}"
+        )
+
+
+def _pruning(reducer: Reducer, fold: Fold) -> Pruning | None:
+    if isinstance(reducer, OnlineSoftmaxReducer) and reducer.block_prune_threshold is not None:
+        return Pruning(fold.messages[0], fold.state[0], reducer.block_prune_threshold)
+    return None

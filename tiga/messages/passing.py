@@ -1,0 +1,162 @@
+"""`MessagePassing`: a user's edge function and reducer, run over a graph."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from tiga.compiler.fusion import has_value
+from tiga.compiler.ir import ordered
+from tiga.compiler.message import Traversal
+from tiga.compiler.printing import outline
+from tiga.graphs.graph import Graph
+from tiga.messages import reducers
+from tiga.messages.binding import Binding, Named, bind
+from tiga.messages.capture import Captured, capture
+from tiga.messages.variants import AnalysisFinding, CompiledVariant, MachineSchedule, Observer
+from tiga.paging.planner import Paging
+from tiga.storage.scope import current_scope
+from tiga.tensors.tensor import wrap
+from tiga.tensors.tracing import Trace
+
+
+@dataclass
+class _History:
+    variants: dict[Hashable, CompiledVariant] = field(default_factory=dict)
+    last: CompiledVariant | None = None
+    calls: int = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _History, ()  # a copy of a program has made no calls
+
+
+class MessagePassing:
+    """Subclass it, set `reducer`, and write `edge` and perhaps `node`.
+
+    Both are written as over whole arrays whose first axis is the edges, or the destinations.
+    They are traced on each call, and run as one kernel that holds nothing edge-sized.
+    """
+
+    reducer: reducers.Reducer = reducers.sum()
+
+    def edge(self, src: Any, dst: Any, edge: Any) -> Any:
+        """The message of each edge. Further parameters receive the call's keywords by name."""
+        raise NotImplementedError(
+            f"{type(self).__name__} needs an edge(self, src, dst, edge) method"
+        )
+
+    def node(self, dst: Any, aggregate: Any) -> Any:
+        """The result for each destination, from its reduced messages."""
+        return aggregate
+
+    def __call__(
+        self,
+        graph: Graph,
+        src: Named | None = None,
+        dst: Named | None = None,
+        edge: Named | None = None,
+        ndata: Named | None = None,
+        *,
+        page_rows: int | None = None,
+        prefetch: bool = True,
+        prefetch_depth: int | None = None,
+        **params: Any,
+    ) -> Any:
+        """A Torch tensor, computed now, if the call uses any; otherwise a lazy `tg.Tensor`."""
+        binding = bind(self, graph, src, dst, edge, ndata, params)
+        paging = Paging.resolve(page_rows, prefetch, prefetch_depth)
+        traversal = Traversal(graph.relation, False, bool(self.reducer.deterministic), paging)
+        trace, observer = Trace(in_torch=binding.uses_torch), Observer()
+        captured = capture(binding, trace, traversal, observer)
+        captured.message.scope = current_scope()
+        self._record(graph, captured, observer)
+        if _returns_torch(binding, trace, captured):
+            from tiga.messages.torch_bridge import run
+
+            results: tuple[Any, ...] = run(
+                captured.roots, list(trace.captured.values()), current_scope()
+            )
+        else:
+            results = tuple(map(wrap, captured.roots))
+        return results if captured.is_tuple else results[0]
+
+    def reference(
+        self,
+        graph: Graph,
+        src: Named | None = None,
+        dst: Named | None = None,
+        edge: Named | None = None,
+        ndata: Named | None = None,
+        **params: Any,
+    ) -> Any:
+        """The same call in eager Torch, with every edge in memory: the meaning to check against."""
+        from tiga.messages.reference import evaluate
+
+        own = {
+            k: v for k, v in params.items() if k not in ("page_rows", "prefetch", "prefetch_depth")
+        }
+        return evaluate(bind(self, graph, src, dst, edge, ndata, own))
+
+    @cached_property
+    def _history(self) -> _History:
+        return _History()
+
+    def _record(self, graph: Graph, captured: Captured, observer: Observer) -> None:
+        message, history = captured.message, self._history
+        given = set(message.args)
+        expression = outline(captured.roots, lambda node: node in given or has_value(node))
+        name = f"{type(self).__name__} with {self.reducer.name}"
+        history.last = CompiledVariant(
+            name, graph.explain(), expression, observer, weakref.ref(message)
+        )
+        history.variants[message.attr.kernel.key, graph.schema.realization] = history.last
+        history.calls += 1
+
+    @property
+    def last_variant(self) -> CompiledVariant:
+        if self._history.last is None:
+            raise RuntimeError(f"{type(self).__name__} has not been called yet")
+        return self._history.last
+
+    @property
+    def variants(self) -> tuple[CompiledVariant, ...]:
+        return tuple(self._history.variants.values())
+
+    @property
+    def cache_info(self) -> dict[str, int]:
+        """How many calls traced to a kernel that an earlier call had, and how many to a new one."""
+        count = len(self._history.variants)
+        return {"hits": self._history.calls - count, "misses": count, "variants": count}
+
+    @property
+    def diagnostics(self) -> tuple[AnalysisFinding, ...]:
+        return self.last_variant.diagnostics
+
+    @property
+    def schedules(self) -> tuple[MachineSchedule, ...]:
+        return self.last_variant.schedules
+
+    def explain(self) -> str:
+        """The plan of each pass of the latest call, why it was chosen, and what it cost."""
+        counts = ", ".join(f"{count} {what}" for what, count in self.cache_info.items())
+        return f"{self.last_variant.explain()}\n  cache: {counts}"
+
+    def ir(self, stage: str = "domain") -> str:
+        return self.code(stage.removeprefix("gf."))
+
+    def code(self, kind: str = "ptx") -> str:
+        """What was produced for the latest call, such as `"c"`."""
+        artifacts = self.last_variant.artifacts
+        if kind not in artifacts:
+            raise KeyError(f"{kind!r} was not produced; these were: {', '.join(artifacts)}")
+        return artifacts[kind]
+
+
+def _returns_torch(binding: Binding, trace: Trace, captured: Captured) -> bool:
+    if trace.in_torch or (binding.graph.from_torch and not any(binding.fields.values())):
+        return True
+    leaves = {leaf for _, leaf in trace.captured.values()}
+    return bool(leaves) and not leaves.isdisjoint(ordered(captured.roots, has_value))

@@ -1,0 +1,288 @@
+"""Reducers: how the messages of a row become one value."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tiga.compiler.ops import reductions, views
+from tiga.compiler.ops.reductions import Reduce
+from tiga.dtypes import DType, as_dtype, float32, float64, int64
+from tiga.tensors.creation import full
+from tiga.tensors.functions import maximum, minimum, where
+from tiga.tensors.tensor import Tensor, wrap
+
+
+@dataclass(frozen=True, eq=False)
+class ReducerCall:
+    """The messages of one edge, on their way to `lift`."""
+
+    reducer: Reducer
+    messages: tuple[Any, ...]
+
+
+class OnlineSoftmaxItem(ReducerCall):
+    @property
+    def score(self) -> Any:
+        return self.messages[0]
+
+    @property
+    def value(self) -> Any:
+        return self.messages[1]
+
+
+class Reducer:
+    """Subclass it and write `identity` and `combine`, and `lift` and `finalize` if needed.
+
+    A state is a value or a tuple of values. Without `associative`, a row's edges are combined
+    strictly from left to right. With it, blocks of edges are combined first, still in order.
+    With `commutative` too, the planner may reorder them. Tiga takes these claims on trust.
+    """
+
+    associative: bool = False
+    commutative: bool = False
+    deterministic: bool = False
+
+    def __init__(self, *, deterministic: bool = False) -> None:
+        if deterministic:
+            self.deterministic = True
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def identity(self) -> Any:
+        """The state of a row without edges."""
+        raise TypeError(f"the reducer {self.name} needs an identity() method")
+
+    def lift(self, *messages: Any) -> Any:
+        """The state of a row with just this edge."""
+        return messages[0] if len(messages) == 1 else messages
+
+    def combine(self, left: Any, right: Any) -> Any:
+        raise TypeError(f"the reducer {self.name} needs a combine(left, right) method")
+
+    def finalize(self, state: Any) -> Any:
+        return state
+
+    def __call__(self, *messages: Any) -> ReducerCall:
+        """Return this from `edge` to pass several messages."""
+        if not messages:
+            raise TypeError(f"the reducer {self.name} needs at least one message")
+        return ReducerCall(self, messages)
+
+
+class PlainReducer(Reducer):
+    """Each part of its state is a plain sum, minimum or maximum, so its gradient needs no scan."""
+
+    associative = commutative = True
+    parts: tuple[Reduce, ...]
+
+    def identity(self) -> Any:
+        values = tuple(reductions.identity_of(part.combine, float32.dtype) for part in self.parts)
+        return values if len(values) > 1 else values[0]
+
+    def combine(self, left: Any, right: Any) -> Any:
+        functions = {"sum": lambda a, b: a + b, "max": maximum, "min": minimum}
+        if len(self.parts) == 1:
+            return functions[self.parts[0].name](left, right)
+        return tuple(
+            functions[p.name](a, b) for p, a, b in zip(self.parts, left, right, strict=True)
+        )
+
+
+def _one_for_each_row(message: Tensor) -> Tensor:
+    return full(message.shape[:1], 1, dtype=int64)
+
+
+def _along_features(x: Tensor, like: Tensor) -> Tensor:
+    return wrap(views.extend(x.node, like.ndim))
+
+
+def _number(value: Any, name: str) -> Any:
+    if not isinstance(value, int | float | np.integer | np.floating):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return value
+
+
+class SumReducer(PlainReducer):
+    name = "sum"
+    parts = (reductions.sum_,)
+
+    def __init__(self, *, identity: float = 0, deterministic: bool = False) -> None:
+        super().__init__(deterministic=deterministic)
+        self.start = _number(identity, "identity")
+
+    def lift(self, message: Tensor) -> Tensor:
+        return message.astype(int64) if message.node.dtype.kind == "b" else message
+
+    def finalize(self, state: Tensor) -> Tensor:
+        return state + self.start if self.start else state
+
+
+class MeanReducer(PlainReducer):
+    name = "mean"
+    parts = (reductions.sum_, reductions.sum_)
+
+    def __init__(self, *, empty: float = math.nan, deterministic: bool = False) -> None:
+        super().__init__(deterministic=deterministic)
+        self.empty = _number(empty, "empty")
+
+    def lift(self, message: Tensor) -> Any:
+        is_whole = message.node.dtype.kind in "bi"
+        return message.astype(float64) if is_whole else message, _one_for_each_row(message)
+
+    def finalize(self, state: Any) -> Any:
+        total, count = state[0], _along_features(state[1], state[0])
+        return where(count == 0, self.empty, total / maximum(count, 1))
+
+
+class _ExtremeReducer(PlainReducer):
+    extreme: ClassVar[Reduce]
+
+    def __init__(self, *, empty: float | None = None, deterministic: bool = False) -> None:
+        super().__init__(deterministic=deterministic)
+        self.empty = None if empty is None else _number(empty, "empty")
+        self.parts = (self.extreme,) if empty is None else (self.extreme, reductions.sum_)
+
+    def lift(self, message: Tensor) -> Any:
+        if message.node.dtype.kind == "c":
+            raise TypeError(f"complex messages have no {self.name}")
+        return message if self.empty is None else (message, _one_for_each_row(message))
+
+    def finalize(self, state: Any) -> Any:
+        if self.empty is None:
+            return state
+        value, count = state
+        empty: Any = self.empty
+        if value.node.dtype.kind in "bi" and float(empty).is_integer():
+            empty = full((), empty, dtype=value.dtype)  # so that integers stay exact
+        return where(_along_features(count, value) == 0, empty, value)
+
+
+class MinReducer(_ExtremeReducer):
+    name = "min"
+    extreme = reductions.min_
+
+
+class MaxReducer(_ExtremeReducer):
+    name = "max"
+    extreme = reductions.max_
+
+
+class ProductReducer(Reducer):
+    """Its gradient multiplies prefixes by suffixes and never divides, so zeros are no problem."""
+
+    name = "prod"
+    associative = commutative = True
+
+    def identity(self) -> int:
+        return 1
+
+    def combine(self, left: Any, right: Any) -> Any:
+        return left * right
+
+
+class OnlineSoftmaxReducer(Reducer):
+    """The state is the largest score so far, and the sums of weights and of weighted values."""
+
+    name = "online_softmax"
+    associative = commutative = True
+
+    def __init__(
+        self,
+        *,
+        accumulation_dtype: DType | None = None,
+        deterministic: bool = False,
+        block_prune_threshold: float | None = None,
+    ) -> None:
+        super().__init__(deterministic=deterministic)
+        self.accumulation_dtype = accumulation_dtype and as_dtype(accumulation_dtype)
+        if self.accumulation_dtype and self.accumulation_dtype.dtype.kind != "f":
+            raise TypeError(f"accumulation_dtype must be a float type, not {accumulation_dtype}")
+        threshold = block_prune_threshold
+        if threshold is not None and (isinstance(threshold, bool) or not 0 < threshold <= 1):
+            raise ValueError(f"block_prune_threshold must be in (0, 1] or None, not {threshold!r}")
+        self.block_prune_threshold = threshold
+
+    def __call__(self, score: Any, value: Any) -> OnlineSoftmaxItem:
+        return OnlineSoftmaxItem(self, (score, value))
+
+    def identity(self) -> Any:
+        # Finite, so that masking scores with -inf never computes inf - inf.
+        return float(np.finfo(np.float32).min), 0.0, 0.0
+
+    def lift(self, *messages: Tensor) -> Any:
+        if len(messages) != 2:
+            raise TypeError("with online_softmax, edge() returns self.reducer(score, value)")
+        score, value = messages
+        pairs = zip(score.shape, value.shape, strict=False)
+        if score.ndim > value.ndim or any(heads not in (1, n) for heads, n in pairs):
+            raise ValueError(
+                "online_softmax takes a score (edges, *heads) and a value "
+                f"(edges, *heads, *features), not {score.shape} and {value.shape}"
+            )
+        dtypes = [x.node.dtype for x in messages if x.node.dtype.kind in "fc"]
+        dtype = as_dtype(
+            np.result_type((self.accumulation_dtype or float32).dtype, np.float32, *dtypes)
+        )
+        if dtype.dtype.kind == "c":
+            raise TypeError("online_softmax takes real scores and values")
+        return score.astype(dtype), full(score.shape, 1, dtype=dtype), value.astype(dtype)
+
+    def combine(self, left: Any, right: Any) -> Any:
+        # The side with the larger maximum keeps its scale, so one exponential is enough.
+        rises, shrink = right[0] > left[0], (-abs(left[0] - right[0])).exp()
+        old, new = where(rises, shrink, 1), where(rises, 1, shrink)
+        values = left[2] * _along_features(old, left[2]) + right[2] * _along_features(new, right[2])
+        return where(rises, right[0], left[0]), left[1] * old + right[1] * new, values
+
+    def finalize(self, state: Any) -> Any:
+        _, weights, values = state
+        return values / _along_features(where(weights == 0, 1, weights), values)
+
+
+def sum(*, identity: float = 0, deterministic: bool = False) -> SumReducer:
+    """Adds a row's messages to `identity`."""
+    return SumReducer(identity=identity, deterministic=deterministic)
+
+
+def mean(*, empty: float = math.nan, deterministic: bool = False) -> MeanReducer:
+    """Averages a row's messages. A row without edges gives `empty`."""
+    return MeanReducer(empty=empty, deterministic=deterministic)
+
+
+def min(*, empty: float | None = None, deterministic: bool = False) -> MinReducer:
+    """The smallest message; without edges `empty`, or the identity. Ties share the gradient."""
+    return MinReducer(empty=empty, deterministic=deterministic)
+
+
+def max(*, empty: float | None = None, deterministic: bool = False) -> MaxReducer:
+    """The largest message; without edges `empty`, or the identity. Ties share the gradient."""
+    return MaxReducer(empty=empty, deterministic=deterministic)
+
+
+def prod(*, deterministic: bool = False) -> ProductReducer:
+    """Multiplies a row's messages. A row without edges gives 1."""
+    return ProductReducer(deterministic=deterministic)
+
+
+def online_softmax(
+    *,
+    accumulation_dtype: DType | None = None,
+    deterministic: bool = False,
+    block_prune_threshold: float | None = None,
+) -> OnlineSoftmaxReducer:
+    """Averages values with the softmax of their scores; `edge` returns `reducer(score, value)`.
+
+    On a dense or triangular graph, `block_prune_threshold` skips each tile of sources whose
+    weights are all below it, relative to the largest so far. That is an approximation.
+    """
+    return OnlineSoftmaxReducer(
+        accumulation_dtype=accumulation_dtype,
+        deterministic=deterministic,
+        block_prune_threshold=block_prune_threshold,
+    )

@@ -1,0 +1,71 @@
+"""Running an expression at once for Torch, with a backward that runs its native gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tiga.compiler.autodiff import gradients
+from tiga.compiler.fusion import has_value
+from tiga.compiler.ir import Node
+from tiga.paging.executor import realize, remember
+from tiga.storage.rows import InMemory
+from tiga.storage.scope import ExecutionScope
+from tiga.tensors.operands import torch_source, torch_version
+from tiga.tensors.tracing import Trace
+
+Captured = Sequence[tuple[torch.Tensor, Node]]
+
+
+def run(
+    roots: Sequence[Node], captured: Captured, scope: ExecutionScope
+) -> tuple[torch.Tensor, ...]:
+    """The roots as Torch tensors. `captured` pairs each Torch input with its leaf."""
+    wanted = [(tensor, leaf) for tensor, leaf in captured if leaf.requires_grad]
+    if not wanted or not torch.is_grad_enabled():
+        return _computed(roots, scope)
+    tensors, leaves = zip(*wanted, strict=True)
+    return _Native.apply(tuple(roots), leaves, scope, *tensors)  # type: ignore[no-untyped-call, no-any-return]
+
+
+def _computed(roots: Sequence[Node], scope: ExecutionScope) -> tuple[torch.Tensor, ...]:
+    sinks = {root: InMemory(scope.memory.lend(root.shape, root.dtype)) for root in roots}
+    for root in sinks:
+        root.scope = root.scope or scope
+    realize(list(sinks), sinks)
+    results = [torch.from_numpy(sinks[root].array) for root in roots]
+    return tuple(x.clone() if roots.index(roots[i]) < i else x for i, x in enumerate(results))
+
+
+class _Native(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        roots: Sequence[Node],
+        leaves: Sequence[Node],
+        scope: ExecutionScope,
+        *tensors: torch.Tensor,
+    ) -> tuple[torch.Tensor, ...]:
+        results = _computed(roots, scope)
+        ctx.roots, ctx.scope, ctx.captured = roots, scope, list(zip(tensors, leaves, strict=True))
+        ctx.results = [(result.detach(), torch_version(result)) for result in results]
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        for root, (result, version) in zip(ctx.roots, ctx.results, strict=True):
+            # A result that has been changed in place is computed again, if it is needed.
+            if torch_version(result) == version and not has_value(root):
+                remember(root, torch_source(result))
+        trace = Trace()
+        pairs = zip(ctx.roots, cotangents, strict=True)
+        seeds = [(root, trace.capture(each)) for root, each in pairs if each is not None]
+        found, _ = gradients(seeds, [leaf for _, leaf in ctx.captured])
+        roots = [each for each in found if each is not None]
+        results = iter(
+            run(roots, [*ctx.captured, *trace.captured.values()], ctx.scope) if roots else ()
+        )
+        return (None, None, None, *(None if each is None else next(results) for each in found))

@@ -1,0 +1,190 @@
+"""What a program can tell about its calls: the plan, the schedule, the code and the cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
+
+from tiga.compiler.ir import Node
+from tiga.compiler.kernel import BLOCK_EDGES
+from tiga.compiler.printing import kernel_text, module_text
+from tiga.kernels.runner import BAND_ROWS, Layout
+from tiga.paging.executor import forecast
+from tiga.paging.passes import PassReport
+from tiga.storage.budgets import format_bytes
+
+_MOST_PASSES = 16  # kept for one call, whose backward may run any number of times
+
+
+@dataclass(frozen=True)
+class AnalysisFinding:
+    stage: str
+    disposition: Literal["accepted", "rejected", "warning", "unknown", "remark"]
+    message: str
+    resource: str | None = None
+    target_contract: str | None = None
+    estimate: int | None = None
+    suggested_action: str | None = None
+
+    def __str__(self) -> str:
+        action = f". {self.suggested_action}" if self.suggested_action else ""
+        return f"{self.stage}: {self.message}{action}"
+
+
+@dataclass(frozen=True)
+class MachineSchedule:
+    family: str
+    row_tile: int
+    neighbor_tile: int
+    subgroups: int
+    pipeline_stages: int
+    resources: tuple[str, ...]
+    roles: tuple[str, ...]
+    handoffs: tuple[tuple[str, str], ...]
+    instruction_classes: tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Observer:
+    """Collects the passes of one call, forward and backward, as they run."""
+
+    reports: list[tuple[str, PassReport]] = field(default_factory=list)
+    direction: str = "forward"
+
+    def __call__(self, report: PassReport) -> None:
+        self.reports.append((self.direction, report))
+        del self.reports[1:-_MOST_PASSES]
+
+    @property
+    def backward(self) -> Observer:
+        return Observer(self.reports, "backward")
+
+
+@dataclass(eq=False)
+class CompiledVariant:
+    """One specialization of a program, as its latest call ran it or is going to."""
+
+    name: str
+    graph: str
+    expression: list[Node]
+    observer: Observer
+    pending: Callable[[], Node | None]  # the call's message node, while anything needs it
+
+    @property
+    def _reports(self) -> list[tuple[str, PassReport]]:
+        if self.observer.reports:
+            return self.observer.reports
+        node = self.pending()
+        return [] if node is None else [("forward, not run yet", forecast(node))]
+
+    @property
+    def backend(self) -> str:
+        return next((report.build.backend for _, report in self._reports), "none")
+
+    @property
+    def provider(self) -> str:
+        return {"cpu-c": "cc", "python-oracle": "numpy"}.get(self.backend, self.backend)
+
+    @property
+    def lowering(self) -> str:
+        return next((report.layout.value for _, report in self._reports), "none")
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return ("trace", "fuse", "plan", "render") if self.observer.reports else ("trace",)
+
+    @property
+    def artifacts(self) -> Mapping[str, str]:
+        """The text of each stage of the forward pass."""
+        stages = {"domain": module_text(self.expression)}
+        for _, report in self._reports[:1]:
+            stages |= {"kernel": kernel_text(report.kernel), "cpu_loop": kernel_text(report.kernel)}
+            stages |= {"gf_tensor": stages["domain"], **report.build.code}
+        return stages
+
+    @property
+    def diagnostics(self) -> tuple[AnalysisFinding, ...]:
+        return tuple(each for stage, report in self._reports for each in _findings(stage, report))
+
+    @property
+    def schedules(self) -> tuple[MachineSchedule, ...]:
+        return tuple(_schedule(report) for _, report in self._reports)
+
+    def explain(self) -> str:
+        return "\n".join([f"{self.name} on {self.graph}", *(f"  {x}" for x in self.diagnostics)])
+
+
+def _findings(stage: str, report: PassReport) -> list[AnalysisFinding]:
+    choice, size, build, note = (
+        report.choice,
+        report.size,
+        report.build,
+        partial(AnalysisFinding, stage),
+    )
+    across = ", over the transpose" * report.transposed
+    built = f"compiled in {build.compile_ms:.0f} ms" if build.compile_ms else "nothing compiled"
+    findings = [
+        note(
+            "warning" if choice.advice else "accepted",
+            f"plan: {choice.strategy.value}{across}, because {choice.reason}",
+            resource="ram",
+            suggested_action=choice.advice,
+        ),
+        note(
+            "remark",
+            f"{report.pages} pages of up to {size.rows} rows and {size.edges} edges, "
+            f"{size.slots - 1} read ahead, {report.split_rows} rows split",
+            estimate=report.pages,
+        ),
+        note(
+            "remark",
+            f"bytes to move: {format_bytes(report.bytes_to_read)} read, "
+            f"{format_bytes(report.bytes_to_write)} written",
+            resource="nvme",
+            estimate=report.bytes_to_read + report.bytes_to_write,
+        ),
+        note(
+            "remark",
+            f"backend {build.backend}, {report.threads} threads, {built}",
+            target_contract=build.backend,
+        ),
+    ]
+    if report.edge_scratch:
+        text = f"edge-sized scratch: {format_bytes(report.edge_scratch)}"
+        findings.append(note("remark", text, resource="nvme", estimate=report.edge_scratch))
+    if report.kernel.pruning and report.layout is Layout.BAND:
+        findings.append(
+            note("accepted", f"{report.pruned_tiles} tiles pruned", estimate=report.pruned_tiles)
+        )
+    elif report.kernel.pruning:
+        why = (
+            "pruning needs a dense or triangular graph and resident sources, so the result is exact"
+        )
+        findings.append(note("rejected", why))
+    if report.seconds:
+        times = ", ".join(
+            f"{1e3 * seconds:.1f} ms {what}" for what, seconds in report.seconds.items()
+        )
+        findings.append(note("remark", f"time: {times}"))
+    return findings
+
+
+def _schedule(report: PassReport) -> MachineSchedule:
+    reads_ahead = report.size.slots > 1
+    is_vector = math.prod(node.size for node in report.kernel.states) > 1
+    return MachineSchedule(
+        family=report.layout.value,
+        row_tile=BAND_ROWS if report.layout is Layout.BAND else report.size.rows,
+        neighbor_tile=BLOCK_EDGES,
+        subgroups=report.threads,
+        pipeline_stages=report.size.slots,
+        resources=("page slots", "source fields")
+        if report.kernel.reads_sources
+        else ("page slots",),
+        roles=("reader", "kernel") if reads_ahead else ("kernel",),
+        handoffs=(("reader", "kernel"),) * reads_ahead,
+        instruction_classes=("scalar", "simd") if is_vector else ("scalar",),
+    )
