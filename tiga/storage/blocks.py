@@ -77,6 +77,9 @@ class Block(RowSource):
         block._file = manager.scratch_file("spilling a value", block.nbytes)
         return block
 
+    def __del__(self) -> None:
+        self.manager.forget(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as a reference to the user's file if there is one, else as its elements."""
         return (Window, (self.stored, self.shape)) if self.stored else (InMemory, (self.whole(),))
@@ -109,6 +112,8 @@ class Block(RowSource):
         finally:
             with lock:
                 self._pins -= 1
+                if self.evictable:
+                    self.manager.touch(self)
 
     def read(self, start: int, out: Array) -> None:
         with self._located() as place:

@@ -51,14 +51,16 @@ class BufferManager:
         self.restores = 0
         # Resident blocks, least recently used first.
         self._blocks: weakref.WeakValueDictionary[int, Evictable] = weakref.WeakValueDictionary()
+        # The sizes of those that may be evicted, and their sum: there may be very many.
+        self._idle: dict[int, int] = {}
+        self._idle_bytes = 0
 
     def available(self) -> int:
         """The most RAM that could be reserved now, if all that may be evicted were."""
         if self.ram.limit is None:
             return UNLIMITED
         with lock:
-            idle = sum(block.nbytes for block in list(self._blocks.values()) if block.evictable)
-            return self.ram.limit - self.ram.used + idle
+            return self.ram.limit - self.ram.used + self._idle_bytes
 
     def reserve(self, nbytes: int, what: str) -> Reservation:
         """Room for memory that another library allocates. `what` names it in errors."""
@@ -86,12 +88,18 @@ class BufferManager:
                 self.pool.give(raw)
 
     def touch(self, block: Evictable) -> None:
+        """Note that a resident block was used, or that its `evictable` changed."""
         with lock:
             self.forget(block)
             self._blocks[id(block)] = block
+            if block.evictable:
+                nbytes = self._idle[id(block)] = block.nbytes
+                self._idle_bytes += nbytes
 
     def forget(self, block: Evictable) -> None:
-        self._blocks.pop(id(block), None)
+        with lock:
+            self._blocks.pop(id(block), None)
+            self._idle_bytes -= self._idle.pop(id(block), 0)
 
     def _make_room_in_ram(self, nbytes: int) -> None:
         if not self.ram.fits(nbytes) and nbytes <= self.available():
