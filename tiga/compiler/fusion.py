@@ -20,6 +20,7 @@ from tiga.compiler.ops.views import constant
 from tiga.compiler.rowwise import Rowwise
 
 _LARGEST_GROUP = 48  # operations; the C compiler's time grows faster than their number
+_MOST_MEMBERS = 160  # with views, which cost nothing to run but nest the emitter's calls
 _LARGEST_JOIN = 256  # nodes
 _JOIN_WINDOW = 16  # steps
 
@@ -119,8 +120,10 @@ class _Splitter:
         return len(joined) == len(groups) and node not in self.stored
 
     def _has_room(self, group: _Group, node: Node, is_free: bool) -> bool:
+        if is_free:
+            return node.op is constant or len(group.members) < _MOST_MEMBERS
         same_scope = node.scope is None or node.scope is group.scope
-        return is_free or (same_scope and group.operations + len(node.args) <= _LARGEST_GROUP)
+        return same_scope and group.operations + len(node.args) <= _LARGEST_GROUP
 
     def _fits(self, node: Node, rows: int) -> bool:
         if not node.size or not is_row_local(node, rows):

@@ -11,6 +11,7 @@ import numpy as np
 
 from tiga.dtypes import Array, NumpyDType
 from tiga.storage.rows import Formula, RowSource
+from tiga.storage.strided import span_buffer_bytes
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
@@ -77,23 +78,31 @@ class Relation:
             )
 
 
+class _Formula(Formula):
+    """Takes shorter steps under a small budget, which its temporaries would otherwise fill."""
+
+    def __init__(self, length: int, dtype: NumpyDType, at: Callable[[Array], Array]) -> None:
+        self._STEP = max(2 * span_buffer_bytes() // (8 * self._TEMPORARIES), 16)
+        super().__init__(length, dtype, at)
+
+
 def index_dtype(count: int) -> NumpyDType:
     """The narrowest type for the numbers below `count`."""
     return INT32 if count <= 1 << 31 else INT64
 
 
 def positions(count: int) -> RowSource:
-    return Formula(count, INT64, np.asarray)
+    return _Formula(count, INT64, np.asarray)
 
 
 def dense(num_src: int, num_dst: int, dtype: NumpyDType = INT64) -> Relation:
     """Every source to every destination."""
     return Relation(
         num_src,
-        Formula(num_dst + 1, INT64, partial(np.multiply, num_src)),
-        Formula(num_src * num_dst, dtype, partial(_remainder, num_src)),
+        _Formula(num_dst + 1, INT64, partial(np.multiply, num_src)),
+        _Formula(num_src * num_dst, dtype, partial(_remainder, num_src)),
         trusted=True,
-        first_sources=Formula(num_dst, dtype, np.zeros_like),
+        first_sources=_Formula(num_dst, dtype, np.zeros_like),
         mirror=partial(dense, num_dst, num_src, dtype),
     )
 
@@ -102,19 +111,19 @@ def triangular(size: int, dtype: NumpyDType = INT64, lower: bool = True) -> Rela
     """Each destination from the sources up to itself or, if not `lower`, from itself on."""
     return Relation(
         size,
-        Formula(size + 1, INT64, _triangle if lower else partial(_upper_offsets, size)),
-        Formula(
+        _Formula(size + 1, INT64, _triangle if lower else partial(_upper_offsets, size)),
+        _Formula(
             size * (size + 1) // 2, dtype, lower_columns if lower else partial(_upper_columns, size)
         ),
         trusted=True,
-        first_sources=Formula(size, dtype, np.zeros_like if lower else np.asarray),
+        first_sources=_Formula(size, dtype, np.zeros_like if lower else np.asarray),
         mirror=partial(triangular, size, dtype, not lower),
     )
 
 
 def runs(rows: int, length: int) -> Relation:
     """Rows of `length` edges each, for work that has only edge values."""
-    offsets = Formula(rows + 1, INT64, partial(np.multiply, length))
+    offsets = _Formula(rows + 1, INT64, partial(np.multiply, length))
     return Relation(rows * length, offsets, positions(rows * length), trusted=True)
 
 

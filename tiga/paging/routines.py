@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from tiga.compiler.ir import RESULT, Node, Op, argument
-from tiga.compiler.kernel import EDGE, SRC, Fold, Kernel
+from tiga.compiler.kernel import BLOCK_EDGES, EDGE, SRC, Fold, Kernel
 from tiga.compiler.ops import indexing, reductions, views
 from tiga.compiler.ops.indexing import Segment, check_bounds
 from tiga.compiler.ops.reductions import Reduce, widest
@@ -23,11 +23,22 @@ from tiga.paging.outputs import Output
 from tiga.paging.passes import PassReport, run_kernel
 from tiga.paging.relations import INT64, Relation
 from tiga.paging.sorting import Sorter
-from tiga.storage.rows import InMemory, RowSource, front, spans
+from tiga.storage.rows import InMemory, RowSource, Window, front, spans
 from tiga.storage.scope import current_scope
-from tiga.storage.strided import Strided, boxes, copy_rows, copy_tiles, page_bytes, write_box
+from tiga.storage.strided import (
+    Strided,
+    boxes,
+    copy_rows,
+    copy_tiles,
+    nesting,
+    page_bytes,
+    write_box,
+)
 
 Sources = Sequence[RowSource]
+
+_DEEPEST_VIEW = 2
+_WIDEST_STRIP = 1 << 12  # elements
 
 
 def filled(element: Array, shape: tuple[int, ...]) -> RowSource:
@@ -35,8 +46,9 @@ def filled(element: Array, shape: tuple[int, ...]) -> RowSource:
 
 
 def in_reading_order(source: RowSource) -> RowSource:
-    """`source`, or a copy if it is a transpose of something on disk."""
-    if not (isinstance(source, Strided) and source.is_scattered):
+    """`source`, or a copy if it is a transpose of something on disk, or a deep pile of views."""
+    is_scattered = isinstance(source, Strided) and source.is_scattered
+    if not source.size or not (is_scattered or nesting(source) > _DEEPEST_VIEW):
         return source
     output = Output(source.shape, source.dtype)
     copy_tiles(source, output.open(), source.shape, (0,) * len(source.shape))
@@ -51,6 +63,7 @@ VIEWS: dict[Op, Callable[[Node, Sources], RowSource]] = {
     views.permute: lambda node, x: Strided.of(x[0]).permuted(node.attr),
     views.broadcast: lambda node, x: Strided.of(x[0]).broadcast(node.shape),
     views.slice_: lambda node, x: Strided.of(x[0]).sliced(*node.attr),
+    views.alias: lambda node, x: x[0],
     views.detach: lambda node, x: x[0],
     views.checkpoint: lambda node, x: x[0],
     RESULT: lambda node, x: x[0],
@@ -58,7 +71,11 @@ VIEWS: dict[Op, Callable[[Node, Sources], RowSource]] = {
 
 
 def _concat(node: Node, parts: Sources, output: Output) -> None:
-    in_order = math.prod(node.shape[: node.attr]) == 1
+    lines, memory = math.prod(node.shape[: node.attr]), current_scope().memory
+    if lines > 1 and node.nbytes // lines <= page_bytes(memory):
+        _concat_lines(lines, parts, output)
+        return
+    in_order = lines == 1
     sink, done = output.open(in_order=in_order), 0
     for part in parts:
         if in_order:
@@ -66,6 +83,24 @@ def _concat(node: Node, parts: Sources, output: Output) -> None:
         elif part.size:
             copy_tiles(part, sink, node.shape, views.with_length((0,) * node.ndim, node.attr, done))
         done += part.shape[node.attr]
+
+
+def _concat_lines(lines: int, parts: Sources, output: Output) -> None:
+    """Join short lines in memory, since a part by itself would take a write for each."""
+    blocks = [in_reading_order(x).reshape((lines, x.size // lines)) for x in parts if x.size]
+    sink, memory = output.open(), current_scope().memory
+    width = sum(block.row_size for block in blocks)
+    step = max(1, min(lines, 2 * page_bytes(memory) // (width * output.dtype.itemsize)))
+    with memory.workspace("concat") as work:
+        work.reserve(max(block.read_scratch for block in blocks))
+        joined = work.array((step, width), output.dtype)
+        buffer = work.array((step, max(block.row_size for block in blocks)), output.dtype)
+        for begin, end in spans(lines, step):
+            page, done = joined[: end - begin], 0
+            for block in blocks:
+                page[:, done : done + block.row_size] = block.rows(begin, end, buffer)
+                done += block.row_size
+            sink.write(begin * width, page)
 
 
 def _wide_reduction(node: Node, inputs: Sources, output: Output) -> PassReport:
@@ -81,7 +116,15 @@ def _wide_reduction(node: Node, inputs: Sources, output: Output) -> PassReport:
 
 def _gather(node: Node, inputs: Sources, output: Output) -> None:
     x, index = map(in_reading_order, inputs)
-    gathering.gather(x, index, output.open)
+    memory = current_scope().memory
+    if x.row_bytes <= page_bytes(memory) // 2:
+        gathering.gather(x, index, output.open)
+        return
+    sink = output.open()
+    with memory.reserve(index.read_scratch, "reading an index"):
+        for place in range(index.size):  # each row is many pages by itself
+            check_bounds(row := index.rows(place, place + 1), x.shape[0], "gather")
+            copy_rows(Window(x, x.shape[1:], row.item() * x.row_size), sink, place * x.row_size)
 
 
 def _segment(node: Node, inputs: Sources, output: Output) -> PassReport:
@@ -99,11 +142,25 @@ def _segment(node: Node, inputs: Sources, output: Output) -> PassReport:
 
     shape = (count, node.shape[0], count)
     relation = sorted_relation(edges(), shape, layout_room(index.resident), with_order=False)
+    # A page may have to hold a whole block of edges, so wide rows go strip by strip.
+    width = max(1, min(_WIDEST_STRIP, 2 * page_bytes(memory) // BLOCK_EDGES // x.dtype.itemsize))
+    if x.row_size <= width:
+        return _fold_segments(node.op, x, relation, output)
+    rows, sink = Strided.of(x.reshape((count, x.row_size))), output.open(in_order=False)
+    for begin, end in spans(x.row_size, width):
+        strip = Output((node.shape[0], end - begin), node.dtype)
+        report = _fold_segments(node.op, rows.sliced(1, range(begin, end)), relation, strip)
+        assert strip.value
+        copy_tiles(strip.value, sink, (node.shape[0], x.row_size), (0, begin))
+    return report
+
+
+def _fold_segments(op: Segment, x: RowSource, relation: Relation, output: Output) -> PassReport:
     if gathering.fits_in_memory(x):
-        return _fold_rows(node.op.reduce, x, SRC, relation, output)
-    with memory.workspace(node.op.name) as work:
+        return _fold_rows(op.reduce, x, SRC, relation, output)
+    with current_scope().memory.workspace(op.name) as work:
         grouped = gathering.reordered(x, relation.columns, work)
-        return _fold_rows(node.op.reduce, grouped, EDGE, relation, output)
+        return _fold_rows(op.reduce, grouped, EDGE, relation, output)
 
 
 def _fold_rows(

@@ -33,6 +33,11 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def _is_contiguous(shape: Shape, strides: Shape) -> bool:
+    expected = zip(shape, strides, contiguous_strides(shape), strict=True)
+    return all(length == 1 or stride == wanted for length, stride, wanted in expected)
+
+
 class Strided(RowSource):
     """Element `index` is element `offset + index · strides` of `base`."""
 
@@ -67,8 +72,7 @@ class Strided(RowSource):
         return self._view(tuple(shape), tuple(strides), offset)
 
     def _view(self, shape: Shape, strides: Shape, offset: int) -> RowSource:
-        expected = zip(shape, strides, contiguous_strides(shape), strict=True)
-        if all(length == 1 or stride == wanted for length, stride, wanted in expected):
+        if _is_contiguous(shape, strides):
             return Window(self.base, shape, offset)
         return Strided(self.base, shape, strides, offset)
 
@@ -97,6 +101,12 @@ class Strided(RowSource):
         return self.offset + sum(at * step for at, step in zip(corner, self.strides, strict=True))
 
     def _read_spans(self, offset: int, out: Array) -> None:
+        order = sorted(range(out.ndim), key=lambda axis: -self.strides[axis])
+        run = out.transpose(order)
+        is_one_run = _is_contiguous(run.shape, tuple(self.strides[axis] for axis in order))
+        if is_one_run and run.flags.c_contiguous and run.dtype == self.dtype:
+            self.base.read(offset, run)
+            return
         reaches = [
             (length - 1) * step for length, step in zip(out.shape, self.strides, strict=True)
         ]
@@ -122,6 +132,14 @@ def underlying(source: RowSource) -> RowSource:
     while isinstance(source, Window | Strided):
         source = source.base
     return source
+
+
+def nesting(source: RowSource) -> int:
+    """How many strided views a read passes through. Each has a buffer of its own."""
+    depth = 0
+    while isinstance(source, Window | Strided):
+        depth, source = depth + isinstance(source, Strided), source.base
+    return depth
 
 
 def view_at(array: Array, offset: int, shape: Shape, strides: Shape) -> Array:

@@ -8,8 +8,9 @@ from functools import wraps
 from typing import Any, Literal
 
 from tiga.compiler.autodiff import gradients
-from tiga.compiler.fusion import schedule
-from tiga.compiler.ops.views import full_like
+from tiga.compiler.fusion import has_value, schedule
+from tiga.compiler.ir import ordered
+from tiga.compiler.ops import views
 from tiga.paging.executor import realize, widest_row
 from tiga.storage.budgets import format_bytes
 from tiga.tensors.tensor import Tensor, wrap
@@ -43,7 +44,7 @@ def grad(
     node = output.node
     if grad_output is None and (node.shape or node.dtype.kind == "c"):
         raise ValueError(f"the output is a {node}, not a real scalar, so pass grad_output")
-    cotangent = full_like(node, 1) if grad_output is None else grad_output.node
+    cotangent = views.full_like(node, 1) if grad_output is None else grad_output.node
     if (cotangent.shape, cotangent.dtype) != (node.shape, node.dtype):
         raise ValueError(f"grad_output is a {cotangent}, but the output is a {node}")
     found, plan = gradients([(node, cotangent)], [target.node for target in targets], checkpoint)
@@ -66,8 +67,14 @@ def value_and_grad(
 
     @wraps(function)
     def both(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
-        chosen = [args[n] for n in argnums] if isinstance(argnums, Sequence) else args[argnums]
-        output = function(*args, **kwargs)
+        given = list(args)
+        for n in argnums if isinstance(argnums, Sequence) else [argnums]:
+            if not -len(args) <= n < len(args):
+                raise IndexError(f"argnums has {n}, but the call has {len(args)} by position")
+            if isinstance(args[n], Tensor):  # the function may also reach it in another way
+                given[n] = wrap(views.alias(args[n].node))
+        chosen = [given[n] for n in argnums] if isinstance(argnums, Sequence) else given[argnums]
+        output = function(*given, **kwargs)
         return output, grad(output, chosen)
 
     return both
@@ -115,4 +122,10 @@ class JointAutogradPlan:
 def joint_plan(
     output: Tensor, inputs: Tensor | Sequence[Tensor], *, checkpoint: Policy = "auto"
 ) -> JointAutogradPlan:
-    return JointAutogradPlan(output, grad(output, inputs, checkpoint=checkpoint))
+    """`output` and its gradients as one piece of work, which `run()` carries out."""
+    plan = JointAutogradPlan(output, grad(output, inputs, checkpoint=checkpoint))
+    # A forward pass by itself keeps all that it stores. Here the checkpoints say what is needed.
+    for node in ordered([output.node], has_value):
+        is_held = node.handle is not None and node.handle() is not None
+        node.transient |= not (is_held or has_value(node) or node.op is views.checkpoint)
+    return plan

@@ -11,7 +11,11 @@ from tiga.compiler.ir import Node
 from tiga.compiler.ops.elementwise import add, mul
 from tiga.compiler.ops.indexing import check_bounds, gather, rank
 from tiga.compiler.ops.views import permute, positions, reshape, slice_
+from tiga.storage.rows import spans
+from tiga.storage.strided import underlying
 from tiga.tensors.tracing import UntraceableError
+
+_INDICES_AT_ONCE = 1 << 15
 
 
 def select(x: Node, key: Any) -> Node:
@@ -59,7 +63,6 @@ def top_k(x: Node, k: int, axis: int, largest: bool) -> tuple[Node, Node]:
 
 def check_known_index(index: Node, rows: int, what: str) -> None:
     """Check an index that is in memory now. Any other is checked when it is read."""
-    if index.value is not None:
-        with index.value.pin() as array:
-            if array is not None:
-                check_bounds(array, rows, what)
+    if index.value is not None and underlying(index.value).resident:
+        for span in spans(index.size, _INDICES_AT_ONCE):
+            check_bounds(index.value.rows(*span), rows, what)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -218,7 +219,9 @@ class Tensor:
         if axis is None:
             return self.reshape(self.node.size).argmax(0).reshape((1,) * self.ndim * keepdims)
         return self._reduce(
-            lambda x, a: reductions.first_position(x, reductions.max_, a[0]), axis, keepdims
+            lambda x, a: reductions.first_position(x, reductions.max_, a[0]),
+            operator.index(axis),
+            keepdims,
         )
 
     def cumsum(self, dim: int, *, reverse: bool = False) -> Tensor:

@@ -11,7 +11,7 @@ from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import Node
 from tiga.compiler.ops.views import constant, positions
 from tiga.dtypes import Array
-from tiga.paging.executor import readable, realize
+from tiga.paging.executor import realize, remember
 from tiga.storage.arrays import array_writer
 from tiga.storage.blocks import Block
 from tiga.storage.files import StrPath
@@ -19,7 +19,7 @@ from tiga.storage.rows import Formula, InMemory, RowSource
 from tiga.storage.scope import ExecutionScope, current_scope
 from tiga.storage.scratch import cache_home
 from tiga.storage.snapshots import open_snapshot
-from tiga.storage.strided import copy_rows, underlying
+from tiga.storage.strided import underlying
 from tiga.tensors.tracing import UntraceableError
 
 
@@ -51,8 +51,8 @@ def _restore(source: RowSource) -> None:
 
 
 def _move(node: Node, block: Block) -> None:
-    copy_rows(readable(node), block)
-    node.value = block
+    realize([node], {node: block})
+    remember(node, block)
 
 
 def copy_out(node: Node) -> Array:
@@ -76,7 +76,6 @@ def save(node: Node, path: StrPath, overwrite: bool, version: int) -> None:
 
 def spill(node: Node) -> None:
     with _scope(node).activated() as scope:
-        realize([node])
         if not isinstance(node.value, Block):
             _move(node, Block.on_disk(scope.memory, node.shape, node.dtype, held=True))
         block = node.value

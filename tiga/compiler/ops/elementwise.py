@@ -37,6 +37,8 @@ def common_dtype(operands: Sequence[Operand]) -> NumpyDType:
         stronger = result
         for dtype in dtypes:
             if stronger is None or _kind(dtype) > _kind(stronger):
+                if stronger is not None and stronger.kind == "f":  # it decides the precision
+                    dtype = _DEFAULTS[complex]
                 result = dtype if result is None else _wider(result, dtype)
     assert result is not None
     return result
@@ -146,6 +148,12 @@ def _share(g: Node, y: Node, mine: Node, other: Node) -> Node:
     return where(ne(mine, y), 0, where(eq(mine, other), mul(g, 0.5), g))
 
 
+def _squared_length(a: Node, b: Node) -> Node:
+    """Or 1 at the origin, where the angle then has a gradient of zero, as in Torch."""
+    square = add(mul(a, a), mul(b, b))
+    return where(eq(square, 0), 1, square)
+
+
 def _erf(x: Array) -> Any:
     from scipy.special import erf
 
@@ -209,6 +217,13 @@ pow_: Elementwise = Elementwise(
     _power,
     lambda g, y, a, b: mul(g, conj(mul(b, pow_(a, where(eq(b, 0), 1, sub(b, 1)))))),
     lambda g, y, a, b: mul(g, conj(mul(y, log(where(eq(a, 0), 1, a))))),
+)
+atan2 = Elementwise(
+    "atan2",
+    np.arctan2,
+    lambda g, y, a, b: mul(g, div(b, _squared_length(a, b))),
+    lambda g, y, a, b: neg(mul(g, div(a, _squared_length(a, b)))),
+    kinds="f",
 )
 maximum = _extremum("maximum", np.maximum)
 minimum = _extremum("minimum", np.minimum)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -149,10 +151,10 @@ class Slice(View):
         axis, chosen = node.attr
         return args[0].take(np.array(chosen, np.int64), axis + 1)
 
-    def gradient(self, node: Node, cotangent: Node, index: int) -> Node | None:
+    def gradient(self, node: Node, cotangent: Node, index: int) -> Node:
         axis, chosen = node.attr
         if not chosen:
-            return None
+            return full_like(node.args[0], 0)
         if chosen.step < 0:
             chosen, cotangent = chosen[::-1], flip(cotangent, axis)
         if chosen.step > 1:
@@ -170,9 +172,16 @@ class Slice(View):
 
 
 class Concat(Op):
-    """The parts have one dtype."""
+    """Parts of different dtypes are cast to their common one."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        # Adding the lengths up anew for each part's gradient would be quadratic.
+        self._bounds: WeakKeyDictionary[Node, list[int]] = WeakKeyDictionary()
 
     def __call__(self, parts: Sequence[Node], axis: int) -> Node:
+        from tiga.compiler.ops.elementwise import cast, common_dtype  # they are built on views
+
         first = parts[0]
         axis = normalize_axis_index(axis, first.ndim)
         for part in parts:
@@ -182,8 +191,9 @@ class Concat(Op):
                 raise ValueError(f"cannot join a {first} and a {part} along axis {axis}")
         if len(parts) == 1:
             return first
-        length = sum(part.shape[axis] for part in parts)
-        return Node(self, tuple(parts), with_length(first.shape, axis, length), first.dtype, axis)
+        shape = with_length(first.shape, axis, sum(part.shape[axis] for part in parts))
+        dtype = common_dtype(parts)
+        return Node(self, tuple(cast(part, dtype) for part in parts), shape, dtype, axis)
 
     def meaning(self, node: Node, *args: Array) -> Array:
         rows = max(map(len, args))
@@ -191,8 +201,9 @@ class Concat(Op):
         return np.concatenate(parts, node.attr + 1)
 
     def gradient(self, node: Node, cotangent: Node, index: int) -> Node:
-        begin = sum(part.shape[node.attr] for part in node.args[:index])
-        return slice_(cotangent, node.attr, range(begin, begin + node.args[index].shape[node.attr]))
+        if node not in self._bounds:
+            self._bounds[node] = [0, *accumulate(part.shape[node.attr] for part in node.args)]
+        return slice_(cotangent, node.attr, range(*self._bounds[node][index : index + 2]))
 
     def keeps_rows(self, node: Node, axes: int) -> bool:
         return bool(node.attr >= axes)
@@ -214,7 +225,7 @@ class Alias(View):
         return cotangent
 
     def keeps_rows(self, node: Node, axes: int) -> bool:
-        return self is detach
+        return self is not checkpoint
 
     def per_row(self, node: Node, axes: int, *args: Node) -> Node:
         return self(args[0])
@@ -227,6 +238,7 @@ permute = Permute("permute")
 broadcast = Broadcast("broadcast")
 slice_ = Slice("slice")
 concat = Concat("concat")
+alias = Alias("alias")
 detach = Alias("detach", differentiable=False)
 checkpoint = Alias("checkpoint")
 

@@ -56,6 +56,13 @@ INLINE u16 pack_half(f32 x) {
 
 INLINE f32 round_half(f32 x) { return unpack_half(pack_half(x)); }
 
+/* On the way to a half. An inexact result is made odd, so that it never looks like a tie there. */
+INLINE f32 narrow_to_odd(f64 x) {
+  f32 nearest = (f32)x;
+  u32 truncated = bits_of(nearest) - (__builtin_fabs(nearest) > __builtin_fabs(x));
+  return from_bits(truncated | (nearest != x));
+}
+
 INLINE f32 exp_f32(f32 x) {
   const f32 shifter = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
   f32 bounded = x < -104.0f ? 0.0f : x;

@@ -48,6 +48,8 @@ def stored_type(dtype: NumpyDType) -> str:
 def apply(op: Op, operand: NumpyDType, result: NumpyDType, *args: str) -> str:
     name, choices = c_type(operand), _TEMPLATES.get(op.name, {})
     template = choices.get(name) or choices.get(operand.kind) or choices.get("")
+    if op.name == "cast" and result.char == "e" and name in ("f64", "c128"):
+        template = "narrow_to_odd((f64){0})"
     if template is None:
         code = f"{_library(op.name, operand)}({', '.join(args)})"
     else:
