@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tiga.compiler.ops.indexing import BoundsError
-from tiga.dtypes import CPU, Array, Device, DType, NumpyDType, as_dtype, int64
-from tiga.graphs import explicit, statistics, stores
+from tiga.dtypes import CPU, Array, Device, DType, as_dtype, int64
+from tiga.graphs import arguments, explicit, statistics, stores
 from tiga.graphs.explicit import Recipe
 from tiga.graphs.stencil import Neighborhood, von_neumann
 from tiga.paging import relations
-from tiga.paging.executor import readable
 from tiga.paging.forest import spanning_forest
 from tiga.paging.pages import edge_chunks
 from tiga.paging.relations import Relation
@@ -24,7 +22,7 @@ from tiga.storage.files import StrPath
 from tiga.storage.gfg import Store
 from tiga.storage.rows import RowSource
 from tiga.storage.scope import current_scope, offload_threshold, positive_integer
-from tiga.tensors.creation import DeviceLike, adopt, check_device, from_source
+from tiga.tensors.creation import DeviceLike, check_device, from_source
 from tiga.tensors.operands import is_torch
 from tiga.tensors.tensor import Tensor
 
@@ -94,7 +92,7 @@ class Graph:
         """
         if validate not in ("basic", "full"):
             raise ValueError(f"validate is 'basic' or 'full', not {validate!r}")
-        offsets, columns = _index(row_ptr, "row_ptr"), _index(col_idx, "col_idx")
+        offsets, columns = arguments.index(row_ptr, "row_ptr"), arguments.index(col_idx, "col_idx")
         if offsets.dtype.itemsize < columns.dtype.itemsize:
             raise TypeError(
                 f"row_ptr is {offsets.dtype} but col_idx is {columns.dtype}; give both one dtype"
@@ -107,7 +105,7 @@ class Graph:
             num_src = (
                 max(explicit.extremes(columns)[1] + 1, 0) if columns.size else offsets.size - 1
             )
-        relation = Relation(_count(num_src, "num_src"), offsets, columns)
+        relation = Relation(arguments.count(num_src, "num_src"), offsets, columns)
         for row in (0, relation.num_dst):
             relation.check_offsets(offsets.rows(row, row + 1), row)
         if validate == "full":
@@ -126,21 +124,28 @@ class Graph:
         cls, src: Any, dst: Any, *, num_src: int | None = None, num_dst: int | None = None
     ) -> Graph:
         """An edge from `src[e]` to `dst[e]`, sorted stably by destination; see `edge_order`."""
-        sources, destinations = _index(src, "src"), _index(dst, "dst")
+        sources, destinations = arguments.index(src, "src"), arguments.index(dst, "dst")
         if sources.dtype != destinations.dtype:
             raise TypeError(
                 f"src is {sources.dtype} but dst is {destinations.dtype}; give both one dtype"
             )
         if sources.size != destinations.size:
             raise ValueError(f"src has {sources.size} entries but dst has {destinations.size}")
-        counts = _nodes(sources, num_src, "src"), _nodes(destinations, num_dst, "dst")
+        counts = (
+            arguments.node_count(sources, num_src, "src"),
+            arguments.node_count(destinations, num_dst, "dst"),
+        )
         return _built(explicit.from_coordinates(sources, destinations, *counts), is_torch(src))
 
     @classmethod
     def regular(cls, num_nodes: int, degree: int, *, device: DeviceLike = "cpu") -> Graph:
         """Destination `i` receives from `(i * degree + k) % num_nodes` for each `k < degree`."""
         check_device(device)
-        return _built(explicit.regular(_count(num_nodes, "num_nodes"), _count(degree, "degree")))
+        return _built(
+            explicit.regular(
+                arguments.count(num_nodes, "num_nodes"), arguments.count(degree, "degree")
+            )
+        )
 
     @classmethod
     def stencil(
@@ -154,21 +159,15 @@ class Graph:
         """Each point of a row-major grid receives from itself plus each offset, if that exists."""
         check_device(device)
         lengths = [positive_integer(length, "each of dims") for length in dims]
-        offsets = von_neumann() if offsets is None else offsets
-        steps = (
-            offsets.offsets(len(lengths)) if isinstance(offsets, Neighborhood) else list(offsets)
+        steps = arguments.stencil_offsets(
+            von_neumann() if offsets is None else offsets, len(lengths)
         )
-        if not lengths or not steps:
-            raise ValueError("a stencil needs at least one dimension and one offset")
-        for step in steps:
-            if len(step) != len(lengths) or not all(isinstance(each, Integral) for each in step):
-                raise ValueError(f"the offset {step!r} is not {len(lengths)} integers, as dims is")
         return _built(explicit.stencil(lengths, steps, bool(periodic)))
 
     @classmethod
     def cu_seqlens(cls, cu_seqlens: Any, *, causal: bool = True) -> Graph:
         """Packed sequences: a position receives from all of its own, or from it up to itself."""
-        source = _index(cu_seqlens, "cu_seqlens")
+        source = arguments.index(cu_seqlens, "cu_seqlens")
         bounds = source.whole().astype(np.int64)
         if not len(bounds) or bounds[0] != 0 or (np.diff(bounds) < 0).any():
             raise ValueError("cu_seqlens must start at 0 and never decrease")
@@ -197,10 +196,10 @@ class Graph:
         """Every source to every destination. The pairs are never stored."""
         check_device(device)
         counts = (
-            _count(num_src, "num_src"),
-            _count(num_src if num_dst is None else num_dst, "num_dst"),
+            arguments.count(num_src, "num_src"),
+            arguments.count(num_src if num_dst is None else num_dst, "num_dst"),
         )
-        relation = relations.dense(*counts, _index_dtype(index_dtype, max(counts)))
+        relation = relations.dense(*counts, arguments.index_dtype(index_dtype, max(counts)))
         return Graph(_schema(relation, origin="cartesian", realization="implicit_dense"), relation)
 
     @classmethod
@@ -209,8 +208,8 @@ class Graph:
     ) -> Graph:
         """Destination `i` receives from sources 0 to `i`. The pairs are never stored."""
         check_device(device)
-        size = _count(num_entities, "num_entities")
-        relation = relations.triangular(size, _index_dtype(index_dtype, size))
+        size = arguments.count(num_entities, "num_entities")
+        relation = relations.triangular(size, arguments.index_dtype(index_dtype, size))
         return Graph(
             _schema(relation, origin="lower_triangular", realization="implicit_dense"), relation
         )
@@ -433,37 +432,3 @@ def _built(recipe: Recipe, from_torch: bool = False) -> Graph:
         graph = Graph(_schema(relation), relation)
     graph._edge_order, graph.from_torch = recipe.order, from_torch
     return graph
-
-
-def _index(value: object, name: str) -> RowSource:
-    node = adopt(value, name).node
-    if node.dtype.kind != "i":
-        raise TypeError(f"{name} must be int32 or int64, not {node.dtype}")
-    if node.ndim != 1:
-        raise ValueError(f"{name} must have one axis, but has shape {node.shape}")
-    return readable(node)
-
-
-def _count(value: object, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
-        raise ValueError(f"{name} must be an integer of at least 0, not {value!r}")
-    return int(value)
-
-
-def _nodes(ids: RowSource, given: int | None, role: str) -> int:
-    low, high = explicit.extremes(ids)
-    count = max(high + 1, 0) if given is None else _count(given, f"num_{role}")
-    if low < 0 or high >= count:
-        raise BoundsError(
-            f"{role} has the id {low if low < 0 else high}, outside the range [0, {count})"
-        )
-    return count
-
-
-def _index_dtype(dtype: DType, count: int) -> NumpyDType:
-    chosen = as_dtype(dtype).dtype
-    if chosen.kind != "i":
-        raise TypeError(f"index_dtype is tg.int32 or tg.int64, not {dtype}")
-    if count > np.iinfo(chosen).max:
-        raise ValueError(f"{count} nodes need index_dtype=tg.int64")
-    return chosen

@@ -46,6 +46,8 @@ def in_degrees(relation: Relation) -> RowSource:
 
 def out_degrees(relation: Relation) -> RowSource:
     """Counted in place if the counts fit in memory, and by sorting the sources if not."""
+    if relation.mirror:
+        return in_degrees(relation.mirror())
     memory, columns = current_scope().memory, relation.columns
     block = Block.create(memory, (relation.num_src,), INT64, room=memory.available() * 3 // 4)
     with memory.workspace("counting out-degrees") as work:
@@ -88,6 +90,7 @@ def span_ratio(relation: Relation, samples: int) -> float:
             first, last = bounds.tolist()
             for begin, end in spans(last - first, step):
                 columns = relation.columns.rows(first + begin, first + end)
+                relation.check_columns(columns, first + begin)
                 distance += float(np.abs(columns - float(row)).sum())
             edges += last - first
         relation.derived["span", samples] = distance / max(

@@ -1,0 +1,65 @@
+"""Checks of what users pass to the constructors of `Graph`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Sized
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from tiga.compiler.ops.indexing import BoundsError
+from tiga.dtypes import DType, NumpyDType, Shape, as_dtype
+from tiga.graphs.explicit import extremes
+from tiga.graphs.stencil import Neighborhood
+from tiga.paging.executor import readable
+from tiga.storage.rows import RowSource
+from tiga.tensors.creation import adopt
+
+
+def index(value: object, name: str) -> RowSource:
+    node = adopt(value, name).node
+    if node.dtype.kind != "i":
+        raise TypeError(f"{name} must be int32 or int64, not {node.dtype}")
+    if node.ndim != 1:
+        raise ValueError(f"{name} must have one axis, but has shape {node.shape}")
+    return readable(node)
+
+
+def count(value: object, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
+        raise ValueError(f"{name} must be an integer of at least 0, not {value!r}")
+    return int(value)
+
+
+def node_count(ids: RowSource, given: int | None, role: str) -> int:
+    """The number of nodes that `ids` are among: `given`, or else just enough."""
+    low, high = extremes(ids)
+    nodes = max(high + 1, 0) if given is None else count(given, f"num_{role}")
+    if low < 0 or high >= nodes:
+        raise BoundsError(
+            f"{role} has the id {low if low < 0 else high}, outside the range [0, {nodes})"
+        )
+    return nodes
+
+
+def index_dtype(dtype: DType, nodes: int) -> NumpyDType:
+    chosen = as_dtype(dtype).dtype
+    if chosen.kind != "i":
+        raise TypeError(f"index_dtype is tg.int32 or tg.int64, not {dtype}")
+    if nodes > np.iinfo(chosen).max:
+        raise ValueError(f"{nodes} nodes need index_dtype=tg.int64")
+    return chosen
+
+
+def stencil_offsets(offsets: Sequence[Any] | Neighborhood, ndim: int) -> list[Shape]:
+    steps = offsets.offsets(ndim) if isinstance(offsets, Neighborhood) else list(offsets)
+    if not ndim or not steps:
+        raise ValueError("a stencil needs at least one dimension and one offset")
+    for step in steps:
+        fits = isinstance(step, Sized) and len(step) == ndim
+        if not fits or not all(isinstance(each, Integral) for each in step):
+            raise ValueError(
+                f"the offset {step!r} is not a sequence of {ndim} integers, as dims is"
+            )
+    return [tuple(map(int, step)) for step in steps]
