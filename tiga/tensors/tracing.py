@@ -28,12 +28,18 @@ class Trace:
     """One call of a program. It notes each Torch tensor that the call uses."""
 
     in_torch: bool = False  # the fields are Torch's, so the functions may be written for Torch
+    has_its_fields: bool = False  # so a further tensor is one that the user's function brought
     captured: dict[int, tuple[torch.Tensor, Node]] = field(default_factory=dict)
 
     def capture(self, tensor: torch.Tensor) -> Node:
         import torch
 
         if id(tensor) not in self.captured:
+            if self.has_its_fields and tensor.shape[:1] == (TRACED_ROWS,):
+                raise UntraceableError(
+                    "a tensor with one row for each edge or node must be passed as a field; "
+                    "for a constant one, use ones_like or zeros_like"
+                )
             wanted = tensor.requires_grad and torch.is_grad_enabled()
             self.captured[id(tensor)] = tensor, source_leaf(torch_source(tensor), wanted)
         return self.captured[id(tensor)][1]
