@@ -12,6 +12,10 @@ Progress = Callable[[], object] | None
 
 
 def node_count(graph: Graph, algorithm: str) -> int:
+    if not isinstance(graph, Graph):
+        raise TypeError(
+            f"{algorithm} takes a tg.Graph, not {type(graph).__name__}; tg.load opens a store"
+        )
     if graph.num_src != graph.num_dst:
         raise ValueError(
             f"{algorithm} needs one set of nodes, but the graph has {graph.num_src} sources "

@@ -13,7 +13,7 @@ import numpy as np
 from tiga.dtypes import DTYPES
 from tiga.graphs.graph import ROLES, Graph
 from tiga.graphs.persistence import check_rows
-from tiga.messages.reducers import Reducer, ReducerCall
+from tiga.messages.reducers import PlainReducer, Reducer, ReducerCall
 from tiga.tensors.operands import is_torch
 from tiga.tensors.tensor import Tensor
 
@@ -68,8 +68,14 @@ class Binding:
                 raise TypeError(
                     f"edge() called {sent.reducer.name}, but the reducer is {self.reducer.name}"
                 )
-            return sent.messages
-        return sent if isinstance(sent, tuple) else (sent,)
+            sent = sent.messages
+        messages = sent if isinstance(sent, tuple) else (sent,)
+        if isinstance(self.reducer, PlainReducer) and len(messages) != 1:
+            raise TypeError(
+                f"{self.reducer.name} takes one message, but edge() gave {len(messages)}; "
+                "concatenate them, or write a tg.Reducer whose lift() takes them all"
+            )
+        return messages
 
     def finish(self, dst: Named, aggregate: Any) -> Any:
         return self.node_function(Fields("dst", dst), aggregate, **self.node_params)

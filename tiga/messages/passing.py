@@ -90,15 +90,17 @@ class MessagePassing:
         dst: Named | None = None,
         edge: Named | None = None,
         ndata: Named | None = None,
+        *,
+        page_rows: int | None = None,
+        prefetch: bool = True,
+        prefetch_depth: int | None = None,
         **params: Any,
     ) -> Any:
         """The same call in eager Torch, with every edge in memory: the meaning to check against."""
         from tiga.messages.reference import evaluate
 
-        own = {
-            k: v for k, v in params.items() if k not in ("page_rows", "prefetch", "prefetch_depth")
-        }
-        return evaluate(bind(self, graph, src, dst, edge, ndata, own))
+        Paging.resolve(page_rows, prefetch, prefetch_depth)  # checked, but of no use here
+        return evaluate(bind(self, graph, src, dst, edge, ndata, params))
 
     @cached_property
     def _history(self) -> _History:

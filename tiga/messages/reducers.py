@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -75,7 +77,19 @@ class Reducer:
         return ReducerCall(self, messages)
 
 
-class PlainReducer(Reducer):
+class _BuiltIn(Reducer):
+    """The kernels and gradients of these rely on their algebra, so it cannot be overridden."""
+
+    def __init_subclass__(cls) -> None:
+        overridden = sorted({"identity", "lift", "combine", "finalize"} & vars(cls).keys())
+        if overridden and cls.__module__ != __name__:
+            raise TypeError(
+                f"{cls.__name__} overrides {overridden[0]}() of a built-in reducer; "
+                "subclass tg.Reducer instead"
+            )
+
+
+class PlainReducer(_BuiltIn):
     """Each part of its state is a plain sum, minimum or maximum, so its gradient needs no scan."""
 
     associative = commutative = True
@@ -92,6 +106,13 @@ class PlainReducer(Reducer):
         return tuple(
             functions[p.name](a, b) for p, a, b in zip(self.parts, left, right, strict=True)
         )
+
+
+def packer(state: Any) -> Callable[[Sequence[Any]], Any]:
+    """Turns a list of parts into a state of this one's kind: a value, or a tuple, named or not."""
+    if not isinstance(state, tuple | list):
+        return operator.itemgetter(0)
+    return getattr(state, "_make", tuple)
 
 
 def _one_for_each_row(message: Tensor) -> Tensor:
@@ -186,7 +207,7 @@ class ProductReducer(Reducer):
         return left * right
 
 
-class OnlineSoftmaxReducer(Reducer):
+class OnlineSoftmaxReducer(_BuiltIn):
     """The state is the largest score so far, and the sums of weights and of weighted values."""
 
     name = "online_softmax"
@@ -212,8 +233,7 @@ class OnlineSoftmaxReducer(Reducer):
         return OnlineSoftmaxItem(self, (score, value))
 
     def identity(self) -> Any:
-        # Finite, so that masking scores with -inf never computes inf - inf.
-        return float(np.finfo(np.float32).min), 0.0, 0.0
+        return -math.inf, 0.0, 0.0
 
     def lift(self, *messages: Tensor) -> Any:
         if len(messages) != 2:

@@ -110,10 +110,7 @@ def _fold(
         x.new_zeros(len(degrees), *x.shape[1:]) + _in_torch(s)
         for x, s in zip(parts, starts, strict=True)
     ]
-
-    def packed(values: Sequence[torch.Tensor]) -> Any:
-        return tuple(values) if is_tuple else values[0]
-
+    packed = reducers.packer(lifted)
     for position in range(int(degrees.max()) if len(degrees) else 0):
         (active,) = torch.nonzero(degrees > position, as_tuple=True)
         edges = offsets[active] + position
