@@ -20,15 +20,18 @@ from tiga.paging.executor import readable
 from tiga.paging.relations import INT32, INT64, Relation, runs
 from tiga.storage.blocks import Spool
 from tiga.storage.buffers import Workspace
+from tiga.storage.rows import spans
 from tiga.storage.scope import current_scope, positive_integer
 from tiga.storage.strided import page_bytes
 from tiga.tensors.creation import adopt, from_numpy, from_source
 from tiga.tensors.functions import where
-from tiga.tensors.operands import is_torch, torch_version
+from tiga.tensors.operands import is_torch
 from tiga.tensors.tensor import Tensor
 
 Rule = Callable[[Any, Any, Any], Any]
 Roles = Mapping[str, Mapping[str, Any]]
+
+_HASHED_ROWS = 4096
 
 
 class _GeometricGraph(Graph, ABC):
@@ -39,25 +42,25 @@ class _GeometricGraph(Graph, ABC):
         schema = GraphSchema(num_src, num_dst, f"geometric_{kind}", "dynamic", f"procedural_{kind}")
         super().__init__(schema, runs(0, 0))
         self._sources, self._destinations = sources, destinations
-        self._watched = [each for each in (sources, destinations, *others) if is_torch(each)]
-        self._searched: list[int] | None = None
+        self._watched = list({id(x): x for x in (sources, destinations, *others)}.values())
+        self._searched: list[int | None] | None = None
         self.from_torch = is_torch(destinations)
 
     @property
-    def _is_current(self) -> bool:
-        return self._searched == [torch_version(each) for each in self._watched]
+    def _snapshot(self) -> list[int | None]:
+        return [_fingerprint(each) for each in self._watched]
 
     @property
     def relation(self) -> Relation:
-        if not self._is_current:
+        if (snapshot := self._snapshot) != self._searched:
             with current_scope().memory.workspace("searching for neighbours") as work:
                 self._relation = self._search(work)
-            self._searched = [torch_version(each) for each in self._watched]
+            self._searched = snapshot
         return self._relation
 
     @property
     def num_edges(self) -> int | None:
-        return self._relation.num_edges if self._is_current else None
+        return self._relation.num_edges if self._snapshot == self._searched else None
 
     @property
     def geometry(self) -> Roles:
@@ -256,6 +259,22 @@ class RadiusGraph(_GeometricGraph):
                 f"{name} must return one value a pair, {pairs.sources.shape}, not {array.shape}"
             )
         return array
+
+
+def _fingerprint(value: Any) -> int | None:
+    """A hash of an array that its owner may change. It costs far less than a search.
+
+    Torch's version counter would not do: it misses changes through `.data` and through NumPy.
+    """
+    import xxhash
+
+    array = value.numpy(force=True) if is_torch(value) else value
+    if not isinstance(array, np.ndarray):
+        return None
+    digest = xxhash.xxh3_64()
+    for span in spans(len(array), _HASHED_ROWS):
+        digest.update(array[slice(*span)].tobytes())
+    return digest.intdigest()
 
 
 def _apply(rule: Rule, values: Roles, **edge: Any) -> Any:

@@ -27,13 +27,16 @@ class Cell:
 
     def __init__(self, lattice: Array) -> None:
         self.lattice = lattice.astype(np.float64)
-        self._inverse = np.linalg.inv(self.lattice)
+        # The images to try grow with the skew, so work in a squarer basis of the same lattice.
+        self._multiples = _reduction(self.lattice)
+        self._basis = self._multiples @ self.lattice
+        self._inverse = np.linalg.inv(self._basis)
         self._heights = 1 / lengths(self._inverse.T)
-        self._is_box = not np.count_nonzero(np.triu(self.lattice @ self.lattice.T, 1))
-        self.farthest = lengths(self.lattice).sum() / 2  # no nearest image is farther away
+        self._is_box = not np.count_nonzero(np.triu(self._basis @ self._basis.T, 1))
+        self.farthest = lengths(self._basis).sum() / 2  # no nearest image is farther away
 
     def wrapped(self, points: Array) -> Array:
-        inside: Array = points - np.floor(points @ self._inverse) @ self.lattice
+        inside: Array = points - np.floor(points @ self._inverse) @ self._basis
         return inside
 
     def images_near(self, points: Array, radius: float) -> Iterator[tuple[Array, Array]]:
@@ -42,18 +45,31 @@ class Cell:
         for shift in _shifts(np.ceil(margin)):
             moved = fractions + shift
             if len(near := np.flatnonzero(((moved > -margin) & (moved < 1 + margin)).all(1))):
-                yield near, points[near] + shift @ self.lattice
+                yield near, points[near] + shift @ self._basis
 
     def nearest_image(self, differences: Array, radius: float) -> Array:
         """The lattice multiples that shorten each difference most, if to `radius` or less."""
         rounded = best = np.round(differences @ self._inverse)
-        reach = np.floor(min(radius, self.farthest) / self._heights + 0.5) * (not self._is_box)
-        shortest = lengths(differences - best @ self.lattice)
-        for shift in _shifts(reach) if reach.any() else ():
-            length = lengths(differences - (rounded + shift) @ self.lattice)
+        shortest = lengths(differences - best @ self._basis)
+        reach = np.floor(min(radius, shortest.max(initial=0)) / self._heights + 0.5)
+        for shift in _shifts(reach) if reach.any() and not self._is_box else ():
+            length = lengths(differences - (rounded + shift) @ self._basis)
             best = np.where((length < shortest)[:, None], rounded + shift, best)
             shortest = np.minimum(shortest, length)
-        return np.asarray(best, np.int32)
+        return np.asarray(best @ self._multiples, np.int32)
+
+
+def _reduction(lattice: Array) -> Array:
+    """Whole multiples of the vectors that give a basis in which no vector can shorten another."""
+    multiples, is_reduced = np.eye(len(lattice)), False
+    while not is_reduced:
+        is_reduced = True
+        for i, j in itertools.permutations(range(len(lattice)), 2):
+            longer, other = multiples[i] @ lattice, multiples[j] @ lattice
+            if abs(overlap := longer @ other / (other @ other)) > 0.51:
+                multiples[i] -= np.round(overlap) * multiples[j]
+                is_reduced = False
+    return multiples
 
 
 def _shifts(reach: Array) -> Iterator[Array]:
