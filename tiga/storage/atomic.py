@@ -19,7 +19,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from tiga.storage.files import StrPath
+from tiga.storage.files import StrPath, named
 from tiga.storage.handles import opened
 
 _PREFIX = ".tiga-partial-"
@@ -168,4 +168,4 @@ def _sync(path: Path) -> None:
             os.fsync(descriptor)
         except OSError as error:
             if error.errno not in _UNSUPPORTED or not path.is_dir():  # some cannot sync a folder
-                raise
+                raise named(error, path) from None

@@ -44,7 +44,10 @@ def as_bytes(array: Array) -> memoryview:
 def read_exactly(descriptor: int, offset: int, into: memoryview, name: StrPath) -> None:
     done = 0
     while done < len(into):
-        count = os.preadv(descriptor, [into[done : done + _LARGEST_TRANSFER]], offset + done)
+        try:
+            count = os.preadv(descriptor, [into[done : done + _LARGEST_TRANSFER]], offset + done)
+        except OSError as error:
+            raise named(error, name) from None
         if count == 0:
             raise ValueError(
                 f"{name} is truncated: it has no byte {offset + done}. Restore it from a copy"
@@ -53,8 +56,16 @@ def read_exactly(descriptor: int, offset: int, into: memoryview, name: StrPath) 
     traffic.get().count(read=done)
 
 
-def write_all(descriptor: int, offset: int, data: memoryview) -> None:
+def write_all(descriptor: int, offset: int, data: memoryview, name: StrPath) -> None:
     done = 0
     while done < len(data):
-        done += os.pwrite(descriptor, data[done : done + _LARGEST_TRANSFER], offset + done)
+        try:
+            done += os.pwrite(descriptor, data[done : done + _LARGEST_TRANSFER], offset + done)
+        except OSError as error:
+            raise named(error, name) from None
     traffic.get().count(written=done)
+
+
+def named(error: OSError, name: StrPath) -> OSError:
+    """An error on a descriptor does not say which file, and so which disk, is at fault."""
+    return OSError(error.errno, error.strerror, os.fspath(name))

@@ -77,12 +77,13 @@ class NewFile:
     """A file being written, front to back unless an offset is given."""
 
     def __init__(self, path: Path) -> None:
+        self._path = path
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         self.size = 0
 
     def write(self, data: bytes | memoryview, offset: int | None = None) -> None:
         offset = self.size if offset is None else offset
-        write_all(self._descriptor, offset, memoryview(data))
+        write_all(self._descriptor, offset, memoryview(data), self._path)
         self.size = max(self.size, offset + len(data))
 
     def __enter__(self) -> NewFile:

@@ -75,6 +75,9 @@ class Metadata:
 
     def shape(self, key: str) -> Shape:
         lengths = self.get(key, list)
+        if len(lengths) > MAX_RANK:
+            fault = f"a shape has {len(lengths)} axes, and the limit is {MAX_RANK} axes"
+            raise damaged(self.path, fault)
         if not is_shape(lengths):
             raise self.invalid(key)
         return tuple(lengths)

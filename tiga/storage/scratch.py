@@ -6,6 +6,7 @@ the process, so an unlocked folder is one that a killed job left, and the next j
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import itertools
 import os
@@ -14,14 +15,14 @@ import tempfile
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tiga.dtypes import Array
 from tiga.storage.files import as_bytes, read_exactly, write_all
+from tiga.storage.handles import opened
 
 if TYPE_CHECKING:
     from tiga.storage.ledger import Reservation
@@ -30,7 +31,14 @@ _PREFIX = "tiga-scratch-"
 
 
 def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tiga"
+    return Path(os.environ.get("XDG_CACHE_HOME") or _home() / ".cache") / "tiga"
+
+
+def _home() -> Path:
+    try:
+        return Path.home()
+    except RuntimeError:  # a container's user may have neither HOME nor an account
+        return Path("/")
 
 
 @cache
@@ -48,7 +56,7 @@ def default_root() -> Path:
     if chosen := os.environ.get("TIGA_SPILL_DIR"):
         return Path(chosen)
     usual = Path(tempfile.gettempdir())
-    candidates = (usual, Path("/var/tmp"), Path.home())
+    candidates = (usual, Path("/var/tmp"), _home())
     return next((f for f in candidates if os.access(f, os.W_OK) and not is_in_ram(f)), usual)
 
 
@@ -105,18 +113,9 @@ def _remove_folder(path: Path, lock: int, owner: int) -> None:
 def _remove_abandoned(root: Path) -> None:
     for path in root.glob(f"{_PREFIX}*"):
         # The folder may be in use, another user's, or just removed by another sweep.
-        with suppress(OSError), _opened(path, os.O_RDONLY | os.O_NOFOLLOW) as lock:
+        with suppress(OSError), opened(path, os.O_RDONLY | os.O_NOFOLLOW) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(path)
-
-
-@contextmanager
-def _opened(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o600)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 class ScratchFile:
@@ -147,7 +146,7 @@ class ScratchFile:
 
     def read(self, offset: int, out: Array) -> None:
         if out.size:
-            with _opened(self.path, os.O_RDONLY) as descriptor:
+            with opened(self.path, os.O_RDONLY) as descriptor:
                 read_exactly(descriptor, offset, as_bytes(out), self.path)
 
     def _grow(self, size: int) -> None:
@@ -156,8 +155,13 @@ class ScratchFile:
         self.size = max(self.size, size)
 
     def _write(self, offset: int, values: Array) -> None:
-        with _opened(self.path, os.O_WRONLY | os.O_CREAT) as descriptor:
-            write_all(descriptor, offset, as_bytes(values))
+        try:
+            with opened(self.path, os.O_WRONLY | os.O_CREAT) as descriptor:
+                write_all(descriptor, offset, as_bytes(values), self.path)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                error.strerror = f"{error.strerror}; point spill_dir or TIGA_SPILL_DIR elsewhere"
+            raise
 
 
 def _remove_file(path: Path, owner: int, reservation: Reservation, _: ScratchFolder) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from tiga.graphs.importing.job import Job
 from tiga.kernels.threads import thread_count
 from tiga.storage.budgets import MiB, format_bytes
-from tiga.storage.files import traffic
+from tiga.storage.files import named, traffic
 
 MAX_LINE_BYTES = 1 * MiB
 BOM = b"\xef\xbb\xbf"
@@ -23,7 +23,7 @@ BOM = b"\xef\xbb\xbf"
 _BLOCK_COST = 16  # a block, its copies, and what is parsed from it if all its lines are short
 _LINE = re.compile(rb"([^\r\n]*)(?:\r\n?|\n)")
 _BLOCKS_SHARE = 2  # of a reader's memory; the decompressor has the rest
-_DECOMPRESSORS: dict[str, Callable[..., BufferedIOBase]] = {
+DECOMPRESSORS: dict[str, Callable[..., BufferedIOBase]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
@@ -101,7 +101,7 @@ class Lines:
 
 @contextmanager
 def open_lines(path: Path, job: Job) -> Iterator[Lines]:
-    decompress = _DECOMPRESSORS.get(path.suffix.lower())
+    decompress = DECOMPRESSORS.get(path.suffix.lower())
     room = job.reader_bytes // _BLOCKS_SHARE
     threads = max(min(thread_count(), room // (2 * MiB)), 1)
     block_bytes = min(room // threads // _BLOCK_COST, MAX_LINE_BYTES)
@@ -117,8 +117,8 @@ def open_lines(path: Path, job: Job) -> Iterator[Lines]:
             try:
                 data: bytes = stream.read(count)
             except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-                if getattr(error, "errno", None):  # the disk's fault, not the file's
-                    raise
+                if isinstance(error, OSError) and error.errno:  # the disk's fault, not the file's
+                    raise named(error, path) from None
                 raise ValueError(
                     f"{path} is damaged, or is not a {path.suffix} file ({error}); get a new copy"
                 ) from error

@@ -8,10 +8,14 @@ mapping crosses a fork.
 
 from __future__ import annotations
 
+import operator
 import os
 import threading
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from pathlib import Path
+
+import numpy as np
 
 from tiga.storage.budgets import MiB
 from tiga.storage.gfg.manifest import ID_DICTIONARY
@@ -36,12 +40,11 @@ def write_dictionary(path: Path, batches: Iterable[list[bytes]]) -> None:
     row, previous = 0, b""
     _append(path, [])
     for ids in batches:
-        entries = []
-        for each in ids:
-            if (key := each[:KEY_BYTES]) != previous:
-                entries.append((key, row.to_bytes(8, "little")))
-            row, previous = row + 1, key
-        _append(path, entries)
+        keys = [each[:KEY_BYTES] for each in ids]
+        rows = np.arange(row, row + len(keys), dtype="<u8").view("V8").tolist()
+        is_first = map(operator.ne, keys, [previous, *keys])
+        _append(path, list(compress(zip(keys, rows, strict=True), is_first)))
+        row, previous = row + len(keys), keys[-1]
 
 
 def _append(path: Path, entries: list[tuple[bytes, bytes]]) -> None:
