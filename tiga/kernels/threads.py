@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 
 from tiga.storage.scope import environment_integer
@@ -32,18 +32,26 @@ def run_tasks(task: Callable[[int, int], object], count: int, threads: int) -> N
             for _ in indices:  # after an error, leave the other threads nothing to start
                 pass
 
-    helpers = [
-        _pool(threads - 1).submit(contextvars.copy_context().run, work, thread)
-        for thread in range(1, min(threads, count))
-    ]
+    helpers: list[Future[None]] = []
     try:
+        for thread in range(1, min(threads, count)):
+            helpers.append(_pool(threads - 1).submit(contextvars.copy_context().run, work, thread))
         work(0)
     finally:
-        started = [helper for helper in helpers if not helper.cancel()]
-        if started:
+        _outlast(helpers)
+    for helper in helpers:
+        if not helper.cancelled():
+            helper.result()
+
+
+def _outlast(helpers: list[Future[None]]) -> None:
+    """Ctrl-C waits too, since a running kernel holds bare pointers into the caller's buffers."""
+    try:
+        if started := [helper for helper in helpers if not helper.cancel()]:
             wait(started)
-    for helper in started:
-        helper.result()
+    except BaseException:
+        _outlast(helpers)
+        raise
 
 
 @cache

@@ -44,12 +44,15 @@ def load_library(source: str) -> Library:
     command = _command()
     identity = "\0".join([source, *command, _file_identity(command[0]), _cpu_identity()])
     path = _cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.so"
-    compile_ms = 0.0
-    if not _is_whole(path):
-        started = time.perf_counter()
-        _compile(source, command, path)
-        compile_ms = (time.perf_counter() - started) * 1e3
-    return Library(ctypes.CDLL(str(path)), compile_ms)
+    if _is_whole(path):
+        return Library(ctypes.CDLL(str(path)), 0.0)
+    started = time.perf_counter()
+    # With a read-only home, each process compiles for itself: a loaded library needs no file.
+    keep = _make_writable(path.parent)
+    with tempfile.TemporaryDirectory(prefix="tiga-", dir=path.parent if keep else None) as folder:
+        _compile(source, command, built := Path(folder, path.name))
+        handle = ctypes.CDLL(str(built.replace(path) if keep else built))
+    return Library(handle, (time.perf_counter() - started) * 1e3)
 
 
 @cache
@@ -112,38 +115,36 @@ def _cpu_identity() -> str:
 
 
 def _cache_folder() -> Path:
-    folder = Path(os.environ.get("TIGA_CACHE_DIR") or cache_home() / "kernels")
+    return Path(os.environ.get("TIGA_CACHE_DIR") or cache_home() / "kernels").absolute()
+
+
+def _make_writable(folder: Path) -> bool:
     try:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     except OSError:
-        return Path(_private_folder().name)
-    return folder if os.access(folder, os.W_OK) else Path(_private_folder().name)
+        return False
+    return os.access(folder, os.W_OK | os.X_OK)
 
 
-@cache
-def _private_folder() -> tempfile.TemporaryDirectory[str]:
-    """With a read-only home, kernels are compiled once in each process."""
-    return tempfile.TemporaryDirectory(prefix="tiga-kernels-")
-
-
-def _compile(source: str, command: list[str], path: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        text, built = Path(folder, "kernel.c"), Path(folder, path.name)
-        text.write_text(source)
-        result = subprocess.run(
-            [*command, text, "-o", built, "-lm"], capture_output=True, text=True, check=False
+def _compile(source: str, command: list[str], built: Path) -> None:
+    text = built.with_name("kernel.c")
+    text.write_text(source)
+    result = subprocess.run(
+        [*command, text, "-o", built, "-lm"], capture_output=True, text=True, check=False
+    )
+    if result.returncode or not built.exists():
+        raise CompilerError(
+            f"the C compiler {command[0]} failed; set CC to one that works. "
+            f"It said: {result.stderr.strip()[-2000:] or 'nothing'}"
         )
-        if result.returncode or not built.exists():
-            raise CompilerError(
-                f"the C compiler {command[0]} failed; set CC to one that works. "
-                f"It said: {result.stderr.strip()[-2000:] or 'nothing'}"
-            )
-        # The loader ignores a trailer. Loading a file that a crash cut short would be a SIGBUS.
-        code = built.read_bytes()
-        built.write_bytes(code + hashlib.sha256(code).digest())
-        built.replace(path)
+    # The loader ignores a trailer. Loading a file that a crash cut short would be a SIGBUS.
+    code = built.read_bytes()
+    built.write_bytes(code + hashlib.sha256(code).digest())
 
 
 def _is_whole(path: Path) -> bool:
-    data = path.read_bytes() if path.exists() else b""
+    try:
+        data = path.read_bytes()
+    except OSError:  # not compiled yet, or in the home of another user
+        return False
     return hashlib.sha256(data[:-32]).digest() == data[-32:]
