@@ -1,3 +1,4 @@
+import gzip
 import inspect
 import os
 import signal
@@ -58,9 +59,10 @@ def test_every_option_of_import_edges_has_a_flag(tiga, capsys):
         assert f"--{name.replace('_', '-')}" in usage
 
 
-@pytest.mark.parametrize("name", ["a.mtx", "a.txt"])
+@pytest.mark.parametrize("name", ["a.mtx", "a.txt", "a.gz"])
 def test_the_direction_of_a_matrix_is_printed(tiga, name):
-    Path(name).write_text("%%MatrixMarket matrix coordinate real general\n2 3 1\n1 3 0.5\n")
+    text = b"%%MatrixMarket matrix coordinate real general\n2 3 1\n1 3 0.5\n"
+    Path(name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
     out = tiga(f"import {name} g.gfg").out
     assert "3 sources, 2 destinations" in out
     assert "from j to i" in out

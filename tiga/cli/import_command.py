@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import codecs
 from pathlib import Path
 
 import tiga as tg
 from tiga.cli.arguments import add_memory, count
 from tiga.cli.terminal import say
 from tiga.dtypes import DTYPES
+from tiga.graphs.importing.lines import DECOMPRESSORS
 from tiga.graphs.importing.matrix_market import is_banner
 from tiga.storage.budgets import format_bytes
-from tiga.storage.handles import OpenFile
 
 HELP = "turn edge files into a .gfg store"
 
@@ -96,8 +95,8 @@ def _is_matrix_market(source: Path) -> bool:
         return True
     if not source.is_file():
         return False
-    file = OpenFile(source)
-    return bool(is_banner(file.take(0, min(file.size, 100)).removeprefix(codecs.BOM_UTF8)))
+    with DECOMPRESSORS.get(source.suffix.lower(), open)(source, "rb") as file:
+        return is_banner(file.readline(200))
 
 
 def _direction(arguments: argparse.Namespace) -> str:
