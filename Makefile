@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: test lint demo
+.PHONY: test lint sanitize demo
 
 test: $(READY)
 	$(BIN)/pytest -n auto
@@ -12,6 +12,13 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Python is not instrumented, so ASan's runtime is preloaded; the compiler runs without it.
+sanitize: $(READY)
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" CC="env -u LD_PRELOAD gcc" \
+	TIGA_CFLAGS="-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 PYTHONMALLOC=malloc \
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest --capture=sys tests/robustness/sanitized.py
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py

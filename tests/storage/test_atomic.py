@@ -1,20 +1,20 @@
-"""Whatever fails, and whenever, the target is the old one or the new one."""
+"""Publishing a file or a folder. `tests/robustness/test_faults.py` fails whole jobs."""
 
 import errno
 import itertools
 import os
-import signal
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.storage.processes import die, in_fork
+from tests.robustness.faults import ERRORS, fault_at, intercepted, kill
+from tests.storage.processes import in_fork
 from tests.storage.stores import write_store
 from tiga.storage import atomic
 from tiga.storage.arrays import array_writer, open_array
 from tiga.storage.gfg import Store, StoreWriter
-from tiga.storage.scope import execution
 from tiga.storage.snapshots import open_snapshot
 
 NAMES = ["g.gfg", "x.npy", "x.zarr", "x.tga"]
@@ -39,28 +39,8 @@ def read(path):
     return value
 
 
-def intercept(patch, before):
-    """Call `before(name, *arguments)` ahead of each write, sync and rename."""
-    for module, name in [(os, "pwrite"), (os, "fsync"), (atomic, "rename")]:
-
-        def wrapper(*arguments, name=name, original=getattr(module, name)):  # noqa: B008
-            before(name, *arguments)
-            return original(*arguments)
-
-        patch.setattr(module, name, wrapper)
-
-
-def fail_at(patch, step, fault):
-    steps = itertools.count()
-    intercept(patch, lambda *_: fault() if next(steps) == step else None)
-
-
-def disk_full():
-    raise OSError(errno.ENOSPC, "No space left on device")
-
-
-@pytest.fixture(params=["atomic exchange", "plain renames only"])
-def file_system(request, monkeypatch):
+@pytest.fixture
+def plain_renames_only(monkeypatch):
     rename = atomic.rename
 
     def plain_rename(source, target, mode):
@@ -68,66 +48,34 @@ def file_system(request, monkeypatch):
             raise OSError(errno.EINVAL, "Invalid argument")
         rename(source, target, mode)
 
-    if request.param == "plain renames only":
-        monkeypatch.setattr(atomic, "rename", plain_rename)
+    monkeypatch.setattr(atomic, "rename", plain_rename)
 
 
-@pytest.mark.usefixtures("file_system")
-@pytest.mark.parametrize("name", NAMES)
-def test_an_error_at_any_step(tmp_path, name):
-    path, seen = tmp_path / name, []
-    write(path, 1, overwrite=False)
-    for step in itertools.count():
-        with execution() as scope, pytest.MonkeyPatch.context() as patch:
-            fail_at(patch, step, disk_full)
-            try:
-                write(path, 2)
-                break
-            except OSError as error:
-                assert error.errno == errno.ENOSPC
-                assert scope.memory.ram.used == 0
-        seen.append(read(path))
-        assert list(tmp_path.iterdir()) == [path]
-    assert seen == [1] * (step - 1) + [2]  # only the last sync comes after the rename
+@pytest.mark.usefixtures("plain_renames_only")
+@pytest.mark.parametrize("fault", [ERRORS["ENOSPC"], kill], ids=["error", "kill"])
+def test_a_file_system_that_cannot_exchange_folders(tmp_path, fault):
+    path, neighbour, seen = tmp_path / "g.gfg", tmp_path / "neighbour.npy", []
+    write_store(path, [0, 1, 1], [0])
 
+    def overwrite():
+        with fault_at(step, fault) as struck, suppress(OSError):
+            write_store(path, [0, 1, 1], [1], overwrite=True)
+        os._exit(len(struck))
 
-@pytest.mark.usefixtures("file_system")
-@pytest.mark.parametrize("name", ["g.gfg", "x.tga"])
-def test_a_kill_at_any_step(tmp_path, name):
-    path, neighbour, seen = tmp_path / name, tmp_path / "neighbour.npy", []
-    write(path, 1)
-    for step in itertools.count():
-        code = in_fork(lambda step=step: (fail_at(pytest.MonkeyPatch(), step, die), write(path, 2)))
-        if code == 0:
+    for step in itertools.count():  # noqa: B007
+        if in_fork(overwrite) == 0:
             break
-        assert code == -signal.SIGKILL
-        write(neighbour, 0)
+        write(neighbour, 0)  # which puts back an old store that had stepped aside
         assert set(tmp_path.iterdir()) == {path, neighbour}
         seen.append(read(path))
-    assert seen == [1] * (step - 1) + [2]
+    assert seen == [0] * (step - 1) + [1]  # only the last sync comes after the rename
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_short_transfers_are_completed(tmp_path, name, monkeypatch):
-    pwrite, preadv = os.pwrite, os.preadv
-    monkeypatch.setattr(os, "pwrite", lambda file, data, at: pwrite(file, data[:7], at))
-    monkeypatch.setattr(os, "preadv", lambda file, into, at: preadv(file, [into[0][:7]], at))
-    write(tmp_path / name, 2)
-    assert read(tmp_path / name) == 2
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_everything_is_synced_before_the_rename_and_the_parent_after(tmp_path, name, monkeypatch):
-    events = []
-    intercept(monkeypatch, lambda name, file, *_: events.append((name, os.stat(file).st_ino)))  # noqa: PTH116
-    write(path := tmp_path / name, 1)
-    assert events[-3:] == [
-        ("fsync", path.stat().st_ino),
-        ("rename", path.stat().st_ino),
-        ("fsync", tmp_path.stat().st_ino),
-    ]
-    for inner in (path, *path.rglob("*")):
-        assert [name for name, inode in events[:-2] if inode == inner.stat().st_ino][-1] == "fsync"
+def test_transfers_of_a_few_bytes_are_completed(tmp_path, name):
+    with intercepted(lambda kind, file, perform: perform(1 if kind == "rename" else 0.3)):
+        write(tmp_path / name, 2)
+        assert read(tmp_path / name) == 2
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

@@ -4,6 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tiga.graphs.importing.lines import numbered_lines
+from tiga.graphs.importing.strings import Strings
+from tiga.graphs.importing.text import parse_rows
 from tiga.storage.gfg import Store
 
 
@@ -45,3 +48,19 @@ def matrix_of(store: Store):
 
 def bytes_of(store):
     return {file.name: file.read_bytes() for file in Path(store.path).iterdir()}
+
+
+def _values(columns):
+    """Floats by their bits, which also tells the two zeros apart."""
+    return [each.tolist() if isinstance(each, Strings) else each.tobytes() for each in columns]
+
+
+def general(dialect, block):
+    content = [each for each in numbered_lines(block, 1) if dialect.holds_a_row(each[1])]
+    return parse_rows("block", dialect, content)
+
+
+def assert_scanner_agrees(dialect, block, scanned):
+    expected = general(dialect, block)
+    assert _values(scanned.ids + scanned.numbers) == _values(expected.ids + expected.numbers)
+    assert scanned.lines == len(block.splitlines())

@@ -9,7 +9,11 @@ import pytest
 
 from tests.graphs.importing.support import by_destination, bytes_of, edges_of
 from tiga.dtypes import float16, float32, int32, int64
+from tiga.graphs.importing.chunks import Request
+from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.lines import MAX_LINE_BYTES
+from tiga.graphs.importing.sources import Stream
+from tiga.storage.buffers import BufferManager
 from tiga.storage.gfg.ids import MAX_ID_BYTES
 
 COMPRESSORS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
@@ -67,6 +71,23 @@ def test_every_dialect_gives_the_store_of_the_clean_file(name, count, imported, 
     )
     for dialect, write in DIALECTS.items():
         assert bytes_of(imported(saved(write(rows)), memory="1MiB")) == bytes_of(clean), dialect
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_every_dialect_compressed_with_a_boundary_after_each_byte(suffix, saved):
+    def edges(path, block_bytes):
+        with Job(BufferManager({"ram": 1 << 20}), progress=False) as job:
+            job.reader_bytes = 32 * block_bytes
+            return [
+                edge
+                for chunk in Stream(path, Request(np.dtype(float)), job)
+                for edge in zip(*chunk.ids, chunk.fields["weight"], strict=True)
+            ]
+
+    rows = [(row % 7, row % 11, row / 4) for row in range(105)]
+    for dialect, write in DIALECTS.items():
+        path = saved(COMPRESSORS[suffix](write(rows).encode()), "edges" + suffix)
+        assert edges(path, 1) == edges(path, 23) == rows, dialect
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)

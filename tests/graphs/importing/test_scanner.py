@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.graphs.importing.support import assert_scanner_agrees, general
 from tiga.graphs.importing.dialect import Dialect
-from tiga.graphs.importing.lines import Lines, numbered_lines
+from tiga.graphs.importing.lines import Lines
 from tiga.graphs.importing.scanner import Scanner
-from tiga.graphs.importing.strings import Strings
-from tiga.graphs.importing.text import parse_rows, read_rows
+from tiga.graphs.importing.text import read_rows
 
 INTEGERS = st.one_of(
     st.integers(0, 10**9),
@@ -51,28 +51,12 @@ def blocks(draw):
     return dialect, (text + ending).encode()
 
 
-def values(columns):
-    """Floats by their bits, which also tells the two zeros apart."""
-    return [each.tolist() if isinstance(each, Strings) else each.tobytes() for each in columns]
-
-
-def general(dialect, block):
-    content = [each for each in numbered_lines(block, 1) if dialect.holds_a_row(each[1])]
-    return parse_rows("block", dialect, content)
-
-
-def assert_agree(dialect, block, scanned):
-    expected = general(dialect, block)
-    assert values(scanned.ids + scanned.numbers) == values(expected.ids + expected.numbers)
-    assert scanned.lines == len(block.splitlines())
-
-
 @settings(max_examples=1000, derandomize=True, deadline=None, database=None)
 @given(blocks())
 def test_agrees_with_the_general_reader(case):
     dialect, block = case
     if scanned := Scanner(dialect, len(block)).scan(block):
-        assert_agree(dialect, block, scanned)
+        assert_scanner_agrees(dialect, block, scanned)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +73,7 @@ def test_accepts_ordinary_lines(dialect, line):
     ids = 1 + rng.integers(0, 10 ** rng.integers(0, 18, (2, 2000)))
     weights = rng.normal(size=2000) * 10.0 ** rng.integers(-30, 30, 2000)
     block = "".join(map(line.format, *ids, weights)).encode()
-    assert_agree(dialect, block, Scanner(dialect, len(block)).scan(block))
+    assert_scanner_agrees(dialect, block, Scanner(dialect, len(block)).scan(block))
 
 
 def test_a_block_boundary_may_fall_anywhere():

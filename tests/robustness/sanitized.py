@@ -1,0 +1,133 @@
+"""Our C, shipped and generated, under AddressSanitizer and UBSan. `make sanitize` runs this."""
+
+import ctypes
+import signal
+import weakref
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tiga as tg
+from tests.graphs.importing.support import assert_has_edges
+from tests.robustness.fuzzers import fuzz
+from tests.robustness.programs import Gather, Weighted
+from tests.storage.processes import in_fork
+from tiga.kernels.toolchain import load_library
+from tiga.storage import buffers
+
+libc = ctypes.CDLL(None)
+
+
+@pytest.fixture(autouse=True)
+def guarded_buffers(monkeypatch):
+    """ASan guards only what malloc gives, and our buffers are otherwise padded or mapped."""
+
+    def fresh_bytes(nbytes):
+        address = ctypes.c_void_p()
+        assert libc.posix_memalign(ctypes.byref(address), 64, ctypes.c_size_t(nbytes)) == 0
+        memory = (ctypes.c_uint8 * nbytes).from_address(address.value)
+        weakref.finalize(memory, libc.free, address).atexit = False
+        return np.frombuffer(memory, np.uint8)
+
+    monkeypatch.setattr(buffers, "fresh_bytes", fresh_bytes)
+    monkeypatch.setenv("TIGA_NUM_THREADS", "2")
+
+
+@pytest.mark.parametrize("mistake", ["bytes[n]", "1 << n"])
+def test_the_sanitizers_are_watching(mistake, capfd):
+    function = load_library(f"int f(char *bytes, int n) {{ return {mistake}; }}").handle.f
+    buffer = buffers.fresh_bytes(1 << 16)
+    code = in_fork(lambda: function(ctypes.c_void_p(buffer.ctypes.data), len(buffer)))
+    assert code in (1, -signal.SIGABRT)
+    report = capfd.readouterr().err
+    assert "heap-buffer-overflow" in report or "shift exponent" in report
+
+
+@pytest.mark.parametrize(("name", "count"), [("scanner", 1000), ("matrix_market", 20)])
+def test_the_scanner(name, count):
+    assert fuzz(name, range(count))[1]
+
+
+@pytest.mark.parametrize("memory", ["1MiB", "64MiB"], ids=["in runs", "at once"])
+@pytest.mark.parametrize(
+    "name",
+    [np.asarray, lambda ids: ids << 50, lambda ids: ids.astype("U4")],
+    ids=["dense", "sparse", "text"],
+)
+def test_relabelling_and_the_sort(name, memory, tmp_path):
+    rng = np.random.default_rng(0)
+    src, dst = name(rng.integers(-999, 999, (2, 70_001)))
+    fields = {"w": rng.random((len(src), 3), np.float32)}
+    graph = tg.import_edges([(src, dst, fields)], tmp_path / "g.gfg", relabel=True, memory=memory)
+    assert_has_edges(graph.store, src, dst, **fields)
+
+
+@pytest.fixture(scope="module")
+def graph(tmp_path_factory):
+    """It has empty rows, and a row that a small budget splits."""
+    src, dst = np.random.default_rng(0).integers(0, 9001, (2, 50_000))
+    dst[::2] = 7
+    path = tmp_path_factory.mktemp("graph") / "g.gfg"
+    return tg.import_edges([(src, dst)], path, num_nodes=9001)
+
+
+def assert_equals_the_oracle(compute, monkeypatch):
+    results = []
+    for backend in ("native", "python"):
+        monkeypatch.setenv("TIGA_TENSOR_BACKEND", backend)
+        results.append(compute().to_numpy())
+    assert_allclose(*results, rtol=1e-4, atol=1e-4)
+
+
+def values(*shape, dtype=np.float32):
+    return np.random.default_rng(1).random(shape).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("reducer", "width", "budget"),
+    [(tg.sum(), 1, "256KiB"), (tg.max(), 19, "512KiB"), (tg.mean(), 16, "64MiB")],
+)
+def test_kernels_over_a_store(graph, reducer, width, budget, tmp_path):
+    x = values(graph.num_src, width)
+    stored = tg.open_array(tg.from_numpy(x).save(tmp_path / "x.npy"))
+    with tg.execution(memory={"ram": budget}, eviction="lru", spill_dir=tmp_path):
+        found = Gather(reducer)(graph=graph, src={"x": stored}, dst={}).to_numpy()
+    offsets, messages = graph.store.offsets.whole(), x[graph.store.columns.whole()]
+    reduce = getattr(np, reducer.name)
+    for row in np.flatnonzero(np.diff(offsets[:20])):
+        assert_allclose(found[row], reduce(messages[offsets[row] : offsets[row + 1]], 0), 1e-4)
+
+
+def test_a_gradient(graph):
+    x = tg.tensor(values(graph.num_src, 3), requires_grad=True)
+    w = tg.tensor(values(graph.num_edges, 1), requires_grad=True)
+    loss = Weighted()(graph=graph, src={"x": x}, dst={}, edge={"w": w}).sum()
+    by_x, by_w = (each.to_numpy() for each in tg.autograd.grad(loss, [x, w]))
+    sources = graph.store.columns.whole()
+    assert_allclose(by_x[:, 2], np.bincount(sources, w.to_numpy()[:, 0], graph.num_src), 1e-4)
+    assert_allclose(by_w[:, 0], x.to_numpy().sum(1)[sources], 1e-4)
+
+
+def test_attention_over_a_band(monkeypatch):
+    class Attention(tg.MessagePassing):
+        reducer = tg.online_softmax()
+
+        def edge(self, src, dst, edge):
+            return self.reducer((src.x * dst.x).sum(-1), src.x)
+
+    x = tg.from_numpy(values(71, 5))
+    band = tg.Graph.triangular(71)
+    assert_equals_the_oracle(lambda: Attention()(graph=band, ndata={"x": x}), monkeypatch)
+
+
+def test_tensor_kernels(monkeypatch):
+    x = tg.from_numpy(values(1001, 7))
+    assert_equals_the_oracle(lambda: (x.exp() / x.sum(0)).tanh().max(1), monkeypatch)
+
+
+def test_components_and_degrees(graph):
+    labels = tg.algorithms.connected_components(graph).to_numpy()
+    sources = graph.store.columns.whole()
+    assert_array_equal(labels[sources], np.repeat(labels, graph.in_degree().to_numpy()))
+    assert_array_equal(graph.out_degree().to_numpy(), np.bincount(sources, minlength=9001))
