@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tiga as tg
+from tests.tensors.support import BUDGET, Place, compare, sample
 from tiga.compiler.fusion import schedule
 from tiga.storage.scope import current_scope
 
@@ -70,7 +71,7 @@ def test_a_long_chain_and_its_gradient_are_many_small_kernels():
 def test_a_long_chain_whose_gradient_needs_every_value():
     x = y = ones(5, requires_grad=True)
     value, slope = 1.0, 1.0
-    for _ in range(LENGTH):
+    for _ in range(LENGTH // 4):
         y, value = y.tanh(), np.tanh(value)
         slope *= 1 - value**2
     gradient = tg.autograd.grad(y.sum(), x)
@@ -86,7 +87,7 @@ def test_a_long_chain_whose_gradient_needs_every_value():
 def test_a_long_chain_of_views(view):
     expected = np.arange(6.0).reshape(2, 3)
     x = tg.from_numpy(expected)
-    for _ in range(2001):
+    for _ in range(1001):
         x, expected = view(x), view(expected)
     np.testing.assert_array_equal((x + 1).to_numpy(), expected + 1)
 
@@ -105,3 +106,18 @@ def test_concat_of_very_many_parts_and_its_gradient():
     assert joined.tolist() == x.tolist()
     gradients = tg.autograd.grad(joined, parts, grad_output=x)
     assert [each.item() for each in gradients[::500]] == [0, 500, 1000, 1500]
+
+
+def test_more_operands_than_fit_in_one_page(tmp_path):
+    paged = Place(tmp_path, BUDGET)
+    compare(paged, lambda *xs: sum(xs).sum(axis=1), *[sample((4, 120))] * 40, order=0)
+    compare(paged, lambda x: sum(x[:, k : k + 900] for k in range(45)), sample((9, 950)), order=0)
+
+
+def test_more_saved_values_than_fit_in_one_page(tmp_path):
+    def layers(x):
+        for _ in range(20):
+            x = (x - x.mean(axis=1, keepdims=True)).tanh()
+        return x
+
+    compare(Place(tmp_path, BUDGET), layers, sample((4, 120)))

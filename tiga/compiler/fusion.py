@@ -22,7 +22,11 @@ from tiga.compiler.rowwise import Rowwise
 _LARGEST_GROUP = 48  # operations; the C compiler's time grows faster than their number
 _MOST_MEMBERS = 160  # with views, which cost nothing to run but nest the emitter's calls
 _LARGEST_JOIN = 256  # nodes
+_MOST_OUTPUTS = 32  # of a joined kernel; hundreds take seconds to compile
 _JOIN_WINDOW = 16  # steps
+# In bytes for each element of the widest row, which is a fixed share of a small budget.
+_LARGEST_LOAD = 256
+_VIEW_LOAD = 16
 
 
 @dataclass(eq=False)
@@ -44,6 +48,7 @@ class _Group:
     scope: Any
     members: set[Node] = field(default_factory=set)
     operations: int = 0
+    load: int = 0  # of the nodes that it reads
 
 
 def schedule(roots: Sequence[Node], widest_row: int, scope: Any) -> list[Step]:
@@ -51,7 +56,7 @@ def schedule(roots: Sequence[Node], widest_row: int, scope: Any) -> list[Step]:
     splitter = _Splitter(roots, widest_row, scope)
     steps: list[Step] = []
     for step in splitter.steps():
-        _append_or_join(steps, step)
+        _append_or_join(steps, step, widest_row)
     needed, live = set(splitter.kept), []
     for step in reversed(steps):
         if not needed.isdisjoint(step.outputs):
@@ -64,6 +69,11 @@ def has_value(node: Node) -> bool:
     if node.value is None and node.op is RESULT and node.args[0].saved:
         node.value = node.args[0].saved.get(node.attr)
     return node.value is not None
+
+
+def _load(node: Node, rows: int, widest_row: int) -> int:
+    """The bytes that reading or writing `node` adds to a kernel's smallest page."""
+    return 3 * node.nbytes // rows + node.op.is_view * _VIEW_LOAD * widest_row
 
 
 class _Splitter:
@@ -116,6 +126,7 @@ class _Splitter:
         ]
         for group in joined:
             self._add(node, group)
+            group.load -= _load(node, group.rows, self.widest_row)
             group.operations += 0 if is_free else max(1, len(node.args) - 2)
         return len(joined) == len(groups) and node not in self.stored
 
@@ -123,7 +134,12 @@ class _Splitter:
         if is_free:
             return node.op is constant or len(group.members) < _MOST_MEMBERS
         same_scope = node.scope is None or node.scope is group.scope
-        return same_scope and group.operations + len(node.args) <= _LARGEST_GROUP
+        load = group.load + sum(_load(arg, group.rows, self.widest_row) for arg in node.args)
+        return (
+            same_scope
+            and group.operations + len(node.args) <= _LARGEST_GROUP
+            and load <= _LARGEST_LOAD * self.widest_row
+        )
 
     def _fits(self, node: Node, rows: int) -> bool:
         if not node.size or not is_row_local(node, rows):
@@ -144,6 +160,7 @@ class _Splitter:
                 self.stored.add(arg)
             elif group not in self.consumers[arg]:
                 self.consumers[arg].append(group)
+                group.load += _load(arg, group.rows, self.widest_row)
 
     def _new_group(self, node: Node, scope: Any) -> _Group | None:
         if node.op.is_view or not 0 < len(node.args) <= _LARGEST_GROUP:
@@ -201,14 +218,15 @@ class _Splitter:
         return [step, *aliases]
 
 
-def _append_or_join(steps: list[Step], new: Step) -> None:
+def _append_or_join(steps: list[Step], new: Step, widest_row: int) -> None:
     reads = set(new.inputs)
     needs_a_later_step = False
     for index in range(len(steps) - 1, max(len(steps) - 1 - _JOIN_WINDOW, -1), -1):
         old = steps[index]
         made = set(old.outputs)
         is_read_between = any(not made.isdisjoint(step.inputs) for step in steps[index + 1 :])
-        if not (needs_a_later_step and is_read_between) and (both := _joined(old, new)):
+        both = None if needs_a_later_step and is_read_between else _joined(old, new)
+        if both and _fits_a_page(both, widest_row):
             if needs_a_later_step:
                 del steps[index]
                 steps.append(both)
@@ -217,6 +235,13 @@ def _append_or_join(steps: list[Step], new: Step) -> None:
             return
         needs_a_later_step |= not made.isdisjoint(reads)
     steps.append(new)
+
+
+def _fits_a_page(step: Step, widest_row: int) -> bool:
+    if step.traversal:  # its fields are not all by row, and the planner makes room for them
+        return True
+    load = sum(_load(node, step.rows, widest_row) for node in (*step.inputs, *step.outputs))
+    return len(step.outputs) <= _MOST_OUTPUTS and load <= _LARGEST_LOAD * widest_row
 
 
 def _joined(first: Step, second: Step) -> Step | None:

@@ -132,7 +132,7 @@ def _remainder(divisor: int, values: Array) -> Array:
 
 
 def _triangle(rows: Array) -> Array:
-    return rows * (rows + 1) // 2
+    return np.asarray(rows * (rows + 1) // 2)
 
 
 def lower_columns(edges: Array) -> Array:
