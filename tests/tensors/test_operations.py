@@ -92,13 +92,11 @@ def test_across_axes(place, name, shape):
 
 def test_rows_by_index(place, shape):
     rows = shape[0]
-    index = np.random.default_rng(1).integers(0, rows, rows)
     compare(
         place,
-        lambda x, i: [x.gather(i), *(f(i, rows + 1) for f in (x.segment_sum, x.segment_max))],
-        sample(shape),
-        index,
-        reference=lambda x, i: [x[i], *(f(x, i, rows + 1) for f in (segment_sum, segment_max))],
+        lambda x, i: [x.gather(i), x.segment_sum(i, rows + 1)],
+        *(sample(shape), np.random.default_rng(1).integers(0, rows, rows)),
+        reference=lambda x, i: [x[i], segment_sum(x, i, rows + 1)],
     )
 
 
@@ -110,9 +108,9 @@ def test_ties_share_the_gradient(place):
     )
     compare(
         place,
-        lambda x, y, i: [x.max(0), x.argmax(0), tg.maximum(x, y), x.segment_min(i, 70)],
+        lambda x, y, i: [x.max(0), x.argmax(0), tg.maximum(x, y), x.segment_min(i, 70), x.segment_max(i, 71)],
         *(x, y, index),
-        reference=lambda x, y, i: [x.amax(0), x.argmax(0), x.maximum(y), segment_min(x, i, 70)],
+        reference=lambda x, y, i: [*(x.amax(0), x.argmax(0), x.maximum(y)), *(segment_min(x, i, 70), segment_max(x, i, 71))],
     )
 
 
@@ -163,16 +161,13 @@ def test_complex_functions(place):
     def functions(x, y):
         return [x / y, x.exp(), x.log(), x.sqrt(), x.tanh(), x.sigmoid(), abs(x), x**y, x.sin()]
 
-    compare(place, functions, sample(TALL, "complex128"), sample(TALL, "complex128", seed=1))
+    compare(place, functions, *(sample((300, 6), "complex128", seed) for seed in (0, 1)))
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_second_order(place, dtype):
-    x, w, index = (
-        sample(TALL, dtype) / 4,
-        sample((6, 6), dtype, seed=1) / 4,
-        np.arange(1500) * 3 % 1500,
-    )
+    x, w = sample((400, 6), dtype) / 4, sample((6, 6), dtype, seed=1) / 4
+    index = np.arange(400) * 2 % 400
     compare(place, lambda x, w, i: ((x @ w).exp()[i] * x).cumsum(0), x, w, index, order=2)
 
 

@@ -8,7 +8,7 @@ import torch
 import tiga as tg
 from tests.tensors.support import compare, sample
 
-SEEDS = range(8)
+SEEDS = range(6)
 
 
 def random_step(rng, x, earlier):

@@ -1,5 +1,6 @@
 """Whole jobs on data eight times their budget, each in a process of its own."""
 
+import os
 import re
 import runpy
 import shutil
@@ -55,6 +56,17 @@ def folder(tmp_path, monkeypatch):
     shutil.rmtree(tmp_path)
 
 
+def write_repeated(path, block, times):
+    if path.suffix == ".npy":
+        shape = (times * len(block), WIDTH)
+        rows = np.lib.format.open_memmap(path, "w+", block.dtype, shape)
+        rows.reshape(times, *block.shape)[...] = block
+        return
+    zarr.create_array(path, data=block, chunks=block.shape).resize((times * len(block), WIDTH))
+    for chunk in range(1, times):  # compressing each one again would take most of the test's time
+        shutil.copytree(path / "c/0", path / f"c/{chunk}", copy_function=os.link)
+
+
 def matmul_job(folder, suffix, rows):
     """Runs and checks the job on one block of random rows, repeated. Returns its peak RSS."""
     rng, length = np.random.default_rng(0), min(rows, BLOCK)
@@ -64,15 +76,7 @@ def matmul_job(folder, suffix, rows):
     )
     folder.mkdir()
     np.save(folder / "w.npy", w)
-    if suffix == ".npy":
-        x = np.lib.format.open_memmap(folder / "x.npy", "w+", "f4", (rows, WIDTH))
-    else:
-        x = zarr.create_array(
-            folder / "x.zarr", shape=(rows, WIDTH), dtype="f4", chunks=block.shape
-        )
-    for begin in range(0, rows, length):
-        x[begin : begin + length] = block
-    del x
+    write_repeated(folder / f"x{suffix}", block, rows // length)
     peak = int(python_output(MATMUL_JOB, folder, suffix))
     y = np.load(folder / "y.npy", "r") if suffix == ".npy" else zarr.open_array(folder / "y.zarr")
     expected = np.tanh(block.astype("f8") @ w)

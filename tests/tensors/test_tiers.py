@@ -124,6 +124,7 @@ def test_a_result_larger_than_the_budget_can_be_spilled_under_the_error_policy(p
     array = sample((8 * QUARTER,))
     with paged.scope("error"):
         doubled = (paged.put(array) * 2).spill()
+        assert doubled.execution["pages"] > 1
         assert doubled.max().item() == 2 * array.max()
         np.testing.assert_array_equal(np.load(doubled.save(paged.folder / "out.npy")), 2 * array)
         del doubled

@@ -114,6 +114,9 @@ class _Realization:
         finally:
             self.values.clear()
         self.report.seconds = time.perf_counter() - self.started
+        if self.report.steps:
+            for root in self.direct.values():  # written out, and perhaps not kept
+                root.report = self.report
 
     def _value(self, node: Node) -> RowSource:
         value: RowSource = self.values.get(node) or node.value
