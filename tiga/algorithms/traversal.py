@@ -62,7 +62,7 @@ def shortest_paths(
         Relax(),
     )
     unreached = full((), math.inf, dtype=float32 if weights.dtype == float32 else float64)
-    distance = where(rows == checked_row(graph, source), 0, unreached)
+    distance: Tensor = where(rows == checked_row(graph, source), 0, unreached)
     while True:
         old = distance
         distance = relax(graph=graph, ndata={"distance": old}, edge={"weight": weights})

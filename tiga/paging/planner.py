@@ -10,7 +10,7 @@ from enum import Enum
 from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, SRC, Kernel
 from tiga.paging.gathering import UNIQUE_BYTES, Coalescer, coalesced_cost
 from tiga.paging.relations import Relation
-from tiga.storage.budgets import MiB, format_bytes
+from tiga.storage.budgets import KiB, MiB, format_bytes
 from tiga.storage.buffers import BufferManager
 from tiga.storage.rows import RowSource
 from tiga.storage.scope import (
@@ -160,7 +160,7 @@ def choose_strategy(
     ):
         return Choice(Strategy.RESIDENT, f"the source fields ({format_bytes(total)}) fit", missing)
 
-    enough = format_bytes(_enough(memory, missing + 2 * cost.least(relation) - available, total))
+    enough = _enough(memory, missing + 2 * cost.least(relation) - available, total)
     available = memory.available() - held_bytes
     too_large = f"the source fields ({format_bytes(total)}) do not fit"
     choices = []
@@ -198,9 +198,9 @@ def choose_strategy(
     )
 
 
-def _enough(memory: BufferManager, shortfall: int, total: int) -> int:
-    """A budget under which the source fields would stay in memory, rounded up to print exactly."""
+def _enough(memory: BufferManager, shortfall: int, total: int) -> str:
+    """A budget under which the source fields would stay in memory, as `tg.execution` takes it."""
     needed = (memory.ram.limit or 0) + max(shortfall, 0)
     needed += min(needed // 6, LARGEST_PAGE) + total // 64
-    unit = 1 << 10 * (max(needed.bit_length() - 4, 0) // 10)
-    return -(-needed // unit) * unit * 21 // 20
+    needed += needed // 20
+    return f"{-(-needed // MiB)}MiB" if needed > 8 * MiB else f"{-(-needed // KiB)}KiB"

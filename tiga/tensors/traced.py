@@ -43,7 +43,7 @@ def _operator(name: str, swap: bool = False) -> Callable[..., Any]:
 
 def _is_list_of_positions(key: object) -> bool:
     if isinstance(key, list | np.ndarray) or is_torch(key):
-        return np.ndim(key) == 1 and np.asarray(key).dtype.kind == "i"  # type: ignore[arg-type]
+        return np.ndim(key) == 1 and np.asarray(key).dtype.kind == "i"
     return False
 
 

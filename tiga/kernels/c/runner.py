@@ -6,6 +6,7 @@ import ctypes
 import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from tiga.storage.buffers import Workspace
 
 _WORK_PER_THREAD = 1 << 17  # elements; for less, waking a thread costs more than it saves
 _TASKS_PER_THREAD = 8
+_LONGEST_TASK = 1 << 24  # elements; Ctrl-C is noticed only between tasks
 _EDGE_COST = 8
 
 
@@ -82,22 +84,24 @@ class CRunner(Runner):
         packed = (ctypes.c_int64 * len(values))(*values)
         work = (edges * (self.kernel.cost + _EDGE_COST)) or page.rows * self.kernel.cost
         threads = max(1, min(self.threads, work // _WORK_PER_THREAD))
-        # With totals, each thread has one fixed share, so that they are added in a fixed order.
+        # With totals, tasks run in rounds of one a thread, so that they add in a fixed order.
         has_totals = bool(self.kernel.totals)
-        bounds = self._bounds(
-            page, threads * (1 if has_totals or threads == 1 else _TASKS_PER_THREAD)
-        )
+        shares = 1 if has_totals or threads == 1 else _TASKS_PER_THREAD
+        bounds = self._bounds(page, threads * max(shares, work // threads // _LONGEST_TASK))
         pruned = [0] * (len(bounds) - 1)
         function, scratch_bytes = self._compiled.function, self._compiled.rendered.scratch_bytes
 
-        def task(index: int, thread: int) -> None:
+        def task(first: int, index: int, thread: int) -> None:
             scratch = self._base + (index if has_totals else thread) * self._pitch
+            index += first
             begin, end = bounds[index], bounds[index + 1]
             pruned[index] = function(
                 ctypes.addressof(packed), begin, end, scratch, scratch + scratch_bytes
             )
 
-        run_tasks(task, len(pruned), threads)
+        batch = threads if has_totals else len(pruned)
+        for first in range(0, len(pruned), batch):
+            run_tasks(partial(task, first), batch, threads)
         self.pruned_tiles += sum(pruned)
 
     def totals(self) -> list[Array]:

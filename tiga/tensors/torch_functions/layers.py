@@ -147,7 +147,7 @@ def _embedding(
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Tensor:
+) -> Any:
     if scale_grad_by_freq:
         raise UntraceableError("embedding cannot scale its gradient by frequency")
     return look_up(weight, x)
