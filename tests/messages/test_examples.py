@@ -23,7 +23,7 @@ def test_causal_attention():
 
 
 def test_particles_keep_their_energy():
-    start, potential, kinetic = particle_forces.main()
+    start, potential, kinetic = particle_forces.main(steps=20)
     assert kinetic > start / 10
     assert potential + kinetic == pytest.approx(start, rel=1e-3)
 

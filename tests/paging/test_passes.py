@@ -76,6 +76,7 @@ def test_the_planner_takes_each_plan_where_it_suits(name, plan, tmp_path, no_col
         gradients = tg.autograd.grad(result, files, grad_output=tg.from_torch(cotangent))
         actual = [each.to_torch(copy=True) for each in (result, *gradients)]
         assert plan_of(layer) == plan
+        assert min(each.row_tile for each in layer.schedules) > 8
         del result, gradients, graph
         assert in_use(run) == 0
     torch.testing.assert_close(actual, expected)

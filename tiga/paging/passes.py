@@ -174,9 +174,9 @@ def _page_size(
     else:
         slots = 1 + paging.prefetch_depth * is_reading
         room, max_rows = min(available // 2, slots * LARGEST_PAGE), min(paging.page_rows, most)
-    size = size_pages(
-        cost, rows, relation, max(room, min(least * slots, available)), max_rows, slots
-    )
+    # Where fixed costs take most of that room, take more, but leave slack: buffers are rounded up.
+    room = max(room, min(2 * least * slots, available * 3 // 4), min(least, available))
+    size = size_pages(cost, rows, relation, room, max_rows, slots)
     if size is None:
         raise memory.ram.shortage(least, "the smallest page of this pass")
     return replace(size, edges=min(size.edges, most))

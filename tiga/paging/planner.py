@@ -116,9 +116,11 @@ def size_pages(
     cost: PageCost, rows: int, relation: Relation | None, room: int, max_rows: int, slots: int
 ) -> PageSize | None:
     """The largest pages of which `slots` fit in `room`, with fewer slots if need be."""
-    slots = min(slots, room // max(cost.least(relation), 1))
-    if not slots:
+    smallest_pages = room // max(cost.least(relation), 1)
+    if not smallest_pages:
         return None
+    # Reading ahead is not worth shrinking pages to a few rows.
+    slots = min(slots, max(smallest_pages // 2, 1))
     edges = relation.num_edges if relation else 0
     spare = room // slots - cost.least(relation)
     page_rows = 1 + int(spare / max(cost.row + cost.edge * edges / max(rows, 1), 1e-9))
