@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 from tiga.algorithms.checks import Progress, node_count
 from tiga.dtypes import DType, as_dtype, float32
@@ -60,7 +60,7 @@ def pagerank(
         if progress:
             progress()
         if iterations is None and change < tolerance:
-            return rank
+            return cast(Tensor, rank)
     if iterations is None:
         warnings.warn(
             f"pagerank did not converge in {steps} iterations", RuntimeWarning, stacklevel=2

@@ -62,15 +62,15 @@ def shortest_paths(
         Relax(),
     )
     unreached = full((), math.inf, dtype=float32 if weights.dtype == float32 else float64)
-    distance: Tensor = where(rows == checked_row(graph, source), 0, unreached)
-    while True:
+    distance = where(rows == checked_row(graph, source), 0, unreached)
+    improved = True
+    while improved:
         old = distance
         distance = relax(graph=graph, ndata={"distance": old}, edge={"weight": weights})
         improved = (distance < old).sum().item()
         if progress:
             progress()
-        if not improved:
-            return distance
+    return distance
 
 
 def _weights(graph: Graph, weight: Any) -> Tensor:
