@@ -83,7 +83,8 @@ def test_results_equal_scipy(name, algorithm, tmp_path):
 def test_one_node_vector_may_exceed_the_budget(algorithm, eviction, tmp_path):
     nodes, budget = 150_000, 1 << 20
     src, dst = random_edges(nodes, 300_000)
-    src //= 40  # so that paths are short
+    src[:2000] = 0  # a hub, so that paths are short, though their nodes lie all over
+    src[2000:] = dst[src[2000:] % 2000]
     graph, matrix = stored(src, dst, nodes, tmp_path)
     with tg.execution(memory={"ram": budget}, eviction=eviction, spill_dir=tmp_path) as run:
         check(algorithm, graph, matrix, src, dst)
