@@ -1,0 +1,73 @@
+"""Time Tiga against the best peer for each kind of work, and print a Markdown table."""
+
+import argparse
+import json
+import os
+import statistics
+import tempfile
+from fnmatch import fnmatch
+from pathlib import Path
+
+from benchmarks import analytics, cora, kernels, machine, report, scale
+from benchmarks.graphs import KINDS, Workload
+from benchmarks.harness import compare
+from tiga.kernels.threads import thread_count
+from tiga.storage.scratch import default_root
+
+ROWS = [*analytics.ROWS, *kernels.ROWS, *cora.ROWS]
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Rows: " + ", ".join(row.name for row in ROWS))
+    parser.add_argument("rows", nargs="*", default=["*"], help="names or patterns; all by default")
+    parser.add_argument("--graph", choices=KINDS, help="only this kind of graph")
+    parser.add_argument("--repeats", type=int, default=5, help="timed runs of each side")
+    parser.add_argument("--shrink", type=int, default=0, help="halve each size this many times")
+    parser.add_argument("--cora", type=Path, help="the Planetoid Cora .npz, for the row of that name")
+    parser.add_argument("--keep", type=Path, help="make the graphs in this folder, and leave them")
+    parser.add_argument("--json", type=Path, help="add the results to this file")
+    parser.add_argument("--chart", type=Path, help="draw the results, with those in --json")
+    parser.add_argument("--scale", action="store_true", help="instead, grow a graph past 2^31 edges")
+    return parser.parse_args()
+
+
+def main():
+    options, threads = parse(), thread_count()
+    for name in ("TIGA_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ[name] = str(threads)
+    os.environ |= {"TIGA_CORA": str(options.cora), "PYTHONWARNINGS": "ignore::UserWarning"}
+    with tempfile.TemporaryDirectory(dir=default_root()) as temporary:
+        folder = options.keep or Path(temporary)
+        folder.mkdir(parents=True, exist_ok=True)
+        if options.scale:
+            scale.run(folder, options.shrink)
+            return 0
+        results = measure(options, folder, threads)
+    if options.chart:
+        report.chart(results, options.chart)
+    return int(any(r["floor"] and statistics.median(r["ratios"]) < r["floor"] for r in results))
+
+
+def measure(options, folder, threads):
+    """Run the chosen rows. Returns their results with the earlier ones of `--json`."""
+    rows = [row for row in ROWS if any(fnmatch(row.name, pattern) for pattern in options.rows)]
+    limits = {"memory": machine.memory_bandwidth(threads)}
+    if any(row.limit == "disk" for row in rows):
+        limits["disk"] = machine.disk_bandwidth(folder)
+    rates = ", ".join(f"{name} {rate / 1e9:.1f} GB/s" for name, rate in limits.items())
+    print(f"{threads} threads; {rates}\n\n{report.HEADER}", flush=True)
+    earlier = json.loads(options.json.read_text()) if options.json and options.json.exists() else []
+    results = {(result["name"], result["graph"]): result for result in earlier}
+    for row in rows:
+        if row.name == "cora" and not options.cora:
+            print("| cora | skipped: pass --cora |")
+            continue
+        for kind in row.kinds:
+            if kind in KINDS and options.graph not in (None, kind):
+                continue
+            workload = Workload(kind, row.scale - options.shrink, row.edges >> options.shrink, folder)
+            results[row.name, kind] = report.record(compare(row, workload, options.repeats), limits)
+            print(report.line(results[row.name, kind]), flush=True)
+            if options.json:
+                options.json.write_text(json.dumps(list(results.values())))
+    return list(results.values())
