@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, cast
+from typing import Any
 
 from tiga.algorithms.checks import Progress, node_count
 from tiga.dtypes import DType, as_dtype, float32
 from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
 from tiga.tensors.creation import full
-from tiga.tensors.functions import where
+from tiga.tensors.functions import maximum, where
 from tiga.tensors.tensor import Tensor
 
 
@@ -19,7 +19,7 @@ class Spread(MessagePassing):
         return src.share
 
     def node(self, dst: Any, aggregate: Any, base: Any, damping: float) -> Any:  # type: ignore[override]
-        return base + damping * aggregate
+        return (base + damping * aggregate) / maximum(dst.degree, 1)
 
 
 def pagerank(
@@ -47,22 +47,21 @@ def pagerank(
         )
     if as_dtype(dtype).dtype.char not in "fd":
         raise TypeError(f"dtype is tg.float32 or tg.float64, not {dtype}")
-    rank = full(nodes, 1 / max(nodes, 1), dtype=dtype)
     if not nodes:
-        return rank
+        return full(0, 0, dtype=dtype)
+    # Only what a node sends along each edge is kept, since its rank follows from that.
     degree, spread = graph.out_degree().astype(dtype).checkpoint(), Spread()
+    share = 1 / nodes / maximum(degree, 1)
     for _ in range(steps):
-        stranded = where(degree == 0, rank, 0).sum()
-        base = (1 - damping + damping * stranded) / nodes
-        old = rank
-        rank = spread(graph=graph, src={"share": rank / degree}, dst={}, base=base, damping=damping)
-        change = (rank - old).abs().sum().item()
+        stranded = where(degree == 0, share, 0).sum()
+        old, base = share, (1 - damping + damping * stranded) / nodes
+        share = spread(graph, {"share": old}, {"degree": degree}, base=base, damping=damping)
+        change = ((share - old).abs() * maximum(degree, 1)).sum().item()
         if progress:
             progress()
         if iterations is None and change < tolerance:
-            return cast(Tensor, rank)
-    if iterations is None:
-        warnings.warn(
-            f"pagerank did not converge in {steps} iterations", RuntimeWarning, stacklevel=2
-        )
-    return rank
+            break
+    else:
+        if iterations is None:
+            warnings.warn(f"pagerank did not converge in {steps} steps", RuntimeWarning, 2)
+    return (share * maximum(degree, 1)).checkpoint()

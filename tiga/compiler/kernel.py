@@ -136,6 +136,10 @@ class Kernel:
         return any(node.attr == SRC for node in self.inputs)
 
     @property
+    def has_edge_values(self) -> bool:
+        return bool(self.edge_outputs) or any(node.attr == EDGE for node in self.inputs)
+
+    @property
     def takes_edges_in_any_order(self) -> bool:
         return all(fold.merge and fold.commutative for fold in self.folds) and not (
             set(self.states) & set(ordered(self.edge_outputs))
@@ -244,20 +248,6 @@ class Kernel:
             argument(x.shape, x.dtype, opposite.get(x.attr, x.attr)) for x in self.inputs
         )
         return replace(self.substituted(dict(zip(self.inputs, inputs, strict=True))), inputs=inputs)
-
-    def split_at_states(self) -> tuple[Kernel, Kernel]:
-        """One kernel that returns the unfinalized states, and one that finishes rows from them.
-
-        The second takes the first's row outputs after the original inputs.
-        """
-        given = tuple(argument(state.shape, state.dtype, DST) for state in self.states)
-        per_edge = tuple(total for total in self.totals if total.per_edge)
-        per_row = tuple(total for total in self.totals if not total.per_edge)
-        finish = Kernel(self.inputs + given, self.row_outputs, totals=per_row)
-        return (
-            replace(self, row_outputs=self.states, totals=per_edge),
-            finish.substituted(dict(zip(self.states, given, strict=True))),
-        )
 
     def flattened(self) -> tuple[Kernel, int]:
         """A purely element-wise kernel as one over single elements, and how many a row had.

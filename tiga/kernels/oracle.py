@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from tiga.compiler.ir import Node, ordered
 from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, PARAM, SRC, Fold, Kernel
 from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.dtypes import Array, NumpyDType
-from tiga.kernels.runner import BAND_ROWS, Build, Layout, Page, Runner
+from tiga.kernels.runner import BAND_ROWS, Build, Layout, Page, Runner, Tile
 from tiga.storage.budgets import MiB
 from tiga.storage.buffers import Workspace
 from tiga.storage.rows import spans
@@ -29,7 +31,7 @@ def evaluate(roots: Sequence[Node], given: Mapping[Node, Array], count: int) -> 
     return [np.broadcast_to(values[root], (count, *root.shape)) for root in roots]
 
 
-def merge_states(fold: Fold, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+def _merged(fold: Fold, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
     assert fold.merge
     arguments = zip((*fold.merge.left, *fold.merge.right), (*left, *right), strict=True)
     given = {node: array.astype(node.dtype) for node, array in arguments}
@@ -59,20 +61,49 @@ class OracleRunner(Runner):
         return self._totals
 
     def launch(self, page: Page) -> None:
-        offsets: Array | None
-        if page.edge_rows is not None:
-            rows, starts = np.unique(page.edge_rows, return_index=True)
-            offsets = np.append(starts, len(page.edge_rows))
-        else:
-            rows, offsets = None, page.offsets
+        if page.tile is not None:
+            self._launch_tile(page, page.tile)
+            return
         batch = BAND_ROWS if self.layout is Layout.BAND and self.kernel.pruning else self._batch
-        for begin, end in spans(page.rows if rows is None else len(rows), batch):
-            chosen = np.arange(begin, end) if rows is None else rows[begin:end]
-            states = {} if offsets is None else self._fold(page, chosen, offsets[begin : end + 1])
-            if page.suspend:
-                self._carried = states
-            else:
-                self._finish(page, chosen, {s: x.astype(s.dtype) for s, x in states.items()})
+        for begin, end in spans(page.rows, batch):
+            rows, states = np.arange(begin, end), {}
+            if page.offsets is not None:
+                before = self._carried if page.resume else self._initial(page, rows)
+                states = self._fold(page, rows, page.offsets[begin : end + 1], before)
+            self._finish(page, rows, states)
+
+    def _launch_tile(self, page: Page, tile: Tile) -> None:
+        assert page.columns is not None
+        stored = dict(zip(self.kernel.states, tile.states, strict=True))
+        batches = [np.arange(*span) for span in spans(page.rows, self._batch)]
+        for rows in batches * tile.opens:
+            for state, value in self._initial(page, rows).items():
+                stored[state][rows] = value
+        for block, (first, last) in enumerate(itertools.pairwise(tile.bounds.tolist())):
+            entries = page.columns[first:last].astype(np.int64)
+            columns = (block << tile.shift) + entries % (1 << tile.shift)
+            positions = None if page.positions is None else page.positions[first:last]
+            edges = replace(page, columns=columns, positions=positions)
+            touched, starts = np.unique(entries >> tile.shift, return_index=True)
+            offsets = np.append(starts, len(entries))
+            for begin, end in spans(len(touched), self._batch):
+                rows = touched[begin:end]
+                before = {state: array[rows] for state, array in stored.items()}
+                for state, value in self._fold(
+                    edges, rows, offsets[begin : end + 1], before
+                ).items():
+                    stored[state][rows] = value
+        for rows in batches * tile.closes:
+            states = {state: array[rows] for state, array in stored.items()}
+            for fold in self.kernel.folds * page.resume:
+                left, right = ([each[s] for s in fold.state] for each in (self._carried, states))
+                states |= zip(fold.state, _merged(fold, left, right), strict=True)
+            self._finish(page, rows, states)
+
+    def _initial(self, page: Page, rows: Array) -> Values:
+        first = [node for fold in self.kernel.folds for node in fold.initial]
+        start = evaluate(first, self._row_values(page, rows), len(rows))
+        return dict(zip(self.kernel.states, start, strict=True))
 
     def _row_values(self, page: Page, rows: Array) -> Values:
         inputs = zip(self.kernel.inputs, page.inputs, strict=True)
@@ -93,16 +124,9 @@ class OracleRunner(Runner):
         values = {node: array[places[node.attr]] for node, array in inputs if node.attr in places}
         return values | self._row_values(page, rows), places[EDGE]
 
-    def _fold(self, page: Page, rows: Array, offsets: Array) -> Values:
+    def _fold(self, page: Page, rows: Array, offsets: Array, before: Values) -> Values:
         """The rows' states after their edges: all rows at once, one position after another."""
-        kernel, degrees = self.kernel, np.diff(offsets)
-        first = [node for fold in kernel.folds for node in fold.initial]
-        start = evaluate(first, self._row_values(page, rows), len(rows))
-        initial = dict(zip(kernel.states, start, strict=True))
-        if self.layout is Layout.TILE:
-            before = {s: out[rows] for s, out in zip(kernel.states, page.outputs, strict=False)}
-        else:
-            before = self._carried if page.resume else initial
+        kernel, degrees, initial = self.kernel, np.diff(offsets), self._initial(page, rows)
         merged = {s for fold in kernel.folds if fold.merge for s in fold.state}
         states = {
             s: x.astype(widest(s.dtype) if s in merged else s.dtype) for s, x in before.items()
@@ -123,9 +147,7 @@ class OracleRunner(Runner):
             for fold in kernel.folds:
                 if fold.merge:
                     left, right = ([x[s][busy] for s in fold.state] for x in (states, block))
-                    for state, value in zip(
-                        fold.state, merge_states(fold, left, right), strict=True
-                    ):
+                    for state, value in zip(fold.state, _merged(fold, left, right), strict=True):
                         states[state][busy] = value
         return states
 
@@ -154,7 +176,10 @@ class OracleRunner(Runner):
         return True
 
     def _finish(self, page: Page, rows: Array, states: Values) -> None:
-        given = states | self._row_values(page, rows)
+        if page.suspend:
+            self._carried = states
+            return
+        given = {s: x.astype(s.dtype) for s, x in states.items()} | self._row_values(page, rows)
         results = iter(evaluate(self.kernel.row_roots, given, len(rows)))
         for output in page.outputs[: len(self.kernel.row_outputs)]:
             output[rows] = next(results)

@@ -9,11 +9,14 @@ from enum import Enum
 from typing import ClassVar
 
 from tiga.compiler.kernel import Kernel
+from tiga.compiler.ops.reductions import widest
 from tiga.dtypes import Array, NumpyDType
 from tiga.storage.buffers import Workspace
 
 BAND_ROWS = 32
 """Rows in a tile of a band. They share each block of sources while it is in the cache."""
+SHARES = 64
+_SMALL_STATE = 16  # bytes
 
 
 class Layout(Enum):
@@ -22,23 +25,41 @@ class Layout(Enum):
     ROWS = "rows"  # there are no edges
     CSR = "csr"  # `offsets` and `columns`
     BAND = "band"  # `offsets`; each row's sources are consecutive, and `columns` has its first
-    TILE = "tile"  # `edge_rows` (ascending), `columns` and `positions`, an entry for each edge
+    TILE = "tile"  # `tile`; `columns` has each edge's row and column, packed into one entry
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Edges of a stripe for some consecutive blocks of sources, sorted by block and then by row.
+
+    An entry is `row << shift | column`, where the column counts from the start of its block.
+    """
+
+    shift: int
+    bounds: Array  # where each block's entries start, and where the last one's end
+    shares: Array  # rows that cut the stripe into `SHARES` parts with as many edges
+    states: Sequence[Array] = ()  # of the stripe's rows, which launches update in place
+    opens: bool = True  # the stripe's first launch
+    closes: bool = True  # its last, which finishes the rows
+
+
+def tile_state_dtypes(kernel: Kernel) -> list[NumpyDType]:
+    """Small states wait between tiles in double precision. Larger ones would shorten the stripe."""
+    is_small = sum(state.nbytes for state in kernel.states) <= _SMALL_STATE
+    return [widest(state.dtype) if is_small else state.dtype for state in kernel.states]
 
 
 @dataclass
 class Page:
-    """One launch. Rows and edges count from the page's own first.
-
-    Under `Layout.TILE` the row outputs are the states, which the launch updates in place.
-    """
+    """One launch. Rows and edges count from the page's own first."""
 
     rows: int
     inputs: Sequence[Array]
     outputs: Sequence[Array]
     offsets: Array | None = None
     columns: Array | None = None
-    edge_rows: Array | None = None
-    positions: Array | None = None  # where an edge's values are in the edge inputs and outputs
+    tile: Tile | None = None
+    positions: Array | None = None  # where an entry's values are in the edge inputs and outputs
     resume: bool = False  # the page's one row began in the page before
     suspend: bool = False  # it goes on in the next page, so it has no results yet
 

@@ -80,7 +80,12 @@ def _as_argument(value: Any) -> ctypes.c_void_p | ctypes.c_int64:
 
 
 def _command() -> list[str]:
-    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    # Wide loads keep more of a gathered row in flight, even where the CPU splits them in two.
+    native = (
+        "-march=native -mprefer-vector-width=512"
+        if platform.machine() == "x86_64"
+        else "-mcpu=native"
+    )
     return [*_compiler(), *_FLAGS, *shlex.split(os.environ.get("TIGA_CFLAGS", native))]
 
 

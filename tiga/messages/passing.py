@@ -17,7 +17,7 @@ from tiga.messages import reducers
 from tiga.messages.binding import Binding, Named, bind
 from tiga.messages.capture import Captured, capture
 from tiga.messages.variants import AnalysisFinding, CompiledVariant, MachineSchedule, Observer
-from tiga.paging.planner import Paging
+from tiga.paging.sizing import Paging
 from tiga.storage.scope import current_scope
 from tiga.tensors.tensor import wrap
 from tiga.tensors.tracing import Trace

@@ -13,7 +13,7 @@ from tiga.compiler.kernel import BLOCK_EDGES
 from tiga.compiler.printing import kernel_text, module_text
 from tiga.kernels.runner import BAND_ROWS, Layout
 from tiga.paging.executor import forecast
-from tiga.paging.passes import PassReport
+from tiga.paging.reports import PassReport
 from tiga.storage.budgets import format_bytes
 
 _MOST_PASSES = 16  # kept for one call, whose backward may run any number of times

@@ -12,15 +12,18 @@ import numpy as np
 
 from tiga.compiler.fusion import Step, has_value, schedule
 from tiga.compiler.ir import RESULT, Node
-from tiga.compiler.kernel import EDGE
+from tiga.compiler.kernel import EDGE, Kernel
+from tiga.compiler.message import Traversal
 from tiga.compiler.ops import reductions, views
 from tiga.compiler.printing import outline
 from tiga.kernels.backends import chosen_backend
 from tiga.paging.building import transposed
 from tiga.paging.gathering import reordered
 from tiga.paging.outputs import Output
-from tiga.paging.passes import PassReport, forecast_pass, run_kernel
+from tiga.paging.passes import run_pass
+from tiga.paging.planner import Job
 from tiga.paging.relations import Relation
+from tiga.paging.reports import PassReport, forecast_pass
 from tiga.paging.routines import ROUTINES, VIEWS, filled, in_reading_order
 from tiga.storage.blocks import Block
 from tiga.storage.ledger import lock
@@ -67,9 +70,7 @@ def forecast(node: Node) -> PassReport:
         x.value if has_value(x) else filled(np.zeros((), x.dtype), x.shape) for x in node.args
     ]
     with node.scope.activated():
-        return forecast_pass(
-            kernel, inputs, traversal.relation, traversal.paging, traversal.deterministic
-        )
+        return forecast_pass(_job(kernel, inputs, traversal.relation, traversal))
 
 
 def widest_row(scope: ExecutionScope) -> int:
@@ -196,11 +197,15 @@ def _warmed(source: RowSource) -> RowSource:
     return source
 
 
+def _job(kernel: Kernel, inputs: list[RowSource], relation: Relation, traversal: Traversal) -> Job:
+    return Job(kernel, inputs, traversal.rows, relation, traversal.paging, traversal.deterministic)
+
+
 def _run_kernel_step(step: Step, inputs: list[RowSource], outputs: list[Output]) -> PassReport:
     kernel, traversal = step.kernel, step.traversal
     assert kernel is not None
     if traversal is None or not kernel.has_edges:
-        return run_kernel(kernel, inputs, outputs, step.rows)
+        return run_pass(Job(kernel, inputs, step.rows), outputs)
     relation = traversal.relation
     assert isinstance(relation, Relation)
     with current_scope().memory.workspace("edge fields in transposed order") as work:
@@ -210,12 +215,11 @@ def _run_kernel_step(step: Step, inputs: list[RowSource], outputs: list[Output])
             for index in on_edges:
                 assert relation.order is not None
                 inputs[index] = reordered(inputs[index], relation.order, work)
-        paging, deterministic = traversal.paging, traversal.deterministic
-        report = run_kernel(kernel, inputs, outputs, step.rows, relation, paging, deterministic)
+        report = run_pass(_job(kernel, inputs, relation, traversal), outputs)
     written = outputs[len(kernel.row_outputs) :][: len(kernel.edge_outputs)]
     scratch = [output.value for output in written if not output.held and output.sink is None]
     if traversal.transposed:
         scratch += [relation.columns, relation.order, *(inputs[index] for index in on_edges)]
     report.transposed = traversal.transposed
-    report.edge_scratch = sum(each.nbytes for each in scratch if isinstance(each, Block))
+    report.edge_scratch += sum(each.nbytes for each in scratch if isinstance(each, Block))
     return report

@@ -1,53 +1,63 @@
-"""How a pass fits the budget: what happens to the source fields, and how large a page is."""
+"""How a pass fits the budget: what happens to the source fields, and how edges are laid out."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, SRC, Kernel
+from tiga.kernels.runner import Layout, tile_state_dtypes
 from tiga.paging.gathering import UNIQUE_BYTES, Coalescer, coalesced_cost
 from tiga.paging.relations import Relation
+from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize, Paging, size_pages
+from tiga.paging.streams import Stream
 from tiga.storage.budgets import KiB, MiB, format_bytes
 from tiga.storage.buffers import BufferManager
 from tiga.storage.rows import RowSource
-from tiga.storage.scope import (
-    PAGE_ROWS,
-    PREFETCH_DEPTH,
-    current_scope,
-    environment_integer,
-    positive_integer,
-)
+from tiga.storage.scope import current_scope
 
-LARGEST_PAGE = 8 * MiB  # larger ones gain nothing, and fall out of the cache before they are used
 _LARGEST_SOURCE_BLOCK = 16 * MiB
-_OFFSET_BYTES = 17  # for each row: the cutter's window, its check, and the page's own copy
-TILE_BYTES = 12  # for each edge of a stripe: its row, column and position, sorted by source block
+_LARGEST_STRIPE = (1 << 31) - 1
+# Elements computed in one launch, so that Ctrl-C is noticed. A band's tasks are much smaller.
+_MOST_WORK = {Layout.BAND: 1 << 34}
+_USUAL_WORK = 1 << 30
 
 
 @dataclass(frozen=True)
-class Paging:
-    """A call's bound on the rows of a page, and how many pages it reads ahead."""
+class Job:
+    """A kernel and what it runs over."""
 
-    page_rows: int
-    prefetch_depth: int
+    kernel: Kernel
+    inputs: Sequence[RowSource]
+    rows: int
+    relation: Relation | None = None
+    paging: Paging | None = None
+    deterministic: bool = False
 
-    @classmethod
-    def resolve(
-        cls, page_rows: int | None = None, prefetch: bool = True, prefetch_depth: int | None = None
-    ) -> Paging:
-        """The call's own settings, else the scope's, else the environment's, else the defaults."""
-        scope = current_scope()
-        if page_rows is None:
-            page_rows = scope.page_rows or environment_integer("TIGA_PAGED_PAGE_ROWS", PAGE_ROWS)
-        if prefetch_depth is None:
-            prefetch_depth = scope.prefetch_depth or environment_integer(
-                "TIGA_PAGED_PREFETCH_DEPTH", PREFETCH_DEPTH
-            )
-        depth = positive_integer(prefetch_depth, "prefetch_depth")
-        return cls(positive_integer(page_rows, "page_rows"), depth if prefetch else 0)
+    def with_role(self, role: str) -> dict[int, RowSource]:
+        return {i: self.inputs[i] for i, x in enumerate(self.kernel.inputs) if x.attr == role}
+
+    def reads(self) -> dict[int, Stream]:
+        """The streams of the row and edge inputs, by their place among all inputs."""
+        pairs = enumerate(zip(self.kernel.inputs, self.inputs, strict=True))
+        return {
+            i: Stream(x.attr, x.shape, x.dtype, s) for i, (x, s) in pairs if x.attr in (DST, EDGE)
+        }
+
+    def writes(self) -> list[Stream]:
+        groups = {DST: self.kernel.row_outputs, EDGE: self.kernel.edge_outputs}
+        return [
+            Stream(role, x.shape, x.dtype, is_input=False) for role in groups for x in groups[role]
+        ]
+
+    def cost(self) -> PageCost:
+        """Of a page, if nothing is pinned."""
+        streams = [*self.reads().values(), *self.writes()]
+        if self.relation and self.kernel.reads_sources:
+            streams.append(Stream(EDGE, (), self.relation.columns.dtype, self.relation.columns))
+        return PageCost.of(streams, self.relation)
 
 
 class Strategy(Enum):
@@ -64,26 +74,6 @@ class Choice:
     advice: str | None = None  # what would make the pass faster
 
 
-@dataclass(frozen=True)
-class PageCost:
-    """The bytes of a page for each row and each edge, and those it takes at any size."""
-
-    row: int
-    edge: int
-    fixed: int
-
-    def least(self, relation: Relation | None) -> int:
-        edges = min(BLOCK_EDGES, relation.num_edges) if relation else 0
-        return self.fixed + 2 * self.row + edges * self.edge
-
-
-@dataclass(frozen=True)
-class PageSize:
-    rows: int
-    edges: int
-    slots: int  # pages in memory at once
-
-
 def source_block_rows(sources: Sequence[RowSource], available: int) -> int:
     """A power of two, so that a shift finds a column's block."""
     row_bytes = max(1, sum(source.row_bytes for source in sources))
@@ -91,113 +81,113 @@ def source_block_rows(sources: Sequence[RowSource], available: int) -> int:
     return 1 << rows.bit_length() - 1
 
 
-def page_cost(streams: Sequence[tuple[str, int, int]], relation: Relation | None) -> PageCost:
-    """`streams` has the role, row bytes and read scratch of each array that needs a buffer."""
-    return PageCost(
-        sum(nbytes for role, nbytes, _ in streams if role == DST)
-        + (_OFFSET_BYTES if relation else 0),
-        sum(nbytes for role, nbytes, _ in streams if role == EDGE),
-        sum(scratch for _, _, scratch in streams)
-        + (relation.offsets.read_scratch if relation else 0),
-    )
+def state_hosts(kernel: Kernel) -> list[int | None]:
+    """For each state of a stripe, a row output of its form, in whose memory it can wait."""
+    free = {index: (x.shape, x.dtype) for index, x in enumerate(kernel.row_outputs)}
+    hosts = []
+    for state, dtype in zip(kernel.states, tile_state_dtypes(kernel), strict=True):
+        hosts.append(next((i for i, form in free.items() if form == (state.shape, dtype)), None))
+        free = {index: form for index, form in free.items() if index != hosts[-1]}
+    return hosts
 
 
-def with_sources(cost: PageCost, strategy: Strategy, sources: Sequence[RowSource]) -> PageCost:
+def state_cost(kernel: Kernel) -> PageCost:
+    forms = zip(kernel.states, tile_state_dtypes(kernel), state_hosts(kernel), strict=True)
+    return PageCost(row=sum(x.size * dtype.itemsize for x, dtype, host in forms if host is None))
+
+
+def strategy_cost(job: Job, strategy: Strategy) -> PageCost:
+    """What a strategy adds to each page."""
     if strategy is Strategy.COALESCED:
+        sources = job.with_role(SRC).values()
         per_edge = sum(source.row_bytes for source in sources) + UNIQUE_BYTES
-        scratch = sum(Coalescer(source).scratch_bytes for source in sources)
-        return PageCost(cost.row, cost.edge + per_edge, cost.fixed + scratch)
+        return PageCost(0, per_edge, sum(Coalescer(source).scratch_bytes for source in sources))
+    if strategy is Strategy.STRIPES:  # each edge's entry, and its position if it has values
+        return state_cost(job.kernel) + PageCost(edge=8 + 4 * job.kernel.has_edge_values)
+    return PageCost()
+
+
+def choose_layout(job: Job, strategy: Strategy) -> Layout:
+    kernel, relation = job.kernel, job.relation
+    if relation is None:
+        return Layout.ROWS
     if strategy is Strategy.STRIPES:
-        return PageCost(cost.row, cost.edge + TILE_BYTES, cost.fixed)
-    return cost
+        return Layout.TILE
+    is_band = relation.first_sources and strategy is Strategy.RESIDENT and kernel.reads_sources
+    # A band merges every block, which can round otherwise than the other plans do on short rows.
+    may_tile = all(fold.merge for fold in kernel.folds) and (
+        kernel.pruning or not job.deterministic
+    )
+    return Layout.BAND if is_band and may_tile and not kernel.reverse else Layout.CSR
 
 
-def size_pages(
-    cost: PageCost, rows: int, relation: Relation | None, room: int, max_rows: int, slots: int
-) -> PageSize | None:
-    """The largest pages of which `slots` fit in `room`, with fewer slots if need be."""
-    smallest_pages = room // max(cost.least(relation), 1)
-    if not smallest_pages:
-        return None
-    # Reading ahead is not worth shrinking pages to a few rows.
-    slots = min(slots, max(smallest_pages // 2, 1))
-    edges = relation.num_edges if relation else 0
-    spare = room // slots - cost.least(relation)
-    page_rows = 1 + int(spare / max(cost.row + cost.edge * edges / max(rows, 1), 1e-9))
-    page_rows = max(1, min(page_rows, rows, max_rows))
-    spare -= (page_rows - 1) * cost.row
-    page_edges = min(edges, BLOCK_EDGES + spare // cost.edge if cost.edge else edges)
-    pages = max(math.ceil(rows / page_rows), math.ceil(edges / max(page_edges, 1)), 1)
-    return PageSize(page_rows, page_edges, min(slots, pages))
+def choose_size(job: Job, layout: Layout, cost: PageCost, is_reading: bool) -> PageSize:
+    """The pages for the memory that is available now."""
+    memory = current_scope().memory
+    available, least = memory.available(), cost.least(job.relation)
+    if layout is Layout.TILE:
+        slots, room, max_rows, most = 1, available * 15 // 16, _LARGEST_STRIPE, _LARGEST_STRIPE
+    else:
+        most = max(_MOST_WORK.get(layout, _USUAL_WORK) // job.kernel.cost, BLOCK_EDGES)
+        slots = 1 + ((job.paging or Paging.resolve()).prefetch_depth if is_reading else 0)
+        room = min(available // 2, slots * LARGEST_PAGE)
+        max_rows = min(job.paging.page_rows, most) if job.paging else most
+    # Where fixed costs take most of that room, take more, but leave slack: buffers are rounded up.
+    room = max(room, min(2 * least * slots, available * 3 // 4), min(least, available))
+    if size := size_pages(cost, job.rows, job.relation, room, max_rows, slots):
+        return replace(size, edges=min(size.edges, most))
+    raise memory.ram.shortage(least, "the smallest page of this pass")
 
 
-def choose_strategy(
-    kernel: Kernel,
-    inputs: Sequence[RowSource],
-    relation: Relation,
-    memory: BufferManager,
-    *,
-    held_bytes: int,
-    deterministic: bool,
-) -> Choice:
+def choose_strategy(job: Job, held_bytes: int = 0) -> Choice:
     """Keep the source fields in memory if they fit; else take the plan that reads the least."""
-    roles = [(node.attr, source) for node, source in zip(kernel.inputs, inputs, strict=True)]
-    sources = [source for role, source in roles if role == SRC]
-    total = sum(source.nbytes for source in sources)
-    streams = [
-        (role, source.row_bytes, source.read_scratch) for role, source in roles if role != SRC
-    ]
-    streams += [(EDGE, relation.columns.row_bytes, relation.columns.read_scratch)]
-    streams += [(DST, state.nbytes, 0) for state in kernel.states]
-    streams += [(EDGE, output.nbytes, 0) for output in kernel.edge_outputs]
-    cost = page_cost(streams, relation)
+    if job.relation is None or not job.kernel.reads_sources:
+        return Choice(Strategy.RESIDENT, "there are no source fields")
+    memory, sources = current_scope().memory, job.with_role(SRC).values()
+    total, least = sum(source.nbytes for source in sources), job.cost().least(job.relation)
     with memory.workspace("planning") as trial:
         missing = sum(s.nbytes + s.read_scratch for s in sources if trial.pin(s) is None)
         available = memory.available() - held_bytes
-    for_pages = max(2 * cost.least(relation), min(available // 8, LARGEST_PAGE))
-    if (
-        missing + for_pages <= available
-        or not total
-        or (not missing and cost.least(relation) <= available)
-    ):
+    for_pages = max(2 * least, min(available // 8, LARGEST_PAGE)) if missing else least
+    if missing + for_pages <= available or not total:
         return Choice(Strategy.RESIDENT, f"the source fields ({format_bytes(total)}) fit", missing)
 
-    enough = _enough(memory, missing + 2 * cost.least(relation) - available, total)
-    available = memory.available() - held_bytes
+    enough = _enough(memory, missing + 2 * least - available, total)
     too_large = f"the source fields ({format_bytes(total)}) do not fit"
-    choices = []
-    room = max(min(available // 2, 3 * LARGEST_PAGE), 0)
-    coalesced = with_sources(cost, Strategy.COALESCED, sources)
-    if size := size_pages(coalesced, relation.num_dst, relation, room, relation.num_dst, 3) or (
-        size_pages(coalesced, relation.num_dst, relation, max(available, 0), relation.num_dst, 1)
-    ):
-        moved = coalesced_cost(sources, relation.columns, size.edges)
-        choices.append(Choice(Strategy.COALESCED, f"{too_large}; pages touch few of them", moved))
-    blocks = 2 * source_block_rows(sources, available) * sum(s.row_bytes for s in sources)
-    striped, room = with_sources(cost, Strategy.STRIPES, sources), max(available - blocks, 0)
-    if size := size_pages(striped, relation.num_dst, relation, room, relation.num_dst, 1):
-        stripes = max(relation.num_dst / size.rows, relation.num_edges / max(size.edges, 1))
-        reason = f"{too_large}, and pages touch them all over"
-        choices.append(Choice(Strategy.STRIPES, reason, math.ceil(stripes) * total))
-    if not choices:
-        raise memory.ram.shortage(
-            min(missing + cost.least(relation), coalesced.least(relation)) + held_bytes,
-            "the smallest plan for this pass",
-            f"Raise the budget; with {enough} the source fields stay in memory",
-        )
-    best = min(choices, key=lambda choice: choice.source_bytes)
-    if best.strategy is Strategy.COALESCED or (
-        kernel.takes_edges_in_any_order and not deterministic
-    ):
-        return best
-    why = "deterministic" if deterministic else "not associative and commutative"
-    ruled_out = f"the reducer is {why}, which rules out streaming source blocks"
+    costs = _streaming_costs(job, job.relation, memory.available() - held_bytes)
+    if not costs:
+        least += min(missing, strategy_cost(job, Strategy.COALESCED).least(job.relation))
+        advice = f"Raise the budget; with {enough} the source fields stay in memory"
+        raise memory.ram.shortage(least + held_bytes, "the smallest plan for this pass", advice)
+    best = min(costs, key=costs.__getitem__)
+    if best is Strategy.COALESCED:
+        return Choice(best, f"{too_large}; pages touch few of them", costs[best])
+    if job.kernel.takes_edges_in_any_order and not job.deterministic:
+        return Choice(best, f"{too_large}, and pages touch them all over", costs[best])
+    why = "deterministic" if job.deterministic else "not associative and commutative"
+    reason = f"{too_large}, and the reducer is {why}, which rules out streaming source blocks"
     advice = f"A RAM budget of {enough} would keep the source fields in memory"
-    if len(choices) == 1:
-        raise MemoryError(f"{too_large}, and {ruled_out}, the only plan that fits. {advice}")
-    return Choice(
-        Strategy.COALESCED, f"{too_large}, and {ruled_out}", choices[0].source_bytes, advice
-    )
+    if Strategy.COALESCED not in costs:
+        raise MemoryError(f"{reason}, the only plan that fits. {advice}")
+    return Choice(Strategy.COALESCED, reason, costs[Strategy.COALESCED], advice)
+
+
+def _streaming_costs(job: Job, relation: Relation, available: int) -> dict[Strategy, int]:
+    """The source bytes that each plan would read, for those that fit."""
+    sources, costs = list(job.with_role(SRC).values()), {}
+
+    def size(strategy: Strategy, room: int, slots: int) -> PageSize | None:
+        cost = job.cost() + strategy_cost(job, strategy)
+        return size_pages(cost, job.rows, relation, max(room, 0), job.rows, slots)
+
+    usual = size(Strategy.COALESCED, min(available // 2, 3 * LARGEST_PAGE), 3)
+    if page := usual or size(Strategy.COALESCED, available, 1):
+        costs[Strategy.COALESCED] = coalesced_cost(sources, relation.columns, page.edges)
+    blocks = 2 * source_block_rows(sources, available) * sum(s.row_bytes for s in sources)
+    if stripe := size(Strategy.STRIPES, available - blocks, 1):
+        stripes = max(job.rows / stripe.rows, relation.num_edges / max(stripe.edges, 1))
+        costs[Strategy.STRIPES] = math.ceil(stripes) * sum(s.nbytes for s in sources)
+    return costs
 
 
 def _enough(memory: BufferManager, shortfall: int, total: int) -> str:

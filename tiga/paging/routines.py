@@ -20,8 +20,10 @@ from tiga.dtypes import Array
 from tiga.paging import blas, gathering, relations
 from tiga.paging.building import layout_room, sorted_relation
 from tiga.paging.outputs import Output
-from tiga.paging.passes import PassReport, run_kernel
+from tiga.paging.passes import run_pass
+from tiga.paging.planner import Job
 from tiga.paging.relations import INT64, Relation
+from tiga.paging.reports import PassReport
 from tiga.paging.sorting import Sorter
 from tiga.storage.rows import InMemory, RowSource, Window, front, spans
 from tiga.storage.scope import current_scope
@@ -169,7 +171,7 @@ def _fold_rows(
     value = argument(values.shape[1:], values.dtype, role)
     fold = Fold.of(reduce, value)
     kernel = Kernel((value,), fold.state, folds=(fold,))
-    return run_kernel(kernel, [values], [output], relation.num_dst, relation)
+    return run_pass(Job(kernel, [values], relation.num_dst, relation), [output])
 
 
 def _cumsum(node: Node, inputs: Sources, output: Output) -> None:

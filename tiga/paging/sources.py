@@ -1,4 +1,4 @@
-"""The three ways to bring source fields to the edges of a page."""
+"""The ways to bring source fields to the edges of a page."""
 
 from __future__ import annotations
 
@@ -6,33 +6,34 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 
-from tiga.compiler.kernel import DST, EDGE, PARAM
+from tiga.compiler.kernel import Kernel
 from tiga.dtypes import Array
-from tiga.kernels.oracle import evaluate, merge_states
-from tiga.kernels.runner import Page, Runner
-from tiga.kernels.toolchain import routine
+from tiga.kernels.runner import Page, Runner, tile_state_dtypes
 from tiga.paging.gathering import UNIQUE_BYTES, Coalescer
-from tiga.paging.planner import PageSize, Strategy, source_block_rows
+from tiga.paging.planner import source_block_rows, state_hosts
 from tiga.paging.prefetch import prefetched
+from tiga.paging.relations import INT32, INT64
+from tiga.paging.sizing import PageSize
+from tiga.paging.tiling import Bucketer
 from tiga.storage.buffers import Workspace
+from tiga.storage.pool import use_huge_pages
 from tiga.storage.rows import RowSource
 
-_BUCKETING = Path(__file__).with_name("stripes.c")
+_GATHERS_FOR_HUGE_PAGES = 8  # of each row; they repay moving it once
 
 
-class SourcePlan:
+class ResidentSources:
     """Keeps the source fields in memory. `sources` has them by their place among the inputs."""
 
-    strategy: ClassVar[Strategy] = Strategy.RESIDENT
-
-    def __init__(self, sources: Mapping[int, RowSource], work: Workspace) -> None:
+    def __init__(self, sources: Mapping[int, RowSource], work: Workspace, edges: int) -> None:
         self.sources, self.work = sources, work
         self._arrays = {index: work.load(source) for index, source in sources.items()}
+        for array in self._arrays.values():
+            if edges >= _GATHERS_FOR_HUGE_PAGES * len(array):
+                use_huge_pages(array)
 
     def allocate(self, size: PageSize, runner: Runner, prefetch: bool) -> None:
         """Take the memory that grows with a page."""
@@ -46,12 +47,21 @@ class SourcePlan:
         self.runner.launch(page)
 
 
-class CoalescedReads(SourcePlan):
+class TiledSources(ResidentSources):
+    """Resident too, for pages that are already tiles."""
+
+    def allocate(self, size: PageSize, runner: Runner, prefetch: bool) -> None:
+        self.runner, self._states = runner, _States(runner.kernel, size.rows, self.work)
+
+    def launch(self, page: Page) -> None:
+        assert page.tile is not None
+        self.runner.launch(replace(page, tile=replace(page.tile, states=self._states.of(page))))
+
+
+class CoalescedReads(ResidentSources):
     """Reads each page's distinct source rows, and renumbers its columns to match."""
 
-    strategy = Strategy.COALESCED
-
-    def __init__(self, sources: Mapping[int, RowSource], work: Workspace) -> None:
+    def __init__(self, sources: Mapping[int, RowSource], work: Workspace, edges: int) -> None:
         self.sources, self.work = sources, work
         self._readers = {index: Coalescer(source) for index, source in sources.items()}
 
@@ -70,84 +80,64 @@ class CoalescedReads(SourcePlan):
         return _with_inputs(page, self._slots[slot])
 
 
-class SourceBlocks(SourcePlan):
-    """Keeps a stripe of rows and their states in memory, and streams the sources past it.
+class SourceBlocks(ResidentSources):
+    """Keeps a stripe of rows and their states in memory, and streams the sources past it."""
 
-    The kernel's row outputs are its states, which it updates for one block after another.
-    """
-
-    strategy = Strategy.STRIPES
-
-    def __init__(self, sources: Mapping[int, RowSource], work: Workspace) -> None:
+    def __init__(self, sources: Mapping[int, RowSource], work: Workspace, edges: int) -> None:
         self.sources, self.work = sources, work
         self._count = next(iter(sources.values())).shape[0]
-        rows = source_block_rows(list(sources.values()), work.manager.available())
-        self._shift = rows.bit_length() - 1
-        self._blocks = [_buffers(sources, 1 << self._shift, work) for _ in range(2)]
-        self._ends = work.array(-(-self._count >> self._shift), np.int64)
-        work.reserve(sum(source.read_scratch for source in sources.values()))
-        self._partial: list[Array] = []
+        self._block_rows = source_block_rows(list(sources.values()), work.manager.available())
+        self._blocks = [_buffers(sources, self._block_rows, work) for _ in range(2)]
+        self._bucketer = Bucketer(self._count, self._block_rows.bit_length() - 1, work)
+        work.reserve(2 * sum(source.read_scratch for source in sources.values()))
 
     def allocate(self, size: PageSize, runner: Runner, prefetch: bool) -> None:
-        self.runner, self._depth = runner, int(prefetch)
-        self._rows, self._columns, self._positions = self.work.array((3, size.edges), np.int32)
-        kernel = runner.kernel
-        self._has_edge_values = bool(kernel.edge_outputs) or any(
-            x.attr == EDGE for x in kernel.inputs
+        self.runner, self._depth, kernel = runner, int(prefetch), runner.kernel
+        self._states, self._entries = (
+            _States(kernel, size.rows, self.work),
+            self.work.array(size.edges, INT64),
         )
+        self._positions = self.work.array(size.edges, INT32) if kernel.has_edge_values else None
 
     def attach(self, page: Page, slot: int) -> Page:
         return page
 
     def launch(self, page: Page) -> None:
-        assert page.columns is not None
-        kernel = self.runner.kernel
-        given = {
-            node: array if node.attr == DST else array[None]
-            for node, array in zip(kernel.inputs, page.inputs, strict=True)
-            if node.attr in (DST, PARAM)
-        }
-        initial = [node for fold in kernel.folds for node in fold.initial]
-        for state, value in zip(page.outputs, evaluate(initial, given, page.rows), strict=False):
-            state[...] = value
-        routine(_BUCKETING, f"bucket_{page.columns.dtype}")(
-            *(page.offsets, page.rows, page.columns, self._shift, self._ends, len(self._ends)),
-            *(self._rows, self._columns, self._positions if self._has_edge_values else None),
-        )
-        with closing(prefetched(self._tiles(page), self._depth)) as tiles:
-            for tile in tiles:
-                self.runner.launch(tile)
-        if page.resume or page.suspend:
-            self._join_parts(page)
+        assert page.offsets is not None and page.columns is not None
+        tile = self._bucketer.tile(page.offsets, page.columns, self._entries, self._positions)
+        tile = replace(tile, states=self._states.of(page))
+        stripe = replace(page, columns=self._entries, positions=self._positions, tile=tile)
+        with closing(prefetched(self._loads(stripe, tile.bounds), self._depth)) as launches:
+            for each in launches:
+                self.runner.launch(each)
 
-    def _tiles(self, page: Page) -> Iterator[partial[Page]]:
-        for turn, block in enumerate(np.flatnonzero(np.diff(self._ends, prepend=0)).tolist()):
-            yield partial(self._load_tile, page, block, self._blocks[turn % 2])
+    def _loads(self, stripe: Page, bounds: Array) -> Iterator[partial[Page]]:
+        blocks = np.flatnonzero(np.diff(bounds)).tolist() or [0]
+        for turn, block in enumerate(blocks):
+            yield partial(self._load, stripe, block, turn, turn == len(blocks) - 1)
 
-    def _load_tile(self, page: Page, block: int, buffers: dict[int, Array]) -> Page:
-        first = block << self._shift
+    def _load(self, stripe: Page, block: int, turn: int, is_last: bool) -> Page:
+        assert stripe.tile is not None
+        first, buffers = block * self._block_rows, self._blocks[turn % 2]
         for index, source in self.sources.items():
-            source.rows(first, min(first + (1 << self._shift), self._count), buffers[index])
-        edges = slice(self._ends[block - 1] if block else 0, self._ends[block])
-        tile = Page(page.rows, page.inputs, page.outputs, columns=self._columns[edges])
-        tile.edge_rows, tile.positions = self._rows[edges], self._positions[edges]
-        return _with_inputs(tile, buffers)
-
-    def _join_parts(self, page: Page) -> None:
-        """Merge this part of a split row into the parts before it, in double precision."""
-        kernel = self.runner.kernel
-        states = [output.copy() for output in page.outputs[: len(kernel.states)]]
-        if page.resume:
-            before, now, states = iter(self._partial), iter(states), []
-            for fold in kernel.folds:
-                left, right = ([next(each) for _ in fold.state] for each in (before, now))
-                states += merge_states(fold, left, right)
-        self._partial = states
-        for output, state in zip(page.outputs, states, strict=False):
-            output[...] = state
+            source.rows(first, min(first + self._block_rows, self._count), buffers[index])
+        bounds = stripe.tile.bounds[block : block + 2]
+        tile = replace(stripe.tile, bounds=bounds, opens=turn == 0, closes=is_last)
+        return _with_inputs(replace(stripe, tile=tile), buffers)
 
 
-PLANS = {plan.strategy: plan for plan in (SourcePlan, CoalescedReads, SourceBlocks)}
+class _States:
+    """The states of a stripe. Where it can, one waits in the memory of a row output."""
+
+    def __init__(self, kernel: Kernel, rows: int, work: Workspace) -> None:
+        hosts = zip(kernel.states, tile_state_dtypes(kernel), state_hosts(kernel), strict=True)
+        self._places = [
+            work.array((rows, *state.shape), dtype) if host is None else host
+            for state, dtype, host in hosts
+        ]
+
+    def of(self, page: Page) -> list[Array]:
+        return [page.outputs[place] if isinstance(place, int) else place for place in self._places]
 
 
 def _buffers(sources: Mapping[int, RowSource], rows: int, work: Workspace) -> dict[int, Array]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
+import sys
 from contextlib import suppress
 
 import numpy as np
@@ -15,6 +17,8 @@ _ALIGNMENT = 64
 _MAPPED = 64 * KiB
 _HUGE_PAGE = 2 * MiB
 _LARGEST_POOL = 2 * GiB
+_WORTH_COLLAPSING = 16 * MiB
+_MADV_COLLAPSE = 25
 
 
 class Pool:
@@ -55,3 +59,14 @@ def fresh_bytes(nbytes: int) -> Array:
         with suppress(OSError):  # only a hint, which kernels without huge pages refuse
             mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(mapping, np.uint8)
+
+
+def use_huge_pages(array: Array) -> None:
+    """Ask Linux to move a large array onto huge pages, which changes none of its contents.
+
+    Reading it at random then needs far fewer address translations. It is only a hint.
+    """
+    if array.nbytes >= _WORTH_COLLAPSING and sys.platform == "linux":
+        start = -(-array.ctypes.data // _HUGE_PAGE) * _HUGE_PAGE
+        length = (array.ctypes.data + array.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_COLLAPSE)

@@ -68,7 +68,9 @@ def torch_pagerank(workload):
 
     offsets, columns = map(torch.from_numpy, workload.csr())
     shape, degree = (workload.nodes,) * 2, torch.bincount(columns, minlength=workload.nodes)
-    matrix = torch.sparse_csr_tensor(offsets, columns, torch.ones(len(columns)), shape, check_invariants=False)
+    matrix = torch.sparse_csr_tensor(
+        offsets, columns, torch.ones(len(columns)), shape, check_invariants=False
+    )
     return lambda: _power_iteration(lambda: matrix, degree)
 
 
@@ -76,7 +78,9 @@ def mapped_pagerank(workload):
     """Only the columns come from the disk: the offsets, values and degrees stay in memory."""
     import torch
 
-    offsets = torch.from_numpy(np.fromfile(workload.store() / "row_ptr.bin", "<i8").astype(np.int32))
+    offsets = torch.from_numpy(
+        np.fromfile(workload.store() / "row_ptr.bin", "<i8").astype(np.int32)
+    )
     values, shape = torch.ones(workload.edges), (workload.nodes,) * 2
 
     def columns():
@@ -102,7 +106,10 @@ def duckdb_pagerank_step(workload):
     (offsets, columns), nodes, database = workload.csr(), workload.nodes, _duckdb()
     rows = np.arange(nodes, dtype=np.int32).repeat(np.diff(offsets))
     database.from_arrow(pa.table({"src": columns, "dst": rows})).create("edges")
-    database.sql(f"CREATE TABLE nodes AS SELECT src AS id, ({1 / nodes} / count(*))::FLOAT AS share FROM edges GROUP BY src")
+    database.sql(
+        f"CREATE TABLE nodes AS SELECT src AS id, ({1 / nodes} / count(*))::FLOAT AS share "
+        "FROM edges GROUP BY src"
+    )
 
     def fetch():
         ranks, found = np.zeros(nodes), database.sql("FROM ranks").fetchnumpy()
@@ -128,7 +135,14 @@ def our_import(workload, relabel):
     target = workload.path("-imported.gfg")
 
     def run():
-        graph = tg.import_edges(workload.text(), target, relabel=relabel, memory="128MiB", overwrite=True, progress=False)
+        graph = tg.import_edges(
+            workload.text(),
+            target,
+            relabel=relabel,
+            memory="128MiB",
+            overwrite=True,
+            progress=False,
+        )
 
         def fetch():
             offsets, columns = (each.to_numpy() for each in graph.resolve_csr())
@@ -145,7 +159,9 @@ def duckdb_import(workload):
 
     def run():
         types = {"src": "INTEGER", "dst": "INTEGER"}
-        edges = database.read_csv(str(workload.text()), sep="\t", header=False, columns=types, auto_detect=False)
+        edges = database.read_csv(
+            str(workload.text()), sep="\t", header=False, columns=types, auto_detect=False
+        )
         edges.order("dst").write_parquet(target, compression="uncompressed")
         return lambda: _fingerprint(**database.read_parquet(target).fetchnumpy())
 
@@ -164,12 +180,57 @@ IMPORT = {
 }
 
 ROWS = [
-    Row("pagerank", "torch.sparse", our_pagerank, torch_pagerank, 22, 1 << 26, 0.8, 1, _pagerank_bytes),
     Row(
-        "pagerank-cold", "Torch, mapped", partial(our_pagerank, size="512MiB", cold=True), mapped_pagerank,
-        25, 1 << 29, 2, 3, lambda w: STEPS * (4 * w.edges + 8 * w.nodes), "disk", long=True,
+        "pagerank",
+        "torch.sparse",
+        our_pagerank,
+        torch_pagerank,
+        22,
+        1 << 26,
+        0.8,
+        1,
+        _pagerank_bytes,
     ),
-    Row("pagerank-step", "DuckDB", our_pagerank_step, duckdb_pagerank_step, 22, 1 << 26, 10, 20, partial(_pagerank_bytes, steps=1)),
-    Row("import", "DuckDB", partial(our_import, relabel=False), duckdb_import, floor=1.5, goal=2, **IMPORT),
-    Row("import-relabel", "DuckDB", partial(our_import, relabel=True), duckdb_import, floor=0.7, goal=1, **IMPORT),
+    Row(
+        "pagerank-cold",
+        "Torch, mapped",
+        partial(our_pagerank, size="512MiB", cold=True),
+        mapped_pagerank,
+        25,
+        1 << 29,
+        2,
+        3,
+        lambda w: STEPS * (4 * w.edges + 8 * w.nodes),
+        "disk",
+        long=True,
+    ),
+    Row(
+        "pagerank-step",
+        "DuckDB",
+        our_pagerank_step,
+        duckdb_pagerank_step,
+        22,
+        1 << 26,
+        10,
+        20,
+        partial(_pagerank_bytes, steps=1),
+    ),
+    Row(
+        "import",
+        "DuckDB",
+        partial(our_import, relabel=False),
+        duckdb_import,
+        floor=1.5,
+        goal=2,
+        **IMPORT,
+    ),
+    Row(
+        "import-relabel",
+        "DuckDB",
+        partial(our_import, relabel=True),
+        duckdb_import,
+        floor=0.7,
+        goal=1,
+        **IMPORT,
+    ),
 ]

@@ -18,16 +18,22 @@ ROWS = [*analytics.ROWS, *kernels.ROWS, *cora.ROWS]
 
 
 def parse():
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Rows: " + ", ".join(row.name for row in ROWS))
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Rows: " + ", ".join(row.name for row in ROWS)
+    )
     parser.add_argument("rows", nargs="*", default=["*"], help="names or patterns; all by default")
     parser.add_argument("--graph", choices=KINDS, help="only this kind of graph")
     parser.add_argument("--repeats", type=int, default=5, help="timed runs of each side")
     parser.add_argument("--shrink", type=int, default=0, help="halve each size this many times")
-    parser.add_argument("--cora", type=Path, help="the Planetoid Cora .npz, for the row of that name")
+    parser.add_argument(
+        "--cora", type=Path, help="the Planetoid Cora .npz, for the row of that name"
+    )
     parser.add_argument("--keep", type=Path, help="make the graphs in this folder, and leave them")
     parser.add_argument("--json", type=Path, help="add the results to this file")
     parser.add_argument("--chart", type=Path, help="draw the results, with those in --json")
-    parser.add_argument("--scale", action="store_true", help="instead, grow a graph past 2^31 edges")
+    parser.add_argument(
+        "--scale", action="store_true", help="instead, grow a graph past 2^31 edges"
+    )
     return parser.parse_args()
 
 
@@ -65,7 +71,9 @@ def measure(options, folder, threads):
         for kind in row.kinds:
             if kind in KINDS and options.graph not in (None, kind):
                 continue
-            workload = Workload(kind, row.scale - options.shrink, row.edges >> options.shrink, folder)
+            workload = Workload(
+                kind, row.scale - options.shrink, row.edges >> options.shrink, folder
+            )
             results[row.name, kind] = report.record(compare(row, workload, options.repeats), limits)
             print(report.line(results[row.name, kind]), flush=True)
             if options.json:

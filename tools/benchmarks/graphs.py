@@ -51,7 +51,9 @@ class Workload:
     def store(self):
         path = self.path(".gfg")
         if not path.exists():
-            tg.import_edges(self.chunks(), path, num_nodes=self.nodes, memory="1GiB", progress=False)
+            tg.import_edges(
+                self.chunks(), path, num_nodes=self.nodes, memory="1GiB", progress=False
+            )
         return path
 
     def csr(self):

@@ -50,7 +50,9 @@ class Outcome:
 
     @property
     def ratios(self):
-        return [peer / ours for ours, peer in zip(self.ours.seconds, self.peer.seconds, strict=True)]
+        return [
+            peer / ours for ours, peer in zip(self.ours.seconds, self.peer.seconds, strict=True)
+        ]
 
     @property
     def ratio(self):
@@ -102,7 +104,9 @@ def compare(row, workload, repeats):
             pipes.append(pipe)
         for pipe in pipes:
             pipe.recv()
-        (sides[0].first_seconds, ours), (sides[1].first_seconds, peers) = (run(i, True) for i in (0, 1))
+        (sides[0].first_seconds, ours), (sides[1].first_seconds, peers) = (
+            run(i, True) for i in (0, 1)
+        )
         for actual, expected in zip(ours, peers, strict=True):
             scale = np.abs(expected).mean()
             np.testing.assert_allclose(actual, expected, 2e-3, 1e-3 * scale, err_msg=row.name)

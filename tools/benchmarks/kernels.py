@@ -68,7 +68,14 @@ class Inputs:
         from torch.nn.functional import embedding_bag
 
         columns = self.columns if columns is None else columns
-        return embedding_bag(columns, table, self.offsets, mode="sum", per_sample_weights=weight, include_last_offset=True)
+        return embedding_bag(
+            columns,
+            table,
+            self.offsets,
+            mode="sum",
+            per_sample_weights=weight,
+            include_last_offset=True,
+        )
 
 
 def our_weighted(workload, width, backward=False, program=WeightedSum):
@@ -94,7 +101,9 @@ def sparse_max(workload, width):
 
     given = Inputs(workload)
     x, shape = given.field(width), (workload.nodes,) * 2
-    matrix = torch.sparse_csr_tensor(given.offsets, given.columns, given.weight, shape, check_invariants=False)
+    matrix = torch.sparse_csr_tensor(
+        given.offsets, given.columns, given.weight, shape, check_invariants=False
+    )
     return lambda: torch.sparse.mm(matrix, x, "amax")
 
 
@@ -115,10 +124,14 @@ def pyg_attention(workload, width, backward=False):
     per_head = [given.columns * HEADS + head for head in range(HEADS)]
 
     def forward():
-        score = torch.nn.functional.leaky_relu(a.index_select(0, sources) + b.index_select(0, rows), 0.2)
+        score = torch.nn.functional.leaky_relu(
+            a.index_select(0, sources) + b.index_select(0, rows), 0.2
+        )
         weights = softmax(score, ptr=offsets).T.contiguous()
         table = x.view(-1, width // HEADS)
-        return torch.stack([given.bag(table, *each) for each in zip(weights, per_head, strict=True)], 1)
+        return torch.stack(
+            [given.bag(table, *each) for each in zip(weights, per_head, strict=True)], 1
+        )
 
     return given.timed(forward, HEADS, width // HEADS)
 
@@ -126,7 +139,9 @@ def pyg_attention(workload, width, backward=False):
 def our_gated(workload, width):
     given, program = Inputs(workload, backward=True), Gated()
     a, b, x = (given.field(width) for _ in range(3))
-    return given.timed(partial(program, graph=given.graph, src={"a": a, "x": x}, dst={"b": b}), width)
+    return given.timed(
+        partial(program, graph=given.graph, src={"a": a, "x": x}, dst={"b": b}), width
+    )
 
 
 def pyg_gated(workload, width):
@@ -134,13 +149,16 @@ def pyg_gated(workload, width):
     from torch_geometric.nn import MessagePassing
 
     class Layer(MessagePassing):
+        def forward(self, edges, a, b, x):
+            return self.propagate(edges, a=a, b=b, x=x)
+
         def message(self, a_j, b_i, x_j):
             return torch.sigmoid(a_j + b_i) * x_j
 
     given, layer = Inputs(workload, backward=True), Layer(aggr="sum")
     a, b, x = (given.field(width) for _ in range(3))
     edges = torch.stack([given.columns.long(), given.rows()])
-    return given.timed(lambda: layer.propagate(edges, a=a, b=b, x=x), width)
+    return given.timed(lambda: layer(edges, a, b, x), width)
 
 
 def our_features_on_disk(workload, width):
@@ -195,23 +213,48 @@ def _row(name, peer_name, ours, peer, width, floor, goal, gathers=1, scale=20, *
 
 
 ROWS = [
-    *(_row("sum", "embedding_bag", our_weighted, bag_weighted, w, 1.3, 2) for w in (16, 48, 64, 100, 128)),
+    *(
+        _row("sum", "embedding_bag", our_weighted, bag_weighted, w, 1.3, 2)
+        for w in (16, 48, 64, 100, 128)
+    ),
     _row("sum", "embedding_bag", our_weighted, bag_weighted, 3, None, None),
     *(
-        _row("sum-backward", "embedding_bag", our_weighted, bag_weighted, w, 1.2, 1.5, 2, backward=True)
+        _row(
+            "sum-backward",
+            "embedding_bag",
+            our_weighted,
+            bag_weighted,
+            w,
+            1.2,
+            1.5,
+            2,
+            backward=True,
+        )
         for w in (16, 64, 128)
     ),
     _row("max", "torch.sparse", partial(our_weighted, program=WeightedMax), sparse_max, 64, 2.3, 3),
     _row("gat", "PyG", our_attention, pyg_attention, 64, 2.5, 4, scale=18),
-    _row("gat-backward", "PyG", our_attention, pyg_attention, 64, 6, 10, 3, scale=18, backward=True),
+    _row(
+        "gat-backward", "PyG", our_attention, pyg_attention, 64, 6, 10, 3, scale=18, backward=True
+    ),
     _row("gated-backward", "PyG", our_gated, pyg_gated, 64, 5, 15, 6, scale=18),
     _row("paged", "Tiga in memory", paged_weighted, our_weighted, 64, 0.8, 0.95),
     replace(
-        _row("features-on-disk", "embedding_bag", our_features_on_disk, bag_features, 128, 0.25, 0.4),
+        _row(
+            "features-on-disk", "embedding_bag", our_features_on_disk, bag_features, 128, 0.25, 0.4
+        ),
         needs=lambda workload: (workload.store(), workload.features(128)),
     ),
     Row(
-        "fused-chain", "eager Torch", our_chain, torch_chain, edges=1 << 26, floor=2, goal=2,
-        moved=lambda workload: 8 * workload.edges, needs=lambda workload: None, kinds=("uniform",),
+        "fused-chain",
+        "eager Torch",
+        our_chain,
+        torch_chain,
+        edges=1 << 26,
+        floor=2,
+        goal=2,
+        moved=lambda workload: 8 * workload.edges,
+        needs=lambda workload: None,
+        kinds=("uniform",),
     ),
 ]

@@ -23,7 +23,9 @@ def _run(workload):
     imported = time.perf_counter()
     with budget(workload, "1GiB"):
         times = []
-        rank = tg.algorithms.pagerank(graph, iterations=STEPS + 1, progress=lambda: times.append(time.perf_counter()))
+        rank = tg.algorithms.pagerank(
+            graph, iterations=STEPS + 1, progress=lambda: times.append(time.perf_counter())
+        )
         rank.save(workload.path("-last.npy"))
         tg.algorithms.pagerank(graph, iterations=STEPS).save(workload.path("-before.npy"))
     return imported - started, (times[-1] - times[0]) / STEPS, peak_rss()

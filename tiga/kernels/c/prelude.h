@@ -14,6 +14,7 @@ typedef double _Complex c128;
 #define INLINE static inline __attribute__((always_inline, unused))
 #define ALIGNED __attribute__((aligned(64)))
 #define SIMD _Pragma("omp simd")
+#define PREFETCH(array, bytes) __builtin_prefetch((const char *)((__UINTPTR_TYPE__)(array) + (bytes)))
 #define INF __builtin_inff()
 
 #if defined(__FMA__) || defined(__aarch64__)
@@ -95,6 +96,20 @@ INLINE f32 tanh_f32(f32 x) {
   f32 near_zero = MUL_ADD(series * z, size, size), far = 1.0f - 2.0f / (exp_f32(size + size) + 1.0f);
   return __builtin_copysignf(size < 0.25f ? near_zero : far, x);
 }
+
+/* The first of a tile's entries that is at least `key`. */
+#define SEARCH(T) \
+  INLINE i64 search_##T(const T *entries, const i64 *bounds, i64 key) { \
+    i64 low = bounds[0], high = bounds[1]; \
+    if (low == high || entries[low] >= key) return low; \
+    if (entries[high - 1] < key) return high; \
+    while (low < high) { \
+      i64 middle = low + (high - low) / 2; \
+      if (entries[middle] < key) low = middle + 1; else high = middle; \
+    } \
+    return low; \
+  }
+SEARCH(u32) SEARCH(i64)
 
 INLINE i64 pow_i64(i64 base, i64 exponent) {
   if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;

@@ -2,8 +2,8 @@
 
     i64 kernel(const i64 *page, i64 begin, i64 end, char *scratch, char *totals)
 
-`page` holds the values named in `PAGE_FIELDS`, then the address of each input and each output.
-`begin` and `end` are rows, or entries of a tile. The result is the number of tiles pruned.
+`page` holds the values named in `PAGE_FIELDS`, then the address of each input, output and state.
+`begin` and `end` are rows. The result is the number of tiles pruned.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -22,16 +22,17 @@ from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.dtypes import NumpyDType, Shape
 from tiga.kernels.c.emitter import Emitter, Variable
 from tiga.kernels.c.scalars import c_type, is_computed, literal, stored_type
-from tiga.kernels.runner import BAND_ROWS, Layout
+from tiga.kernels.runner import BAND_ROWS, Layout, tile_state_dtypes
 
 PAGE_FIELDS = (
-    *("edges", "resume", "suspend"),
-    *("offsets", "columns", "edge_rows", "positions", "constants", "carry"),
+    *("edges", "resume", "suspend", "tiles", "shift", "opens", "closes"),
+    *("offsets", "columns", "positions", "constants", "carry"),
 )
 SLOT_BYTES = 16  # the largest element; constants, carried states and totals use it as their pitch
 
 _LANES = 256
 _CACHE_LINE = 64
+_MOST_LINES = 16
 _LONGEST_DIRECT_RUN = 8
 
 
@@ -60,7 +61,7 @@ def _prelude() -> str:
 class _Renderer(Emitter):
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         super().__init__()
-        self.kernel, self.layout = kernel, layout
+        self.kernel, self.layout, self.index_type = kernel, layout, c_type(index_dtype)
         self.merging = [fold for fold in kernel.folds if fold.merge]
         self.roles: dict[Node, set[str]] = {}
         for node in kernel.nodes:
@@ -69,7 +70,7 @@ class _Renderer(Emitter):
         with self.block(
             "i64 kernel(const i64 *page, i64 begin, i64 end, char *scratch, char *totals)"
         ):
-            self._unpack(index_dtype)
+            self._unpack()
             self._hoist([*kernel.edge_roots, *kernel.row_roots], {PARAM})
             {
                 Layout.ROWS: self._rows,
@@ -79,18 +80,22 @@ class _Renderer(Emitter):
             }[layout]()
             self.line("return pruned;")
 
-    def _unpack(self, index_dtype: NumpyDType) -> None:
+    def _unpack(self) -> None:
         kernel = self.kernel
-        types = ["i64"] * 3 + ["const i64 *", f"const {c_type(index_dtype)} *"]
-        types += ["const i32 *", "const i32 *", "const char *", "char *"]
+        types = ["i64"] * 7 + ["const i64 *", f"const {self.index_type} *"]
+        types += ["const i32 *", "const char *", "char *"]
         for position, (name, kind) in enumerate(zip(PAGE_FIELDS, types, strict=True)):
             self.line(f"{kind} {name} = ({kind})page[{position}];".replace("* ", "*"))
         self.line("i64 pruned = 0;")
         outputs = (*kernel.row_outputs, *kernel.edge_outputs)
         arrays = [(f"const {stored_type(x.dtype)}", f"in{i}") for i, x in enumerate(kernel.inputs)]
         arrays += [(stored_type(x.dtype), f"out{i}") for i, x in enumerate(outputs)]
+        is_tile = self.layout is Layout.TILE  # whose states may be in the outputs' memory
+        arrays += [
+            (stored_type(x), f"state{i}") for i, x in enumerate(tile_state_dtypes(kernel))
+        ] * is_tile
         for position, (kind, name) in enumerate(arrays, len(PAGE_FIELDS)):
-            self.line(f"{kind} *restrict {name} = ({kind} *)page[{position}];")
+            self.line(f"{kind} *{'restrict ' * (not is_tile)}{name} = ({kind} *)page[{position}];")
         for slot, node in enumerate(kernel.variables):
             self._bind_scalar(node, _in_buffer("constants", slot * SLOT_BYTES, (), node.dtype))
         self._bind(PARAM, "0")
@@ -168,34 +173,71 @@ class _Renderer(Emitter):
             self._finish_row()
 
     def _long_row(self) -> None:
-        states = {state: self.variables[state] for state in self.kernel.states}
         wide = self._wide_states()
         with self.block("if (resume)"):
-            self._copy_all(states | wide, self.carry)
+            self._copy_all(self._states() | wide, self.carry)
         self._blocks(wide)
+        self._suspend_or_narrow(wide)
+
+    def _suspend_or_narrow(self, wide: dict[Node, Variable]) -> None:
         with self.block("if (suspend)"):
-            self._copy_all(self.carry, states | wide)
+            self._copy_all(self.carry, self._states() | wide)
             self.line("continue;")
-        self._copy_all(states, wide)
+        self._copy_all(self._states(), wide)
 
     def _tile(self) -> None:
-        kernel = self.kernel
-        with self.block("for (i64 first = begin, count; first < end; first += count)"):
-            self.line("i64 row = edge_rows[first];")
-            self.line(
-                "for (count = 1; first + count < end && edge_rows[first + count] == row;) count++;"
+        dtypes = zip(self.kernel.states, tile_state_dtypes(self.kernel), strict=True)
+        stored = {
+            state: replace(
+                _row_of(f"state{i}", "row", state), dtype=dtype, packed=dtype.char == "e"
             )
-            self._start_row(initialize=False)
-            states = {state: self.variables[state] for state in kernel.states}
-            stored = {s: _row_of(f"out{i}", "row", s) for i, s in enumerate(kernel.states)}
-            self._copy_all(states, stored)
+            for i, (state, dtype) in enumerate(dtypes)
+        }
+        with self.block("if (opens) for (i64 row = begin; row < end; row++)"):
+            self._start_row()
+            self._copy_all(stored, self._states())
+        with self.block("for (i64 tile = 0; tile < tiles; tile++)"):
+            self.line("i64 base = tile << shift, mask = ((i64)1 << shift) - 1;")
+            for name, row in (("low", "begin"), ("high", "end")):
+                search = f"search_{self.index_type}"
+                self.line(f"i64 {name} = {search}(columns, offsets + tile, {row} << shift);")
+            self._tile_entries(stored)
+        with self.block("if (closes) for (i64 row = begin; row < end; row++)"):
+            self._start_row()
+            with self.block("if (resume || suspend)"):
+                wide = self._wide_states()
+                with self.block("if (resume)"):
+                    self._copy_all(wide, self.carry)
+                with self.block():
+                    self.variables.update(stored)
+                    self._merge(wide)
+                self._suspend_or_narrow(wide)
+            with self.block("else"):
+                self._copy_all(self._states(), stored)
+            self._finish_row()
+
+    def _tile_entries(self, stored: dict[Node, Variable]) -> None:
+        # Small blocks follow one another, so fetch the next one, a little with each entry.
+        self.line(
+            "i64 sweep = tile + 1 < tiles ? (((i64)1 << shift) - 1) / (high - low + 1) + 1 : 0;"
+        )
+        with self.block("for (i64 first = low, count = 1; first < high; first += count)"):
+            self.line("i64 row = columns[first] >> shift;")
+            self._start_row()
+            if all(variable.dtype == widest(variable.dtype) for variable in stored.values()):
+                self._edges("0", "1")
+                self._merge(stored)
+                return
+            same_row = "first + count < high && columns[first + count] >> shift == row"
+            self.line(f"for (count = 1; {same_row};) count++;")
+            self._copy_all(self._states(), stored)
             with self.block(f"if (__builtin_expect(count <= {_LONGEST_DIRECT_RUN}, 1))"):
                 self._edges("0", "count")
             with self.block("else"):
                 wide = self._wide_states()
                 self._blocks(wide)
-                self._copy_all(states, wide)
-            self._copy_all(stored, states)
+                self._copy_all(self._states(), wide)
+            self._copy_all(stored, self._states())
 
     def _band(self) -> None:
         kernel = self.kernel
@@ -211,7 +253,7 @@ class _Renderer(Emitter):
             with self._band_rows():
                 self.line("longest = maximum_i64(longest, count);")
                 self._start_row()
-                self._copy_all(wide, {state: self.variables[state] for state in wide})
+                self._copy_all(wide, self._states())
                 with self.block("if (resume)"):
                     self._copy_all(wide, self.carry)
             with self.block(f"for (i64 done = 0; done < longest; done += {BLOCK_EDGES})"):
@@ -253,13 +295,15 @@ class _Renderer(Emitter):
 
     # The parts that they share.
 
-    def _start_row(self, initialize: bool = True) -> None:
+    def _states(self) -> dict[Node, Variable]:
+        return {state: self.variables[state] for state in self.kernel.states}
+
+    def _start_row(self) -> None:
         self._bind(DST, "row")
         self._hoist(self.kernel.edge_roots, {PARAM, DST})
         for state in self.kernel.states:
             self.variables[state] = self.declare(state.shape, state.dtype)
-        if initialize:
-            self._initialize(self.kernel.folds)
+        self._initialize(self.kernel.folds)
 
     def _initialize(self, folds: Sequence[Fold]) -> None:
         for fold in folds:
@@ -307,31 +351,43 @@ class _Renderer(Emitter):
             self.update([self.variables[state] for state in kernel.states], steps)
 
     def _start_edge(self) -> None:
-        column = "columns[row] + edge - first" if self.layout is Layout.BAND else "columns[edge]"
+        column = self._column("edge")
         self.line(f"i64 edge = first + {'count - 1 - n' if self.kernel.reverse else 'n'};")
-        self.line(f"i64 place = {'positions[edge]' if self.layout is Layout.TILE else 'edge'};")
+        is_moved = self.layout is Layout.TILE and self.kernel.has_edge_values
+        self.line(f"i64 place = {'positions[edge]' if is_moved else 'edge'};")
         if self.kernel.reads_sources:
             self.line(f"i64 column = {column};")
         self._bind(SRC, "column")
         self._bind(EDGE, "place")
 
+    def _column(self, edge: str) -> str:
+        return {
+            Layout.BAND: f"(columns[row] + {edge} - first)",
+            Layout.TILE: f"(base + (columns[{edge}] & mask))",
+        }.get(self.layout, f"(i64)columns[{edge}]")
+
     def _prefetch(self) -> None:
         """Ask now for the rows of a later edge: waiting for them is most of a kernel's time."""
-        kernel = self.kernel
-        wanted = [(f"in{i}", "columns", x) for i, x in enumerate(kernel.inputs) if x.attr == SRC]
-        if self.layout is Layout.TILE:
-            wanted += [(f"out{i}", "edge_rows", x) for i, x in enumerate(kernel.states)]
-        if self.layout is Layout.BAND or not wanted:
+        kernel, is_tile = self.kernel, self.layout is Layout.TILE
+        sources = [(f"in{i}", x.nbytes) for i, x in enumerate(kernel.inputs) if x.attr == SRC]
+        if self.layout is Layout.BAND or not sources:
             return
-        lines = [min(-(-node.nbytes // _CACHE_LINE), 16) for _, _, node in wanted]
-        self.line(f"i64 ahead = minimum_i64(edge + {max(4, 64 // max(sum(lines), 1))}, edges - 1);")
-        for (name, index, node), count in zip(wanted, lines, strict=True):
-            start = f"(const char *){name} + (i64){index}[ahead] * {node.nbytes}"
-            offsets = [line * _CACHE_LINE for line in range(count)]
-            if math.gcd(node.nbytes, _CACHE_LINE) < min(node.nbytes, _CACHE_LINE):
-                offsets.append(node.nbytes - 1)  # such rows may straddle one more line
-            for offset in offsets:
-                self.line(f"__builtin_prefetch({start} + {offset}, 0, 2);")
+        wanted = [(name, self._column("ahead"), nbytes) for name, nbytes in sources]
+        if is_tile:
+            states = enumerate(zip(kernel.states, tile_state_dtypes(kernel), strict=True))
+            row = "(i64)(columns[ahead] >> shift)"
+            wanted += [(f"state{i}", row, x.size * dtype.itemsize) for i, (x, dtype) in states]
+            if sum(nbytes for _, nbytes in sources) < _CACHE_LINE:
+                swept = "(base + mask + 1 + (edge - low) * sweep)"
+                wanted += [(name, swept, nbytes) for name, nbytes in sources]
+        offsets = [_line_offsets(nbytes) for _, _, nbytes in wanted]
+        distance = max(8, 64 // max(sum(map(len, offsets)), 1))
+        self.line(
+            f"i64 ahead = minimum_i64(edge + {distance}, {'high' if is_tile else 'edges'} - 1);"
+        )
+        for (name, index, nbytes), lines in zip(wanted, offsets, strict=True):
+            for offset in lines:
+                self.line(f"PREFETCH({name}, {index} * {nbytes} + {offset});")
 
     def _finish_row(self) -> None:
         self.prepare(self.kernel.row_roots)
@@ -346,6 +402,12 @@ class _Renderer(Emitter):
                     self.accumulate(
                         target, index, total.reduce, self.expression(total.value, index)
                     )
+
+
+def _line_offsets(nbytes: int) -> list[int]:
+    """A byte in each of the first cache lines of a row. The hardware fetches those after them."""
+    may_straddle = math.gcd(nbytes, _CACHE_LINE) < min(nbytes, _CACHE_LINE)
+    return [*range(0, nbytes, _CACHE_LINE), *[nbytes - 1] * may_straddle][:_MOST_LINES]
 
 
 def _row_of(array: str, row: str, node: Node) -> Variable:

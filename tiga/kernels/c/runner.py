@@ -15,14 +15,14 @@ from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.compiler.ops.views import constant
 from tiga.dtypes import Array, NumpyDType
 from tiga.kernels.c.render import SLOT_BYTES, Rendered, render, slot_offsets
-from tiga.kernels.runner import BAND_ROWS, Build, Layout, Page, Runner
+from tiga.kernels.runner import BAND_ROWS, SHARES, Build, Layout, Page, Runner
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import load_library
 from tiga.storage.buffers import Workspace
 
-_WORK_PER_THREAD = 1 << 17  # elements; for less, waking a thread costs more than it saves
+_WORK_PER_THREAD = 1 << 19  # elements; for less, waking a thread costs more than it saves
 _TASKS_PER_THREAD = 8
-_LONGEST_TASK = 1 << 24  # elements; Ctrl-C is noticed only between tasks
+_LONGEST_TASK = 1 << 25  # elements; Ctrl-C is noticed only between tasks
 _EDGE_COST = 8
 
 
@@ -76,26 +76,20 @@ class CRunner(Runner):
             partials[...] = identity_of(total.reduce.combine, partials.dtype)
 
     def launch(self, page: Page) -> None:
-        edges = len(page.edge_rows) if page.edge_rows is not None else 0
-        edges = edges if page.offsets is None else int(page.offsets[page.rows])
-        indices = (page.offsets, page.columns, page.edge_rows, page.positions)
-        values = [edges, page.resume, page.suspend, *map(_address, indices), *self._fixed]
-        values += map(_address, (*page.inputs, *page.outputs))
-        packed = (ctypes.c_int64 * len(values))(*values)
-        work = (edges * (self.kernel.cost + _EDGE_COST)) or page.rows * self.kernel.cost
+        packed, work = self._pack(page)
         threads = max(1, min(self.threads, work // _WORK_PER_THREAD))
         # With totals, tasks run in rounds of one a thread, so that they add in a fixed order.
+        # Each task of a tile reads the whole block of sources, so those are few too.
         has_totals = bool(self.kernel.totals)
-        shares = 1 if has_totals or threads == 1 else _TASKS_PER_THREAD
+        shares = 1 if has_totals or threads == 1 or page.tile else _TASKS_PER_THREAD
         bounds = self._bounds(page, threads * max(shares, work // threads // _LONGEST_TASK))
         pruned = [0] * (len(bounds) - 1)
         function, scratch_bytes = self._compiled.function, self._compiled.rendered.scratch_bytes
 
         def task(first: int, index: int, thread: int) -> None:
             scratch = self._base + (index if has_totals else thread) * self._pitch
-            index += first
-            begin, end = bounds[index], bounds[index + 1]
-            pruned[index] = function(
+            begin, end = bounds[first + index : first + index + 2]
+            pruned[first + index] = function(
                 ctypes.addressof(packed), begin, end, scratch, scratch + scratch_bytes
             )
 
@@ -103,6 +97,20 @@ class CRunner(Runner):
         for first in range(0, len(pruned), batch):
             run_tasks(partial(task, first), batch, threads)
         self.pruned_tiles += sum(pruned)
+
+    def _pack(self, page: Page) -> tuple[ctypes.Array[ctypes.c_int64], int]:
+        """The kernel's `page` argument, and roughly how many elements it will compute."""
+        arrays, offsets, rows, tiling = [*page.inputs, *page.outputs], page.offsets, page.rows, [0] * 4
+        if tile := page.tile:
+            arrays += tile.states
+            offsets, rows = tile.bounds, rows * (tile.opens or tile.closes)
+            tiling = [len(offsets) - 1, tile.shift, tile.opens, tile.closes]
+        edges = 0 if offsets is None else int(offsets[-1] - offsets[0])
+        values = [edges, page.resume, page.suspend, *tiling]
+        values += (*map(_address, (offsets, page.columns, page.positions)), *self._fixed)
+        values += map(_address, arrays)
+        work = edges * _EDGE_COST + (edges + rows) * self.kernel.cost
+        return (ctypes.c_int64 * len(values))(*values), work
 
     def totals(self) -> list[Array]:
         with np.errstate(all="ignore"):
@@ -120,12 +128,12 @@ class CRunner(Runner):
 
     def _bounds(self, page: Page, tasks: int) -> list[int]:
         """Where each task starts, and the last one ends. No row belongs to two of them."""
-        if (rows := page.edge_rows) is not None:
-            even = np.arange(1, tasks) * len(rows) // tasks
-            return [0, *rows.searchsorted(rows[even]).tolist(), len(rows)]
-        if page.offsets is None or tasks == 1 or not page.offsets[page.rows]:
+        if page.tile:
+            return [int(page.tile.shares[task * SHARES // tasks]) for task in range(tasks + 1)]
+        offsets = page.offsets
+        if offsets is None or tasks == 1 or not offsets[page.rows]:
             return [task * page.rows // tasks for task in range(tasks + 1)]
-        offsets = page.offsets[: page.rows + 1]
+        offsets = offsets[: page.rows + 1]
         inner = offsets.searchsorted(np.arange(1, tasks) * offsets[-1] // tasks)
         if self.layout is Layout.BAND:
             inner -= inner % BAND_ROWS

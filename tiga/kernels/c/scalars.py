@@ -38,7 +38,7 @@ _TEMPLATES: dict[str, dict[str, str]] = {
 
 def c_type(dtype: NumpyDType) -> str:
     """The type that computes on `dtype`."""
-    return f"i{dtype.itemsize * 8}" if dtype.kind == "i" else _TYPES[dtype.char]
+    return f"{dtype.kind}{dtype.itemsize * 8}" if dtype.kind in "iu" else _TYPES[dtype.char]
 
 
 def stored_type(dtype: NumpyDType) -> str:

@@ -1,0 +1,74 @@
+"""What a pass did, or would do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tiga.compiler.kernel import DST, EDGE, Kernel
+from tiga.kernels.backends import chosen_backend
+from tiga.kernels.runner import Build, Layout
+from tiga.kernels.threads import thread_count
+from tiga.paging.planner import (
+    Choice,
+    Job,
+    choose_layout,
+    choose_size,
+    choose_strategy,
+    strategy_cost,
+)
+from tiga.paging.relations import INT64
+from tiga.paging.sizing import PageCost, PageSize
+from tiga.paging.streams import Stream
+
+
+@dataclass
+class PassReport:
+    """What a pass did."""
+
+    kernel: Kernel
+    layout: Layout
+    choice: Choice
+    build: Build
+    size: PageSize
+    bytes_to_read: int
+    bytes_to_write: int
+    threads: int = 1
+    pages: int = 0
+    split_rows: int = 0
+    pruned_tiles: int = 0
+    transposed: bool = False
+    edge_scratch: int = 0  # bytes of edge-sized values of the engine's own that it wrote
+    seconds: dict[str, float] = field(default_factory=dict)  # waiting, computing, writing
+
+
+def bytes_moved(
+    job: Job, choice: Choice, buffered: Sequence[Stream], reads_offsets: bool = True
+) -> tuple[int, int]:
+    """What a pass reads and writes, given the streams that it does not use in place."""
+    relation, moved = job.relation, {True: choice.source_bytes, False: 0}
+    for stream in buffered:
+        length = job.rows if stream.role == DST or relation is None else relation.num_edges
+        moved[stream.is_input] += length * stream.row_bytes
+    if relation and reads_offsets and not relation.offsets.resident:
+        moved[True] += relation.offsets.nbytes
+    return moved[True], moved[False]
+
+
+def forecast_pass(job: Job) -> PassReport:
+    """The plan that `job` would get now. Nothing is computed."""
+    relation, choice = job.relation, choose_strategy(job)
+    assert relation is not None
+    layout = choose_layout(job, choice.strategy)
+    buffered = [stream for index, stream in job.reads().items() if not job.inputs[index].resident]
+    if layout is not Layout.BAND and job.kernel.reads_sources and not relation.columns.resident:
+        buffered.append(Stream(EDGE, (), relation.columns.dtype, relation.columns))
+    cost = PageCost.of(buffered, relation) + strategy_cost(job, choice.strategy)
+    size = choose_size(job, layout, cost, bool(buffered))
+    index_dtype = (
+        INT64 if layout is Layout.TILE or not job.kernel.reads_sources else relation.columns.dtype
+    )
+    build = chosen_backend()(job.kernel, layout, index_dtype).build
+    pages = max(-(-job.rows // size.rows), -(-relation.num_edges // max(size.edges, 1)))
+    read, written = bytes_moved(job, choice, buffered)
+    return PassReport(job.kernel, layout, choice, build, size, read, written, thread_count(), pages)
