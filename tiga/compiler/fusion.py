@@ -211,11 +211,10 @@ class _Splitter:
         if node.requires_grad and not node.transient:
             for index in range(len(kernel.states)):
                 self.kept.add(by_index.setdefault(index, result(node, index)))
-        outputs = [by_index[index] for index in sorted(by_index)]
+        outputs = [by_index.get(index, node) for index in range(len(kernel.results))]
         observers = [node.attr.observer] if node.attr.observer else []
-        kernel = kernel.keeping(by_index)
         step = Step(outputs, list(node.args), scope, kernel, traversal.rows, traversal, observers)
-        return [step, *aliases]
+        return [_trimmed(step, [each is not node for each in outputs]), *aliases]
 
 
 def _append_or_join(steps: list[Step], new: Step, widest_row: int) -> None:
@@ -296,7 +295,7 @@ def _by_kind(outputs: list[Node], kernel: Kernel) -> tuple[list[Node], ...]:
 
 def _trimmed(step: Step, needed: Sequence[bool]) -> Step:
     """The step without the results that nothing reads, and the inputs that only those used."""
-    if step.kernel is None or (all(needed) and not step.traversal):
+    if step.kernel is None or all(needed):
         return step
     kernel = step.kernel.keeping(index for index, keep in enumerate(needed) if keep)
     used = kernel.used_inputs()

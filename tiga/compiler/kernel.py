@@ -28,6 +28,9 @@ The result is therefore accurate, and has the same bits however the work is divi
 
 Nodes = tuple[Node, ...]
 
+_COSTS = dict.fromkeys(("exp", "log", "tanh", "sigmoid"), 8)
+_COSTS |= dict.fromkeys(("pow", "sin", "cos", "atan2", "erf", "expm1", "log1p"), 64)
+
 
 @dataclass(frozen=True, eq=False)
 class Merge:
@@ -110,20 +113,20 @@ class Kernel:
     reverse: bool = False  # take each row's edges from last to first
     pruning: Pruning | None = None
 
-    @property
+    @cached_property
     def states(self) -> Nodes:
         return tuple(state for fold in self.folds for state in fold.state)
 
-    @property
+    @cached_property
     def results(self) -> Nodes:
         return (*self.row_outputs, *self.edge_outputs, *(total.value for total in self.totals))
 
-    @property
+    @cached_property
     def edge_roots(self) -> Nodes:
         steps = (step for fold in self.folds for step in fold.step)
         return (*steps, *self.edge_outputs, *(t.value for t in self.totals if t.per_edge))
 
-    @property
+    @cached_property
     def row_roots(self) -> Nodes:
         return (*self.row_outputs, *(t.value for t in self.totals if not t.per_edge))
 
@@ -131,7 +134,7 @@ class Kernel:
     def has_edges(self) -> bool:
         return bool(self.edge_roots)
 
-    @property
+    @cached_property
     def reads_sources(self) -> bool:
         return any(node.attr == SRC for node in self.inputs)
 
@@ -187,9 +190,9 @@ class Kernel:
 
     @cached_property
     def cost(self) -> int:
-        """Roughly how many elements one edge computes, or one row if there are no edges."""
-        nodes = ordered(self.edge_roots or self.row_roots)
-        return max(1, sum(node.size for node in nodes if node.args and not node.op.is_view))
+        """Roughly how many additions one edge is worth, or one row if there are no edges."""
+        nodes = (n for n in ordered(self.edge_roots or self.row_roots) if n.args and not n.op.is_view)
+        return sum(node.size * _COSTS.get(node.op.name, 1) for node in nodes) + (8 if self.has_edges else 1)
 
     def substituted(self, replacements: Mapping[Node, Node]) -> Kernel:
         """The kernel with other nodes in place of some arguments, except in `inputs`."""
@@ -225,6 +228,8 @@ class Kernel:
     def keeping(self, results: Iterable[int]) -> Kernel:
         """The kernel with only these results, and without the folds that they do not need."""
         kept, rows, edges = sorted(results), len(self.row_outputs), len(self.edge_outputs)
+        if len(kept) == rows + edges + len(self.totals):
+            return self
         needed, folds = [self.results[index] for index in kept], set[Fold]()
         while True:  # a scan's steps may read the state of another fold
             reached = set(ordered(needed))

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tiga.dtypes import Array
+from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
 from tiga.paging.degrees import DegreeCounter
 from tiga.paging.pages import degree_chunks
@@ -21,6 +22,7 @@ from tiga.storage.scope import current_scope
 from tiga.storage.strided import page_bytes
 
 _COUNTING = Path(__file__).with_name("counting.c")
+_EDGES_PER_THREAD = 1 << 15
 
 
 def degree_counts(relation: Relation) -> dict[int, int]:
@@ -52,7 +54,7 @@ def out_degrees(relation: Relation) -> RowSource:
     block = Block.create(memory, (relation.num_src,), INT64, room=memory.available() * 3 // 4)
     with memory.workspace("counting out-degrees") as work:
         counts = work.pin(block)
-        step = max(1, min(columns.size, page_bytes(memory) // 8))
+        step = max(1, min(columns.size, page_bytes(memory) // columns.dtype.itemsize))
         buffer = work.array(step, columns.dtype)
         work.reserve(columns.read_scratch)
 
@@ -64,7 +66,7 @@ def out_degrees(relation: Relation) -> RowSource:
         if counts is not None:
             counts[...] = 0
             for page in sources():
-                routine(_COUNTING, f"count_{page.dtype}")(page, len(page), counts)
+                _count(page, counts)
             return block
         sorter = work.enter_context(
             Sorter(memory, memory.available() // 2, [], work.what, columns.size)
@@ -76,6 +78,12 @@ def out_degrees(relation: Relation) -> RowSource:
             counter.add(keys)
         counter.finish()
     return block
+
+
+def _count(columns: Array, counts: Array) -> None:
+    parts = np.array_split(columns, max(1, min(thread_count(), len(columns) // _EDGES_PER_THREAD)))
+    count = routine(_COUNTING, f"count_{columns.dtype}")
+    run_tasks(lambda part, _: count(parts[part], len(parts[part]), counts), len(parts), len(parts))
 
 
 def span_ratio(relation: Relation, samples: int) -> float:

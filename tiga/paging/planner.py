@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, SRC, Kernel
-from tiga.kernels.runner import Layout, tile_state_dtypes
+from tiga.kernels.runner import BAND_ROWS, Layout, tile_state_dtypes
 from tiga.paging.gathering import UNIQUE_BYTES, Coalescer, coalesced_cost
 from tiga.paging.relations import Relation
 from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize, Paging, size_pages
@@ -20,9 +20,8 @@ from tiga.storage.scope import current_scope
 
 _LARGEST_SOURCE_BLOCK = 16 * MiB
 _LARGEST_STRIPE = (1 << 31) - 1
-# Elements computed in one launch, so that Ctrl-C is noticed. A band's tasks are much smaller.
-_MOST_WORK = {Layout.BAND: 1 << 34}
-_USUAL_WORK = 1 << 30
+_MOST_WORK = 1 << 29  # for one launch, which may be a single task, so that Ctrl-C is noticed
+_BAND_TILES = 16  # in a page, for the threads to share
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,9 @@ def choose_size(job: Job, layout: Layout, cost: PageCost, is_reading: bool) -> P
     if layout is Layout.TILE:
         slots, room, max_rows, most = 1, available * 15 // 16, _LARGEST_STRIPE, _LARGEST_STRIPE
     else:
-        most = max(_MOST_WORK.get(layout, _USUAL_WORK) // job.kernel.cost, BLOCK_EDGES)
+        most = max(_MOST_WORK // job.kernel.cost, BLOCK_EDGES)
+        if layout is Layout.BAND and job.relation and job.relation.num_src * BAND_ROWS <= 4 * most:
+            most *= 4 * _BAND_TILES
         slots = 1 + ((job.paging or Paging.resolve()).prefetch_depth if is_reading else 0)
         room = min(available // 2, slots * LARGEST_PAGE)
         max_rows = min(job.paging.page_rows, most) if job.paging else most

@@ -23,7 +23,6 @@ from tiga.storage.buffers import Workspace
 _WORK_PER_THREAD = 1 << 19  # elements; for less, waking a thread costs more than it saves
 _TASKS_PER_THREAD = 8
 _LONGEST_TASK = 1 << 25  # elements; Ctrl-C is noticed only between tasks
-_EDGE_COST = 8
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ class CRunner(Runner):
         values = [edges, page.resume, page.suspend, *tiling]
         values += (*map(_address, (offsets, page.columns, page.positions)), *self._fixed)
         values += map(_address, arrays)
-        work = edges * _EDGE_COST + (edges + rows) * self.kernel.cost
+        work = (edges + rows) * self.kernel.cost
         return (ctypes.c_int64 * len(values))(*values), work
 
     def totals(self) -> list[Array]:
@@ -135,7 +134,7 @@ class CRunner(Runner):
             return [task * page.rows // tasks for task in range(tasks + 1)]
         offsets = offsets[: page.rows + 1]
         inner = offsets.searchsorted(np.arange(1, tasks) * offsets[-1] // tasks)
-        if self.layout is Layout.BAND:
+        if self.layout is Layout.BAND and page.rows > BAND_ROWS:
             inner -= inner % BAND_ROWS
         return [0, *inner.tolist(), page.rows]
 
