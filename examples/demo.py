@@ -21,7 +21,9 @@ def write_edges(path, edges):
             count = min(CHUNK, edges - done)
             ends = 10**6 + (random.random((count, 2)) ** [1, 3] * nodes).astype(np.int32)
             text = np.empty((count, 2, 8), np.uint8)
-            text[..., :7] = ends[..., None] // 10 ** np.arange(6, -1, -1, dtype=np.int32) % 10 + ord("0")
+            text[..., :7] = ends[..., None] // 10 ** np.arange(
+                6, -1, -1, dtype=np.int32
+            ) % 10 + ord("0")
             text[..., 7] = ord("\t"), ord("\n")
             file.write(text)
 

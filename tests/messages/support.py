@@ -7,7 +7,7 @@ import torch
 
 import tiga as tg
 from tiga.compiler.kernel import BLOCK_EDGES
-from tiga.paging import passes, planner, sources
+from tiga.paging import planner, sizing, sources
 
 RESIDENT, COALESCED, BLOCKS = PLANS = "resident sources", "coalesced source reads", "source blocks"
 
@@ -178,15 +178,16 @@ def take_plan(monkeypatch, plan):
     The planner itself would keep the fields of any graph that `gradcheck` can afford in memory.
     """
 
-    def choose(kernel, *_, deterministic, **__):
-        may_reorder = kernel.takes_edges_in_any_order and not deterministic
+    def choose(job, held_bytes=0):
+        may_reorder = job.kernel.takes_edges_in_any_order and not job.deterministic
         allowed = plan if may_reorder or plan != BLOCKS else COALESCED
+        allowed = allowed if job.kernel.reads_sources else RESIDENT
         return planner.Choice(planner.Strategy(allowed), "the test asks for it")
 
     def size_pages(*args):
-        size = planner.size_pages(*args)
+        size = sizing.size_pages(*args)
         return replace(size, edges=min(size.edges, BLOCK_EDGES))
 
-    monkeypatch.setattr(passes, "choose_strategy", choose)
-    monkeypatch.setattr(passes, "size_pages", size_pages)
+    monkeypatch.setattr(planner, "choose_strategy", choose)
+    monkeypatch.setattr(planner, "size_pages", size_pages)
     monkeypatch.setattr(sources, "source_block_rows", lambda *_: 8)

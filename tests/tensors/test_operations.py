@@ -108,9 +108,18 @@ def test_ties_share_the_gradient(place):
     )
     compare(
         place,
-        lambda x, y, i: [x.max(0), x.argmax(0), tg.maximum(x, y), x.segment_min(i, 70), x.segment_max(i, 71)],
+        lambda x, y, i: [
+            x.max(0),
+            x.argmax(0),
+            tg.maximum(x, y),
+            x.segment_min(i, 70),
+            x.segment_max(i, 71),
+        ],
         *(x, y, index),
-        reference=lambda x, y, i: [*(x.amax(0), x.argmax(0), x.maximum(y)), *(segment_min(x, i, 70), segment_max(x, i, 71))],
+        reference=lambda x, y, i: [
+            *(x.amax(0), x.argmax(0), x.maximum(y)),
+            *(segment_min(x, i, 70), segment_max(x, i, 71)),
+        ],
     )
 
 

@@ -63,5 +63,5 @@ def pagerank(
             break
     else:
         if iterations is None:
-            warnings.warn(f"pagerank did not converge in {steps} steps", RuntimeWarning, 2)
+            warnings.warn(f"pagerank did not converge in {steps} iterations", RuntimeWarning, 2)
     return (share * maximum(degree, 1)).checkpoint()

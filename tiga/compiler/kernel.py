@@ -191,8 +191,12 @@ class Kernel:
     @cached_property
     def cost(self) -> int:
         """Roughly how many additions one edge is worth, or one row if there are no edges."""
-        nodes = (n for n in ordered(self.edge_roots or self.row_roots) if n.args and not n.op.is_view)
-        return sum(node.size * _COSTS.get(node.op.name, 1) for node in nodes) + (8 if self.has_edges else 1)
+        nodes = (
+            n for n in ordered(self.edge_roots or self.row_roots) if n.args and not n.op.is_view
+        )
+        return sum(node.size * _COSTS.get(node.op.name, 1) for node in nodes) + (
+            8 if self.has_edges else 1
+        )
 
     def substituted(self, replacements: Mapping[Node, Node]) -> Kernel:
         """The kernel with other nodes in place of some arguments, except in `inputs`."""

@@ -230,14 +230,14 @@ class _Renderer(Emitter):
                 return
             same_row = "first + count < high && columns[first + count] >> shift == row"
             self.line(f"for (count = 1; {same_row};) count++;")
-            self._copy_all(self._states(), stored)
             with self.block(f"if (__builtin_expect(count <= {_LONGEST_DIRECT_RUN}, 1))"):
+                self.variables.update(stored)
                 self._edges("0", "count")
             with self.block("else"):
+                self._copy_all(self._states(), stored)
                 wide = self._wide_states()
                 self._blocks(wide)
-                self._copy_all(self._states(), wide)
-            self._copy_all(stored, self._states())
+                self._copy_all(stored, wide)
 
     def _band(self) -> None:
         kernel = self.kernel
@@ -377,6 +377,11 @@ class _Renderer(Emitter):
             states = enumerate(zip(kernel.states, tile_state_dtypes(kernel), strict=True))
             row = "(i64)(columns[ahead] >> shift)"
             wanted += [(f"state{i}", row, x.size * dtype.itemsize) for i, (x, dtype) in states]
+            values = [(f"in{i}", x) for i, x in enumerate(kernel.inputs) if x.attr == EDGE]
+            values += [
+                (f"out{i}", x) for i, x in enumerate(kernel.edge_outputs, len(kernel.row_outputs))
+            ]
+            wanted += [(name, "(i64)positions[ahead]", x.nbytes) for name, x in values]
             if sum(nbytes for _, nbytes in sources) < _CACHE_LINE:
                 swept = "(base + mask + 1 + (edge - low) * sweep)"
                 wanted += [(name, swept, nbytes) for name, nbytes in sources]

@@ -21,7 +21,7 @@ from tiga.kernels.toolchain import load_library
 from tiga.storage.buffers import Workspace
 
 _WORK_PER_THREAD = 1 << 19  # elements; for less, waking a thread costs more than it saves
-_TASKS_PER_THREAD = 8
+_TASKS_PER_THREAD = 4
 _LONGEST_TASK = 1 << 25  # elements; Ctrl-C is noticed only between tasks
 
 
@@ -78,9 +78,10 @@ class CRunner(Runner):
         packed, work = self._pack(page)
         threads = max(1, min(self.threads, work // _WORK_PER_THREAD))
         # With totals, tasks run in rounds of one a thread, so that they add in a fixed order.
-        # Each task of a tile reads the whole block of sources, so those are few too.
+        # Each task sweeps all of the small blocks of a tile, so those tasks are few too.
+        sweeps = page.tile is not None and len(page.tile.bounds) > 2
         has_totals = bool(self.kernel.totals)
-        shares = 1 if has_totals or threads == 1 or page.tile else _TASKS_PER_THREAD
+        shares = 1 if has_totals or threads == 1 or sweeps else _TASKS_PER_THREAD
         bounds = self._bounds(page, threads * max(shares, work // threads // _LONGEST_TASK))
         pruned = [0] * (len(bounds) - 1)
         function, scratch_bytes = self._compiled.function, self._compiled.rendered.scratch_bytes
@@ -99,7 +100,12 @@ class CRunner(Runner):
 
     def _pack(self, page: Page) -> tuple[ctypes.Array[ctypes.c_int64], int]:
         """The kernel's `page` argument, and roughly how many elements it will compute."""
-        arrays, offsets, rows, tiling = [*page.inputs, *page.outputs], page.offsets, page.rows, [0] * 4
+        arrays, offsets, rows, tiling = (
+            [*page.inputs, *page.outputs],
+            page.offsets,
+            page.rows,
+            [0] * 4,
+        )
         if tile := page.tile:
             arrays += tile.states
             offsets, rows = tile.bounds, rows * (tile.opens or tile.closes)
