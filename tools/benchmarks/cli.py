@@ -8,7 +8,7 @@ import tempfile
 from fnmatch import fnmatch
 from pathlib import Path
 
-from benchmarks import analytics, cora, kernels, machine, report, scale
+from benchmarks import analytics, budgets, cora, kernels, machine, report, scale
 from benchmarks.graphs import KINDS, Workload
 from benchmarks.harness import compare
 from tiga.kernels.threads import thread_count
@@ -34,6 +34,7 @@ def parse():
     parser.add_argument(
         "--scale", action="store_true", help="instead, grow a graph past 2^31 edges"
     )
+    parser.add_argument("--rss", action="store_true", help="instead, hold whole jobs to budgets")
     return parser.parse_args()
 
 
@@ -45,8 +46,8 @@ def main():
     with tempfile.TemporaryDirectory(dir=default_root()) as temporary:
         folder = options.keep or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)
-        if options.scale:
-            scale.run(folder, options.shrink)
+        if options.scale or options.rss:
+            (scale if options.scale else budgets).run(folder, options.shrink)
             return 0
         results = measure(options, folder, threads)
     if options.chart:

@@ -1,0 +1,74 @@
+"""Runs each loop nest and each shipped C file against NumPy, with whatever compiler is set.
+
+Given a folder, it also leaves there every source that it compiled.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from numpy.testing import assert_allclose
+
+import tiga as tg
+from tiga.kernels import toolchain
+
+SOURCES, ROWS = 6000, 200
+
+
+class Attend(tg.MessagePassing):
+    reducer = tg.online_softmax()
+
+    def edge(self, src, dst, edge):
+        return self.reducer((src.x * dst.q).sum(-1), src.x)
+
+
+def attention(counts, x, q):
+    weights = counts * np.exp(q.astype(float) @ x.T)
+    return weights @ x / weights.sum(1, keepdims=True)
+
+
+def run(folder):
+    random = np.random.default_rng(0)
+    x, q = (random.random((rows, 19), np.float32) for rows in (SOURCES, ROWS))
+    src, dst = random.integers(SOURCES, size=20_000), random.integers(ROWS, size=20_000)
+    dst[:1000] = 3
+    counts = np.zeros((ROWS, SOURCES))
+    np.add.at(counts, (dst, src), 1)
+    np.savetxt(folder / "edges.txt", np.c_[src, dst], "%d")
+    imported = tg.import_edges(folder / "edges.txt", folder / "g.gfg", relabel=False)
+    assert_allclose(imported.out_degree(), counts.sum(0)[: imported.num_src])
+    assert not tg.algorithms.connected_components(imported).to_numpy()[src].any()
+
+    np.save(folder / "x.npy", x)
+    sparse, attend = tg.Graph.from_coo(src, dst, num_src=SOURCES), Attend()
+    for layout, graph, weights, budget in (
+        ("csr", sparse, counts, "8MiB"),
+        ("tile", sparse, counts, "400KiB"),
+        ("band", tg.Graph.dense(SOURCES, ROWS), 1, "8MiB"),
+    ):
+        with tg.execution(memory={"ram": budget}):
+            result = attend(graph, {"x": tg.open_array(folder / "x.npy")}, {"q": q})
+            assert_allclose(result, attention(weights, x, q), 2e-5)
+        assert attend.last_variant.lowering == layout
+
+    t = tg.from_numpy(x)
+    mixed = (t.log().tanh().astype(tg.float16).astype(tg.float32) + 1j * t.sigmoid()).exp().abs()
+    assert_allclose(mixed.sum(), np.exp(np.tanh(np.log(x)).astype("f2").astype(float)).sum(), 1e-5)
+
+
+def keep_sources(folder):
+    compile_ = toolchain._compile
+
+    def keeping(source, command, built):
+        Path(folder, f"{built.stem}.c").write_text(source)
+        compile_(source, command, built)
+
+    toolchain._compile = keeping
+
+
+if __name__ == "__main__":
+    for kept in sys.argv[1:]:
+        keep_sources(kept)
+    with tempfile.TemporaryDirectory() as scratch:
+        run(Path(scratch))

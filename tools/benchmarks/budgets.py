@@ -1,0 +1,91 @@
+"""Whole jobs under a budget, and each one's peak RSS above that of the same job on ten edges."""
+
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+
+import tiga as tg
+from benchmarks.analytics import budget
+from benchmarks.graphs import Workload
+from benchmarks.harness import peak_rss
+
+HEADS, WIDTH = 4, 64
+
+
+class CausalAttention(tg.MessagePassing):
+    reducer = tg.online_softmax()
+
+    def edge(self, src, dst, edge):
+        return self.reducer((src.k * dst.q).sum(-1) / WIDTH**0.5, src.v)
+
+
+def import_and_pagerank(workload, size):
+    graph = tg.import_edges(
+        workload.text(), workload.path("-text.gfg"), memory=size, overwrite=True, progress=False
+    )
+    with budget(workload, size):
+        np.testing.assert_allclose(tg.algorithms.pagerank(graph).sum().item(), 1, 1e-5)
+
+
+def attention(workload, size):
+    """Inputs, result and gradients are all in files, so the budget covers everything."""
+    with budget(workload, size):
+        q, k, v = (
+            tg.open_array(workload.path(f"-{name}.npy"), requires_grad=True) for name in "qkv"
+        )
+        out = CausalAttention()(tg.Graph.triangular(workload.nodes), {"k": k, "v": v}, {"q": q})
+        out.realize().save(workload.path("-out.npy"), overwrite=True)
+        _, gradients = tg.autograd.joint_plan((out * out).sum(), [q, k, v]).run()
+        for name, gradient in zip("qkv", gradients, strict=True):
+            gradient.save(workload.path(f"-d{name}.npy"), overwrite=True)
+
+
+def _write_attention_inputs(workload):
+    random = np.random.default_rng(0)
+    for name in "qkv":
+        np.save(
+            workload.path(f"-{name}.npy"),
+            random.standard_normal((workload.nodes, HEADS, WIDTH), np.float32),
+        )
+
+
+def _check_attention(workload):
+    import torch
+
+    def load(name):
+        return torch.from_numpy(np.load(workload.path(f"-{name}.npy"))).transpose(0, 1)[None]
+
+    inputs = [load(name).requires_grad_() for name in "qkv"]
+    out = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+    expected = [out, *torch.autograd.grad((out * out).sum(), inputs)]
+    actual = [load(name) for name in ("out", "dq", "dk", "dv")]
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+
+
+def _measure(job, workload, size):
+    started = time.perf_counter()
+    job(workload, size)
+    return time.perf_counter() - started, peak_rss()
+
+
+def run(folder, shrink):
+    jobs = [
+        (import_and_pagerank, 22, 1 << 26, "128MiB", Workload.text, lambda workload: None),
+        (attention, 15, 0, "256MiB", _write_attention_inputs, _check_attention),
+    ]
+    print("| Job | Budget | Peak MiB | On ten edges | Difference | Seconds |\n" + "|---" * 6 + "|")
+    for job, scale, edges, size, prepare, check in jobs:
+        peaks = []
+        for workload in (
+            Workload("rmat", 2, 10, folder),
+            Workload("rmat", scale - shrink, edges >> shrink, folder),
+        ):
+            prepare(workload)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                seconds, peak = process.submit(_measure, job, workload, size).result()
+            check(workload)
+            peaks.insert(0, peak >> 20)
+        figures = f"{peaks[0]} | {peaks[1]} | {peaks[0] - peaks[1]} | {seconds:.0f}"
+        print(f"| {job.__name__} | {size} | {figures} |", flush=True)
