@@ -14,7 +14,10 @@ typedef double _Complex c128;
 #define INLINE static inline __attribute__((always_inline, unused))
 #define ALIGNED __attribute__((aligned(64)))
 #define SIMD _Pragma("omp simd")
-#define PREFETCH(array, bytes) __builtin_prefetch((const char *)((__UINTPTR_TYPE__)(array) + (bytes)))
+#define KEEP 3
+#define PASSING 0
+#define PREFETCH(array, bytes, locality) \
+  __builtin_prefetch((const char *)((__UINTPTR_TYPE__)(array) + (bytes)), 0, locality)
 #define INF __builtin_inff()
 
 #if defined(__FMA__) || defined(__aarch64__)

@@ -21,6 +21,7 @@ from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, PARAM, SRC, Fold, Kerne
 from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.dtypes import NumpyDType, Shape
 from tiga.kernels.c.emitter import Emitter, Variable
+from tiga.kernels.c.prefetching import prefetches
 from tiga.kernels.c.scalars import c_type, is_computed, literal, stored_type
 from tiga.kernels.runner import BAND_ROWS, Layout, tile_state_dtypes
 
@@ -31,8 +32,6 @@ PAGE_FIELDS = (
 SLOT_BYTES = 16  # the largest element; constants, carried states and totals use it as their pitch
 
 _LANES = 256
-_CACHE_LINE = 64
-_MOST_LINES = 16
 _LONGEST_DIRECT_RUN = 8
 
 
@@ -217,7 +216,7 @@ class _Renderer(Emitter):
             self._finish_row()
 
     def _tile_entries(self, stored: dict[Node, Variable]) -> None:
-        # Small blocks follow one another, so fetch the next one, a little with each entry.
+        # How many rows of the next block each entry prefetches past.
         self.line(
             "i64 sweep = tile + 1 < tiles ? (((i64)1 << shift) - 1) / (high - low + 1) + 1 : 0;"
         )
@@ -342,7 +341,8 @@ class _Renderer(Emitter):
         kernel = self.kernel
         with self.block(f"for (i64 n = {begin}, stop = {end}; n < stop; n++)"):
             self._start_edge()
-            self._prefetch()
+            for statement in prefetches(kernel, self.layout, self._column("ahead")):
+                self.line(statement)
             self.prepare(kernel.edge_roots)
             for position, node in enumerate(kernel.edge_outputs, len(kernel.row_outputs)):
                 self.assign(_row_of(f"out{position}", "place", node), node)
@@ -366,34 +366,6 @@ class _Renderer(Emitter):
             Layout.TILE: f"(base + (columns[{edge}] & mask))",
         }.get(self.layout, f"(i64)columns[{edge}]")
 
-    def _prefetch(self) -> None:
-        """Ask now for the rows of a later edge: waiting for them is most of a kernel's time."""
-        kernel, is_tile = self.kernel, self.layout is Layout.TILE
-        sources = [(f"in{i}", x.nbytes) for i, x in enumerate(kernel.inputs) if x.attr == SRC]
-        if self.layout is Layout.BAND or not sources:
-            return
-        wanted = [(name, self._column("ahead"), nbytes) for name, nbytes in sources]
-        if is_tile:
-            states = enumerate(zip(kernel.states, tile_state_dtypes(kernel), strict=True))
-            row = "(i64)(columns[ahead] >> shift)"
-            wanted += [(f"state{i}", row, x.size * dtype.itemsize) for i, (x, dtype) in states]
-            values = [(f"in{i}", x) for i, x in enumerate(kernel.inputs) if x.attr == EDGE]
-            values += [
-                (f"out{i}", x) for i, x in enumerate(kernel.edge_outputs, len(kernel.row_outputs))
-            ]
-            wanted += [(name, "(i64)positions[ahead]", x.nbytes) for name, x in values]
-            if sum(nbytes for _, nbytes in sources) < _CACHE_LINE:
-                swept = "(base + mask + 1 + (edge - low) * sweep)"
-                wanted += [(name, swept, nbytes) for name, nbytes in sources]
-        offsets = [_line_offsets(nbytes) for _, _, nbytes in wanted]
-        distance = max(8, 64 // max(sum(map(len, offsets)), 1))
-        self.line(
-            f"i64 ahead = minimum_i64(edge + {distance}, {'high' if is_tile else 'edges'} - 1);"
-        )
-        for (name, index, nbytes), lines in zip(wanted, offsets, strict=True):
-            for offset in lines:
-                self.line(f"PREFETCH({name}, {index} * {nbytes} + {offset});")
-
     def _finish_row(self) -> None:
         self.prepare(self.kernel.row_roots)
         for position, node in enumerate(self.kernel.row_outputs):
@@ -407,12 +379,6 @@ class _Renderer(Emitter):
                     self.accumulate(
                         target, index, total.reduce, self.expression(total.value, index)
                     )
-
-
-def _line_offsets(nbytes: int) -> list[int]:
-    """A byte in each of the first cache lines of a row. The hardware fetches those after them."""
-    may_straddle = math.gcd(nbytes, _CACHE_LINE) < min(nbytes, _CACHE_LINE)
-    return [*range(0, nbytes, _CACHE_LINE), *[nbytes - 1] * may_straddle][:_MOST_LINES]
 
 
 def _row_of(array: str, row: str, node: Node) -> Variable:

@@ -1,0 +1,51 @@
+"""Asking now for the rows of a later edge: waiting for them is most of a kernel's time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from tiga.compiler.kernel import EDGE, SRC, Kernel
+from tiga.kernels.runner import Layout, tile_state_dtypes
+
+_CACHE_LINE = 64
+_MOST_LINES = 16  # of one row; the hardware fetches those after them
+_LINES_IN_FLIGHT = 64
+_FEWEST_EDGES_AHEAD = 8
+
+
+def prefetches(kernel: Kernel, layout: Layout, column_ahead: str) -> Iterator[str]:
+    """The statements for one edge. `column_ahead` is the column of the edge called `ahead`."""
+    sources = [(f"in{i}", x.nbytes) for i, x in enumerate(kernel.inputs) if x.attr == SRC]
+    if layout is Layout.BAND or not sources:
+        return
+    is_tile = layout is Layout.TILE
+    rows = [(name, column_ahead, nbytes) for name, nbytes in sources]
+    rows += _rows_of_a_tile(kernel) if is_tile else []
+    lines = [
+        (name, f"{row} * {nbytes} + {at}") for name, row, nbytes in rows for at in _lines(nbytes)
+    ]
+    distance = max(_FEWEST_EDGES_AHEAD, _LINES_IN_FLIGHT // max(len(lines), 1))
+    yield f"i64 ahead = minimum_i64(edge + {distance}, {'high' if is_tile else 'edges'} - 1);"
+    yield from (f"PREFETCH({name}, {offset}, KEEP);" for name, offset in lines)
+    if is_tile and sum(nbytes for _, nbytes in sources) < _CACHE_LINE:
+        # The next block, a little with each entry. It must not push the states out of the cache.
+        row = "(base + mask + 1 + (edge - low) * sweep)"
+        yield from (f"PREFETCH({name}, {row} * {nbytes}, PASSING);" for name, nbytes in sources)
+
+
+def _rows_of_a_tile(kernel: Kernel) -> list[tuple[str, str, int]]:
+    """In a tile, states and edge values are scattered too."""
+    states = enumerate(zip(kernel.states, tile_state_dtypes(kernel), strict=True))
+    values = [(f"in{i}", x) for i, x in enumerate(kernel.inputs) if x.attr == EDGE]
+    values += [(f"out{i}", x) for i, x in enumerate(kernel.edge_outputs, len(kernel.row_outputs))]
+    row = "(i64)(columns[ahead] >> shift)"
+    return [(f"state{i}", row, x.size * dtype.itemsize) for i, (x, dtype) in states] + [
+        (name, "(i64)positions[ahead]", x.nbytes) for name, x in values
+    ]
+
+
+def _lines(nbytes: int) -> list[int]:
+    """A byte in each cache line of a row."""
+    may_straddle = math.gcd(nbytes, _CACHE_LINE) < min(nbytes, _CACHE_LINE)
+    return [*range(0, nbytes, _CACHE_LINE), *[nbytes - 1] * may_straddle][:_MOST_LINES]
