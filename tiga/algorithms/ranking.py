@@ -64,4 +64,6 @@ def pagerank(
     else:
         if iterations is None:
             warnings.warn(f"pagerank did not converge in {steps} iterations", RuntimeWarning, 2)
-    return (share * maximum(degree, 1)).checkpoint()
+    rank = (share * maximum(degree, 1)).checkpoint()
+    rank.sum().item()  # computes it now; unlike `realize`, this lets it go to disk if it must
+    return rank

@@ -166,7 +166,7 @@ class _Realization:
         """Remember a value for this run and, unless it is a passing one, for later ones."""
         self.values[node] = value
         is_root = node in self.roots
-        if self.report.steps and (is_root or not node.op.is_view):
+        if self.report.steps and (is_root or node.handle or not node.op.is_view):
             node.report = self.report
         is_lent = any(underlying(value) is sink for sink in self._all_sinks)
         if not is_lent and (is_root or not node.transient):

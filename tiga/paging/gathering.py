@@ -103,7 +103,11 @@ def reordered(source: RowSource, index: RowSource, work: Workspace) -> RowSource
 
 
 def fits_in_memory(source: RowSource) -> bool:
-    return source.resident or source.nbytes <= current_scope().memory.available() // 2
+    """Whether it can be all in RAM and leave room to work."""
+    memory = current_scope().memory
+    with memory.workspace("planning") as trial:
+        is_there = trial.pin_leaving(source, memory.available() // 4) is not None
+    return is_there or source.nbytes <= memory.available() // 2
 
 
 def gather(source: RowSource, index: RowSource, open_sink: Callable[[], RowSink]) -> None:

@@ -56,7 +56,7 @@ def tensor(
     else:
         chosen = np.dtype(_PYTHON_DTYPES.get(array.dtype.kind, "int64"))
     _check_fit(array, chosen)
-    block = Block.create(current_scope().memory, array.shape, chosen, held=True)
+    block = values.new_block(array.shape, chosen)
     with np.errstate(over="ignore"):
         block.write(0, array)
     return from_source(block, requires_grad)
@@ -79,7 +79,7 @@ def empty(
 ) -> Tensor:
     """A tensor whose memory is taken now, and whose elements are arbitrary."""
     check_device(device)
-    block = Block.create(current_scope().memory, as_shape(shape), as_dtype(dtype).dtype, held=True)
+    block = values.new_block(as_shape(shape), as_dtype(dtype).dtype)
     if block.size:
         block.write(block.size - 1, np.zeros(1, block.dtype))  # gives a file its length
     return from_source(block, requires_grad)

@@ -10,7 +10,7 @@ from typing import Any
 from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import Node
 from tiga.compiler.ops.views import constant, positions
-from tiga.dtypes import Array
+from tiga.dtypes import Array, NumpyDType, Shape
 from tiga.paging.executor import realize, remember
 from tiga.storage.arrays import array_writer
 from tiga.storage.blocks import Block
@@ -30,6 +30,12 @@ def _scope(node: Node) -> ExecutionScope:
     return scope
 
 
+def new_block(shape: Shape, dtype: NumpyDType) -> Block:
+    """For a value that takes no memory to work out, so that it may have all there is."""
+    memory = current_scope().memory
+    return Block.create(memory, shape, dtype, held=True, room=memory.available())
+
+
 def hold(node: Node) -> None:
     """Compute the value, and have it in RAM if the budget and the eviction policy allow."""
     with _scope(node).activated():
@@ -43,9 +49,10 @@ def _restore(source: RowSource) -> None:
     block = underlying(source)
     if not isinstance(block, Block) or block.resident or not block.held:
         return
+    share = 1 if block.stored is None else 2  # a user's file is as good as a copy in RAM
     if block.spilled_on_request and block.stored is None and not block.manager.lru:
         block.restore()
-    elif block.size == source.size and block.nbytes <= block.manager.available() // 2:
+    elif block.size == source.size and block.nbytes <= block.manager.available() // share:
         with suppress(MemoryError):  # no disk for what would make room: it can be read where it is
             block.restore()
 
