@@ -37,6 +37,7 @@ _CACHE_LINE = 64
 _CACHE_BLOCK = 32 * KiB
 _WIDEST_CACHED_ROW = 16  # bytes; a wider row already uses much of each line that it fetches
 _HEADROOM = 1.125  # for a stripe with more edges than the average one
+_LONGEST_STRIPE = 1 << 24  # edges
 _SAMPLE = 1 << 15
 _ENTRY = np.dtype(np.uint32)
 
@@ -127,7 +128,7 @@ def cache_tiles(
         degree = relation.num_edges / max(relation.num_dst, 1)
         building = cost + PageCost(edge=_ENTRY.itemsize)
         rows = int((room - cost.fixed) / (building.row + building.edge * degree * _HEADROOM))
-        rows = min(rows, 1 << 32 - shift, relation.num_dst)
+        rows = min(rows, 1 << 32 - shift, relation.num_dst, int(_LONGEST_STRIPE / max(degree, 1)))
         # A stripe reads all the sources, which pays only if it uses each line of them.
         is_dense = rows * degree * _CACHE_LINE >= 2 * width * relation.num_src
         if not is_dense or not _is_scattered(relation, width):
@@ -142,9 +143,8 @@ def cache_tiles(
 
 def _is_scattered(relation: Relation, width: int) -> bool:
     middle = relation.num_edges // 2
-    lines = relation.columns.rows(middle, min(middle + _SAMPLE, relation.num_edges)) // (
-        _CACHE_LINE // width
-    )
+    sample = relation.columns.rows(middle, min(middle + _SAMPLE, relation.num_edges))
+    lines = sample // (_CACHE_LINE // width)
     return 4 * len(np.unique(lines)) > len(lines)
 
 

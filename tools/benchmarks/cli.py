@@ -32,7 +32,10 @@ def parse():
     parser.add_argument("--json", type=Path, help="add the results to this file")
     parser.add_argument("--chart", type=Path, help="draw the results, with those in --json")
     parser.add_argument(
-        "--scale", action="store_true", help="instead, grow a graph past 2^31 edges"
+        "--scale",
+        type=int,
+        choices=(1, 2, 3),
+        help="instead, grow a graph: to 20 M, 200 M or 2^31 edges",
     )
     parser.add_argument("--rss", action="store_true", help="instead, hold whole jobs to budgets")
     return parser.parse_args()
@@ -46,8 +49,11 @@ def main():
     with tempfile.TemporaryDirectory(dir=default_root()) as temporary:
         folder = options.keep or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)
+        if options.scale:
+            scale.run(folder, options.shrink, options.scale)
+        if options.rss:
+            budgets.run(folder, options.shrink)
         if options.scale or options.rss:
-            (scale if options.scale else budgets).run(folder, options.shrink)
             return 0
         results = measure(options, folder, threads)
     if options.chart:

@@ -1,7 +1,6 @@
 """Runs two contenders, each in a process of its own: checks them, then times them in turn."""
 
 import multiprocessing
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -53,10 +52,6 @@ class Outcome:
         return [
             peer / ours for ours, peer in zip(self.ours.seconds, self.peer.seconds, strict=True)
         ]
-
-    @property
-    def ratio(self):
-        return statistics.median(self.ratios)
 
 
 def peak_rss():

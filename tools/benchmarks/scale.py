@@ -46,10 +46,10 @@ def _check(workload):
     np.testing.assert_allclose(last.sum(dtype=float), 1, 1e-5)
 
 
-def run(folder, shrink):
+def run(folder, shrink, sizes):
     print("| Nodes | Edges | Import, ns an edge | PageRank step, ns an edge | Peak MiB |")
     print("|---" * 5 + "|")
-    for scale, edges in SIZES:
+    for scale, edges in SIZES[:sizes]:
         workload = Workload("uniform", scale - shrink, edges >> shrink, folder / "scale")
         workload.folder.mkdir()
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
