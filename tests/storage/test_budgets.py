@@ -4,6 +4,7 @@ import numpy as np
 import psutil
 import pytest
 
+import tiga as tg
 from tiga.storage import budgets
 from tiga.storage.budgets import GiB, MiB, cgroup_limits, format_bytes, parse_budget, parse_tiers
 
@@ -81,3 +82,12 @@ def test_auto_is_a_share_of_the_smallest_limit(monkeypatch, limits, held, expect
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=16 * GiB))
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=held))
     assert parse_budget("auto") == expected
+
+
+def test_memory_that_is_freed_after_its_scope_is_not_pooled():
+    with tg.execution(memory={"ram": "8MiB"}) as run:
+        tg.empty(1 << 18)
+        assert run.memory_report()["pooled_bytes"] == 1 << 20
+        survivor = tg.empty(1 << 18)
+    del survivor
+    assert run.memory_report()["pooled_bytes"] == run.memory_report()["live_bytes"]["ram"] == 0

@@ -27,6 +27,7 @@ class Pool:
     def __init__(self) -> None:
         self._idle: list[Array] = []
         self.nbytes = 0
+        self.is_open = True
 
     def take(self, nbytes: int) -> Array | None:
         if nbytes >= _MAPPED:
@@ -37,7 +38,7 @@ class Pool:
         return None
 
     def give(self, raw: Array) -> None:
-        if raw.nbytes >= _MAPPED and self.nbytes + raw.nbytes <= _LARGEST_POOL:
+        if self.is_open and raw.nbytes >= _MAPPED and self.nbytes + raw.nbytes <= _LARGEST_POOL:
             self._idle.append(raw)
             self.nbytes += raw.nbytes
 

@@ -41,6 +41,7 @@ class ExecutionScope:
     def __enter__(self) -> Self:
         if current_scope().explicit or self._entered:
             raise RuntimeError("tg.execution scopes do not nest; leave the outer one first")
+        self.memory.pool.is_open = True
         self._entered = self.activated()
         self._entered.__enter__()
         return self
@@ -49,7 +50,7 @@ class ExecutionScope:
         entered, self._entered = self._entered, None
         assert entered is not None
         entered.__exit__(None, None, None)
-        self.drain()
+        self.retire()
 
     @contextmanager
     def activated(self) -> Iterator[Self]:
@@ -64,6 +65,11 @@ class ExecutionScope:
     def drain(self) -> None:
         with lock:
             self.memory.pool.shrink_to(0)
+
+    def retire(self) -> None:
+        """Values may outlive their scope, but no later work is going to reuse their memory."""
+        self.memory.pool.is_open = False
+        self.drain()
 
     def memory_report(self) -> dict[str, Any]:
         """What the buffers created under this scope use and have used, in bytes by tier."""
@@ -154,7 +160,7 @@ def ram_budget(budget: int | str | None) -> Iterator[ExecutionScope]:
         try:
             yield inner
         finally:
-            inner.drain()
+            inner.retire()
 
 
 @contextmanager
