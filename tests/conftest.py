@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,19 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def need_program():
+    """`need_program("ffmpeg")` gives its path. Without it the test skips, or fails in CI."""
+
+    def need(name):
+        if path := shutil.which(name):
+            return path
+        give_up = pytest.fail if os.environ.get("TIGA_REQUIRE_PROGRAMS") else pytest.skip
+        give_up(f"{name} is not installed")
+
+    return need
 
 
 @pytest.fixture(params=["native", "python"])
