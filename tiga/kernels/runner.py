@@ -1,12 +1,19 @@
-"""What the executor hands to a back end, and what a back end offers."""
+"""What the executor hands to a back end, and what a back end offers.
+
+On a GPU, a page's inputs, outputs, offsets, columns and positions, and a tile's states, are
+contiguous Torch tensors on the current device. All else stays on the host, so that a launch only
+queues work on the current stream and never waits for the device.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import ClassVar
+
+import numpy as np
 
 from tiga.compiler.kernel import Kernel
 from tiga.compiler.ops.reductions import widest
@@ -49,6 +56,18 @@ def tile_state_dtypes(kernel: Kernel) -> list[NumpyDType]:
     return [widest(state.dtype) if is_small else state.dtype for state in kernel.states]
 
 
+@dataclass(frozen=True)
+class Degrees:
+    """What a GPU's schedule is chosen from."""
+
+    edges: int
+    longest: int  # no row has more edges
+
+    @classmethod
+    def of(cls, offsets: Array) -> Degrees:
+        return cls(int(offsets[-1] - offsets[0]), int(np.diff(offsets).max(initial=0)))
+
+
 @dataclass
 class Page:
     """One launch. Rows and edges count from the page's own first."""
@@ -62,6 +81,17 @@ class Page:
     positions: Array | None = None  # where an entry's values are in the edge inputs and outputs
     resume: bool = False  # the page's one row began in the page before
     suspend: bool = False  # it goes on in the next page, so it has no results yet
+    degrees: Degrees | None = None  # of `offsets`, if those are on a device
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How one GPU kernel divides its work: each program takes `rows` by `edges` at a time."""
+
+    family: str
+    rows: int
+    edges: int
+    warps: int
 
 
 @dataclass
@@ -69,9 +99,10 @@ class Build:
     """What a back end made of a kernel."""
 
     backend: str
-    code: dict[str, str] = field(default_factory=dict)
+    code: Mapping[str, str] = field(default_factory=dict)  # a stage may be compiled when it is read
     compile_ms: float = 0.0
     cache_hit: bool = True
+    schedules: list[Schedule] = field(default_factory=list)  # of a GPU's launches so far
 
 
 class Runner(ABC):
@@ -87,11 +118,17 @@ class Runner(ABC):
 
     @abstractmethod
     def start(self, workspace: Workspace) -> None:
-        """Take the fixed memory that launches need."""
+        """Take the fixed memory that launches need, from the tier that holds the pages.
+
+        A GPU's runner uses only `workspace.array` and `workspace.manager.available`.
+        """
 
     @abstractmethod
     def launch(self, page: Page) -> None: ...
 
     @abstractmethod
     def totals(self) -> list[Array]:
-        """Each total over all pages so far, in double precision and with all of its axes."""
+        """Each total over all pages so far, in double precision and with all of its axes.
+
+        They are on the host, so this waits for the launches if there are any totals.
+        """
