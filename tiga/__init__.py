@@ -1,5 +1,8 @@
 """Message passing on graphs larger than memory, inside a memory budget."""
 
+import importlib
+from typing import Any
+
 from tiga import algorithms, autograd, nn, runtime, stencil
 from tiga.dtypes import (
     Device,
@@ -54,6 +57,26 @@ from tiga.tensors.functions import concat, maximum, minimum, where
 from tiga.tensors.tensor import Tensor
 
 __version__ = "0.1.0"
+
+_ON_FIRST_USE = {
+    "tiga.distributed": (
+        "ByDestination DeviceMesh DistributedRuntime GraphPlacement HaloBuffer HaloMap "
+        "collective_halo_maps derive_halo_map exchange_halo"
+    ),
+    "tiga.messages.programs": "GraphProgram ProgramValue program",
+    "tiga.messages.staging": "jit",
+    "tiga.tensors.control": "repeat while_loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("control", "distributed", "language", "solvers", "visualize"):
+        return importlib.import_module(f"tiga.{name}")
+    for module, names in _ON_FIRST_USE.items():
+        if name in names.split():
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'tiga' has no attribute {name!r}")
+
 
 __all__ = [
     "AnalysisFinding",

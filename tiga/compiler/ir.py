@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tiga.dtypes import Array, NumpyDType, Shape
+from tiga.dtypes import Array, Device, NumpyDType, Shape
 
 TRACED_ROWS = 104_729
 """The length of the first axis while an edge function is traced.
@@ -28,7 +29,9 @@ class RowMixingError(TypeError):
 class Op:
     """An operation. A subclass holds its shape rule, its NumPy meaning and its gradient."""
 
+    dialect: ClassVar[str] = "gf_tensor"
     is_view: ClassVar[bool] = False
+    is_collective: ClassVar[bool] = False  # other processes wait for it, even if it is empty here
 
     def __init__(self, name: str, *, differentiable: bool = True) -> None:
         self.name, self.differentiable = name, differentiable
@@ -63,7 +66,8 @@ class Op:
 class Node:
     __slots__ = (
         *("op", "args", "attr", "shape", "dtype", "size", "serial", "requires_grad", "traced"),
-        *("origin", "transient", "handle", "value", "saved", "scope", "report", "__weakref__"),
+        *("origin", "transient", "handle", "value", "saved", "scope", "report", "device"),
+        "__weakref__",
     )
 
     def __init__(
@@ -76,9 +80,12 @@ class Node:
         self.serial = next(_serials)  # arguments are older, so sorting by this orders a graph
         self.requires_grad: bool = False
         self.traced: bool = False
+        self.device: Device | None = None  # None: it can be computed wherever it is used
         for arg in args:
             self.requires_grad |= arg.requires_grad
             self.traced |= arg.traced
+            if arg.device is not self.device and arg.device is not None:
+                self._place(arg.device)
         self.requires_grad &= op.differentiable and dtype.kind in "fc"
         self.origin: Node | None = None  # the forward node that this one recomputes
         self.transient = False  # part of a gradient: its value is not kept for another use
@@ -91,6 +98,13 @@ class Node:
         if self.traced and not is_row_local(self, TRACED_ROWS):
             raise RowMixingError(f"{op.name} mixes values along the first axis")
 
+    def _place(self, device: Device) -> None:
+        if self.device is not None and self.device != device:
+            raise ValueError(
+                f"{self.op.name} has values on {self.device} and on {device}; move one with .to()"
+            )
+        self.device = device
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -100,14 +114,45 @@ class Node:
         return self.size * self.dtype.itemsize
 
     def with_args(self, args: tuple[Node, ...]) -> Node:
-        return Node(self.op, args, self.shape, self.dtype, self.attr)
+        copy = Node(self.op, args, self.shape, self.dtype, self.attr)
+        copy.device = self.device or copy.device
+        return copy
 
     def __repr__(self) -> str:
         return f"{self.dtype} tensor of shape {self.shape}"
 
 
+Nodes = tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A function of whole tensors, such as a loop's body. It reads nothing but its arguments."""
+
+    arguments: Nodes
+    results: Nodes
+
+    def __call__(self, *values: Node) -> Nodes:
+        """The results as an expression of `values`."""
+        return substitute(self.results, dict(zip(self.arguments, values, strict=True)))
+
+
 class Bundle(Op):
-    """An operation with several results. Its node is read only through `result` nodes."""
+    """An operation with several results. Its node is read only through `results`."""
+
+    def forms(self, node: Node) -> Sequence[tuple[Shape, NumpyDType]]:
+        """The shape and dtype of each result."""
+        raise NotImplementedError(self.name)
+
+    def results(self, node: Node) -> Nodes:
+        return tuple(Node(RESULT, (node,), *form, i) for i, form in enumerate(self.forms(node)))
+
+    def regions(self, node: Node) -> Sequence[Region]:
+        return ()
+
+    def attributes(self, node: Node) -> Mapping[str, bool | int | float | str]:
+        """What the operation's meaning depends on, besides its arguments and regions."""
+        return {}
 
     def gradients(
         self, node: Node, cotangents: Mapping[int, Node], wanted: Sequence[int]
@@ -121,15 +166,28 @@ LEAF = Op("input")
 ARGUMENT = Op("argument")
 
 
-def leaf(shape: Shape, dtype: NumpyDType, value: Any, requires_grad: bool = False) -> Node:
+def leaf(
+    shape: Shape,
+    dtype: NumpyDType,
+    value: Any,
+    requires_grad: bool = False,
+    device: Device | None = None,
+) -> Node:
     node = Node(LEAF, (), shape, dtype)
-    node.value, node.requires_grad = value, requires_grad
+    node.value, node.requires_grad, node.device = value, requires_grad, device
     return node
 
 
 def argument(shape: Shape, dtype: NumpyDType, role: str) -> Node:
     """A value that a region or a kernel is given."""
     return Node(ARGUMENT, (), shape, dtype, role)
+
+
+def argument_like(value: Node) -> Node:
+    """An argument of a region, for a whole tensor."""
+    node = Node(ARGUMENT, (), value.shape, value.dtype)
+    node.device = value.device
+    return node
 
 
 def row_axes(shape: Shape, rows: int) -> int | None:

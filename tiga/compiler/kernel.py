@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tiga.compiler.ir import Node, argument, ordered, substitute
+from tiga.compiler.ir import Node, Nodes, argument, ordered, substitute
 from tiga.compiler.ops.elementwise import Elementwise, cast
 from tiga.compiler.ops.reductions import Reduce, identity_of, widest
 from tiga.compiler.ops.views import broadcast, constant, full_like, reshape
@@ -25,8 +25,6 @@ BLOCK_EDGES = 128
 Blocks merge in order and in double precision, and a page splits a row only between two of them.
 The result is therefore accurate, and has the same bits however the work is divided.
 """
-
-Nodes = tuple[Node, ...]
 
 _COSTS = dict.fromkeys(("exp", "log", "tanh", "sigmoid"), 8)
 _COSTS |= dict.fromkeys(("pow", "sin", "cos", "atan2", "erf", "expm1", "log1p"), 64)

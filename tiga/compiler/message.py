@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from tiga.compiler.autodiff import backpropagate
-from tiga.compiler.ir import RESULT, Bundle, Node, argument, ordered, substitute
-from tiga.compiler.kernel import DST, EDGE, PARAM, SRC, STATE, Fold, Kernel, Nodes, Total
+from tiga.compiler.ir import RESULT, Bundle, Node, Nodes, argument, ordered, substitute
+from tiga.compiler.kernel import DST, EDGE, PARAM, SRC, STATE, Fold, Kernel, Total
 from tiga.compiler.ops.elementwise import (
     FLOAT64,
     INT64,
@@ -23,6 +23,7 @@ from tiga.compiler.ops.elementwise import (
 )
 from tiga.compiler.ops.reductions import accumulator, cumsum, is_chosen, sum_, widest
 from tiga.compiler.ops.views import detach, extend, full_like, pad, reshape, slice_
+from tiga.dtypes import NumpyDType, Shape
 
 
 class Topology(Protocol):
@@ -60,15 +61,12 @@ class Pass:
 
 
 def result(node: Node, index: int) -> Node:
-    kernel, traversal = node.attr.kernel, node.attr.traversal
-    lengths = [(traversal.rows,)] * len(kernel.row_outputs)
-    lengths += [(traversal.relation.num_edges,)] * len(kernel.edge_outputs)
-    inner = kernel.results[index]
-    shape = (lengths[index] if index < len(lengths) else ()) + inner.shape
-    return Node(RESULT, (node,), shape, inner.dtype, index)
+    return Node(RESULT, (node,), *message.forms(node)[index], index)
 
 
 class Message(Bundle):
+    dialect = "gf"
+
     def __call__(
         self,
         kernel: Kernel,
@@ -80,8 +78,14 @@ class Message(Bundle):
         kernel = replace(kernel, inputs=tuple(values), row_outputs=kernel.states)
         inputs = tuple(kernel.inputs[index] for index in kernel.used_inputs())
         attr = Pass(replace(kernel, inputs=inputs), traversal, observer)
-        node = Node(self, tuple(values[x] for x in inputs), (), FLOAT64, attr)
-        return tuple(result(node, index) for index in range(len(kernel.results)))
+        return self.results(Node(self, tuple(values[x] for x in inputs), (), FLOAT64, attr))
+
+    def forms(self, node: Node) -> list[tuple[Shape, NumpyDType]]:
+        kernel, traversal = node.attr.kernel, node.attr.traversal
+        lengths: list[Shape] = [(traversal.rows,)] * len(kernel.row_outputs)
+        lengths += [(traversal.relation.num_edges,)] * len(kernel.edge_outputs)
+        lengths += [()] * len(kernel.totals)
+        return [(n + x.shape, x.dtype) for n, x in zip(lengths, kernel.results, strict=True)]
 
     def gradients(
         self, node: Node, cotangents: Mapping[int, Node], wanted: Sequence[int]

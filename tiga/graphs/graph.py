@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,6 +27,7 @@ from tiga.tensors.operands import is_torch
 from tiga.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
+    from tiga.distributed import ByDestination, DeviceMesh, GraphPlacement
     from tiga.graphs.geometric import Rule
 
 ROLES = ("src", "dst", "edge")
@@ -47,7 +48,7 @@ class Graph:
     """Use one of the constructors, `tg.load` or `tg.import_edges` to get one."""
 
     device: Device = CPU
-    placement = None
+    placement: GraphPlacement | None = None
     is_distributed = False
     provided_edge_fields: tuple[str, ...] = ()
 
@@ -267,6 +268,24 @@ class Graph:
         graph = _stored(stores.offloaded(recipe, fields, self.store.ids))
         graph._edge_order, graph.from_torch = recipe.order, self.from_torch
         return graph
+
+    # Several processes.
+
+    def halo(
+        self,
+        mesh: DeviceMesh,
+        *,
+        partition: ByDestination | None = None,
+        depth: int | Literal["auto"] = "auto",
+    ) -> Graph:
+        """The same graph with its rows divided among the ranks of `mesh`."""
+        from tiga.graphs.placed import PlacedGraph
+
+        return PlacedGraph(self, mesh, partition, depth)
+
+    def all_reduce(self, value: Tensor, op: str = "sum") -> Tensor:
+        """`value` combined over the ranks that share this graph; unchanged if it is not placed."""
+        return value
 
     # Contents.
 

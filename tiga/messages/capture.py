@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tiga.compiler.ir import TRACED_ROWS, Node, argument, ordered, substitute
-from tiga.compiler.kernel import DST, EDGE, STATE, Fold, Kernel, Merge, Nodes, Pruning
+from tiga.compiler.ir import TRACED_ROWS, Node, Nodes, argument, ordered, substitute
+from tiga.compiler.kernel import DST, EDGE, STATE, Fold, Kernel, Merge, Pruning
 from tiga.compiler.message import Traversal, message
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.elementwise import FLOAT32, Operand

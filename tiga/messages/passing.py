@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,10 +18,16 @@ from tiga.messages import reducers
 from tiga.messages.binding import Binding, Named, bind
 from tiga.messages.capture import Captured, capture
 from tiga.messages.variants import AnalysisFinding, CompiledVariant, MachineSchedule, Observer
+from tiga.paging.executor import realize
 from tiga.paging.sizing import Paging
 from tiga.storage.scope import current_scope
+from tiga.tensors.regions import is_staging
 from tiga.tensors.tensor import wrap
 from tiga.tensors.tracing import Trace
+
+Collector = Callable[[Captured, Trace, bool], tuple[Any, ...]]
+collector: ContextVar[Collector | None] = ContextVar("collector", default=None)
+"""Takes each call of a program that is being composed, and whether its results are Torch's."""
 
 
 @dataclass
@@ -68,19 +75,14 @@ class MessagePassing:
         """A Torch tensor, computed now, if the call uses any; otherwise a lazy `tg.Tensor`."""
         binding = bind(self, graph, src, dst, edge, ndata, params)
         paging = Paging.resolve(page_rows, prefetch, prefetch_depth)
-        traversal = Traversal(graph.relation, False, bool(self.reducer.deterministic), paging)
+        traversal = Traversal(
+            binding.graph.relation, False, bool(self.reducer.deterministic), paging
+        )
         trace, observer = Trace(in_torch=binding.uses_torch), Observer()
         captured = capture(binding, trace, traversal, observer)
         captured.message.scope = current_scope()
         self._record(graph, captured, observer)
-        if _returns_torch(binding, trace, captured):
-            from tiga.messages.torch_bridge import run
-
-            results: tuple[Any, ...] = run(
-                captured.roots, list(trace.captured.values()), current_scope()
-            )
-        else:
-            results = tuple(map(wrap, captured.roots))
+        results = _results(captured, trace, _returns_torch(binding, trace, captured), graph)
         return results if captured.is_tuple else results[0]
 
     def reference(
@@ -155,6 +157,24 @@ class MessagePassing:
         if kind not in artifacts:
             raise KeyError(f"{kind!r} was not produced; these were: {', '.join(artifacts)}")
         return artifacts[kind]
+
+
+def _results(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> tuple[Any, ...]:
+    if is_staging():
+        if any(leaf.requires_grad for _, leaf in trace.captured.values()):
+            raise TypeError(
+                "a staged loop gives no gradient to a Torch tensor; "
+                "wrap it with tg.from_torch and use tg.autograd, or detach it"
+            )
+    elif collect := collector.get():
+        return collect(captured, trace, in_torch)
+    elif in_torch:
+        from tiga.messages.torch_bridge import run
+
+        return run(captured.roots, list(trace.captured.values()), current_scope())
+    elif graph.is_distributed:  # the other ranks cannot wait until this one looks at the result
+        realize(captured.roots)
+    return tuple(map(wrap, captured.roots))
 
 
 def _returns_torch(binding: Binding, trace: Trace, captured: Captured) -> bool:

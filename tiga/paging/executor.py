@@ -151,7 +151,9 @@ class _Realization:
         report: PassReport | None
         if step.kernel is not None:
             report = _run_kernel_step(step, list(map(in_reading_order, inputs)), outputs)
-        elif not first.size or (first.op in _EMPTY_SUMS and not inputs[0].size):
+        elif not first.op.is_collective and (
+            not first.size or (first.op in _EMPTY_SUMS and not inputs[0].size)
+        ):
             copy_rows(filled(np.zeros((), first.dtype), first.shape), outputs[0].open())
             return
         else:

@@ -335,6 +335,16 @@ class Tensor:
         """`"gf_tensor"`, `"cpu_loop"` or `"c"` if that was produced; by default the last one."""
         return reports.generated_code(self.node, kind)
 
+    def mlir(self, *, verify: bool = False) -> str:
+        """The value's IR as MLIR text. `verify` parses and checks it, with the `mlir` extra."""
+        return reports.mlir(self.node, verify)
+
+    def prepare(self) -> Callable[[], Tensor]:
+        """A function that computes this expression again, into the same memory, with no planning."""
+        from tiga.tensors.prepared import prepare
+
+        return prepare(self)
+
     def expression(self) -> str:
         """The IR that is still to be computed, as text."""
         return reports.expression(self.node)

@@ -1,20 +1,28 @@
 """Time Tiga against the best peer for each kind of work, and print a Markdown table."""
 
 import argparse
+import importlib
 import json
 import os
+import pkgutil
 import statistics
 import tempfile
 from fnmatch import fnmatch
 from pathlib import Path
 
-from benchmarks import analytics, budgets, cora, kernels, machine, report, scale
+import benchmarks
+from benchmarks import budgets, machine, report, scale
 from benchmarks.graphs import KINDS, Workload
 from benchmarks.harness import compare
 from tiga.kernels.threads import thread_count
 from tiga.storage.scratch import default_root
 
-ROWS = [*analytics.ROWS, *kernels.ROWS, *cora.ROWS]
+ROWS = [
+    row
+    for module in pkgutil.iter_modules(benchmarks.__path__, "benchmarks.")
+    if module.name != __name__
+    for row in getattr(importlib.import_module(module.name), "ROWS", ())
+]
 
 
 def parse():

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tiga.compiler.ir import Node, Op, row_axes
-from tiga.dtypes import Array, NumpyDType, Shape
+from tiga.dtypes import CPU, Array, Device, NumpyDType, Shape
 
 Scalar = bool | int | float | complex
 
@@ -231,6 +231,21 @@ class Alias(View):
         return self(args[0])
 
 
+class Transfer(Op):
+    """The same value on another device."""
+
+    def __call__(self, x: Node, device: Device) -> Node:
+        node = Node(self, (x,), x.shape, x.dtype, str(device))
+        node.device = device
+        return node
+
+    def meaning(self, node: Node, *args: Array) -> Array:
+        return args[0]
+
+    def gradient(self, node: Node, cotangent: Node, index: int) -> Node:
+        return transfer(cotangent, node.args[0].device or CPU)
+
+
 constant = Constant("constant")
 positions = Positions("positions")
 reshape = Reshape("reshape")
@@ -238,6 +253,7 @@ permute = Permute("permute")
 broadcast = Broadcast("broadcast")
 slice_ = Slice("slice")
 concat = Concat("concat")
+transfer = Transfer("transfer")
 alias = Alias("alias")
 detach = Alias("detach", differentiable=False)
 checkpoint = Alias("checkpoint")

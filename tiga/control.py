@@ -1,0 +1,5 @@
+"""Staged loops."""
+
+from tiga.tensors.control import Repeat, While, repeat, while_loop
+
+__all__ = ["Repeat", "While", "repeat", "while_loop"]

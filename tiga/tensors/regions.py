@@ -1,0 +1,64 @@
+"""Tracing a function of whole tensors into a region."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+
+from tiga.compiler.fusion import has_value
+from tiga.compiler.ir import Node, Nodes, Region, argument_like, ordered
+from tiga.compiler.ops.elementwise import Elementwise
+from tiga.compiler.ops.views import checkpoint, constant
+from tiga.tensors.tensor import Tensor
+
+_staging: ContextVar[bool] = ContextVar("staging", default=False)
+is_staging = _staging.get
+
+
+def trace_regions(
+    like: Sequence[Node], *functions: Callable[..., Sequence[Node]]
+) -> tuple[list[Region], Nodes]:
+    """A region for each function of tensors `like` these, and the other values that they read.
+
+    All the regions take the same arguments: one for each of `like`, then those other values.
+    """
+    given = tuple(map(argument_like, like))
+    for argument, value in zip(given, like, strict=True):
+        argument.requires_grad = value.requires_grad
+    token = _staging.set(True)
+    try:
+        results = [tuple(function(*map(Tensor, given))) for function in functions]
+    finally:
+        _staging.reset(token)
+    inside = _inside([root for roots in results for root in roots], given)
+    # Copies, because the user's nodes belong to a scope and may be given values later.
+    copies = {argument: argument_like(argument) for argument in given}
+    read = [*(arg for node in inside for arg in node.args), *(x for each in results for x in each)]
+    is_own = {*given, *inside}.__contains__
+    outer = tuple(dict.fromkeys(node for node in read if not is_own(node)))
+    copies |= {node: argument_like(node) for node in outer}
+    arguments = tuple(copies.values())
+    for node in inside:
+        copies[node] = node.with_args(tuple(copies[arg] for arg in node.args))
+    return [Region(arguments, tuple(copies[x] for x in each)) for each in results], outer
+
+
+def _inside(roots: Sequence[Node], given: Nodes) -> list[Node]:
+    """What a region computes itself: all that varies, and what costs less to fuse than to store."""
+    started = min(argument.serial for argument in given)
+    varying = set(given)
+    for node in ordered(roots, lambda node: node.serial < started):
+        if not varying.isdisjoint(node.args):
+            varying.add(node)
+
+    def is_outside(node: Node) -> bool:
+        if node in varying:
+            return not node.args
+        if node.op is constant:
+            return False
+        if has_value(node) or node.op is checkpoint:
+            return True
+        is_new = node.serial > started
+        return not (node.op.is_view or (is_new and isinstance(node.op, Elementwise)))
+
+    return [node for node in ordered(roots, is_outside) if not is_outside(node)]
