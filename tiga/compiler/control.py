@@ -1,4 +1,4 @@
-"""Loops as single operations, so that neither their IR nor their gradient's grows with the count."""
+"""Loops as single operations, so that the IR does not grow with the count, backward either."""
 
 from __future__ import annotations
 

@@ -12,12 +12,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tiga.compiler.ir import RESULT, Bundle, Node, is_row_local, ordered, row_axes
+from tiga.compiler.ir import ARGUMENT, RESULT, Bundle, Node, is_row_local, ordered, row_axes
 from tiga.compiler.kernel import DST, Kernel, Total
 from tiga.compiler.message import Traversal, message, result
 from tiga.compiler.ops.reductions import Reduce
 from tiga.compiler.ops.views import constant
 from tiga.compiler.rowwise import Rowwise
+from tiga.dtypes import CPU, Device
 
 _LARGEST_GROUP = 48  # operations; the C compiler's time grows faster than their number
 _MOST_MEMBERS = 160  # with views, which cost nothing to run but nest the emitter's calls
@@ -31,7 +32,7 @@ _VIEW_LOAD = 16
 
 @dataclass(eq=False)
 class Step:
-    """Computes `outputs` from `inputs`: by `kernel`, or else by the one output's own routine."""
+    """Computes `outputs` from `inputs`: by `kernel`, as results of `bundle`, or by a routine."""
 
     outputs: list[Node]
     inputs: list[Node]
@@ -40,6 +41,11 @@ class Step:
     rows: int = 0
     traversal: Traversal | None = None
     observers: list[Any] = field(default_factory=list)
+    bundle: Node | None = None
+
+    @property
+    def device(self) -> Device:
+        return next((node.device for node in self.outputs if node.device), CPU)
 
 
 @dataclass(eq=False)
@@ -71,6 +77,10 @@ def has_value(node: Node) -> bool:
     return node.value is not None
 
 
+def _is_given(node: Node) -> bool:
+    return node.op is ARGUMENT or has_value(node)
+
+
 def _load(node: Node, rows: int, widest_row: int) -> int:
     """The bytes that reading or writing `node` adds to a kernel's smallest page."""
     return 3 * node.nbytes // rows + node.op.is_view * _VIEW_LOAD * widest_row
@@ -81,7 +91,7 @@ class _Splitter:
 
     def __init__(self, roots: Sequence[Node], widest_row: int, scope: Any) -> None:
         self.widest_row = widest_row
-        self.nodes = [node for node in ordered(roots, has_value) if not has_value(node)]
+        self.nodes = [node for node in ordered(roots, _is_given) if not _is_given(node)]
         self.kept = {*roots, *self._worth_keeping()}
         self.stored = set(self.kept)
         self.consumers: dict[Node, list[_Group]] = defaultdict(list)
@@ -206,7 +216,7 @@ class _Splitter:
             if each is not by_index[each.attr]
         ]
         if node.op is not message:
-            return [Step(list(by_index.values()), list(node.args), scope), *aliases]
+            return [Step(list(by_index.values()), list(node.args), scope, bundle=node), *aliases]
         kernel, traversal = node.attr.kernel, node.attr.traversal
         if node.requires_grad and not node.transient:
             for index in range(len(kernel.states)):
@@ -247,6 +257,8 @@ def _joined(first: Step, second: Step) -> Step | None:
     """One step for both, if they share data and the second needs only the first's own row."""
     a, b = first.kernel, second.kernel
     if a is None or b is None or (first.rows, first.scope) != (second.rows, second.scope):
+        return None
+    if first.device != second.device:
         return None
     if second.traversal and not (second.traversal == first.traversal and _share_a_pass(a, b)):
         return None

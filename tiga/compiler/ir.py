@@ -136,6 +136,12 @@ class Region:
         """The results as an expression of `values`."""
         return substitute(self.results, dict(zip(self.arguments, values, strict=True)))
 
+    @property
+    def is_collective(self) -> bool:
+        nodes = ordered(self.results)
+        inner = (each for x in nodes if isinstance(x.op, Bundle) for each in x.op.regions(x))
+        return any(x.op.is_collective for x in nodes) or any(x.is_collective for x in inner)
+
 
 class Bundle(Op):
     """An operation with several results. Its node is read only through `results`."""

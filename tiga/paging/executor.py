@@ -5,45 +5,24 @@ from __future__ import annotations
 import time
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from tiga.compiler.fusion import Step, has_value, schedule
-from tiga.compiler.ir import RESULT, Node
-from tiga.compiler.kernel import EDGE, Kernel
-from tiga.compiler.message import Traversal
-from tiga.compiler.ops import reductions, views
+from tiga.compiler.ir import ARGUMENT, RESULT, Node
+from tiga.compiler.ops import views
 from tiga.compiler.printing import outline
 from tiga.kernels.backends import chosen_backend
-from tiga.paging.building import transposed
-from tiga.paging.gathering import reordered
+from tiga.paging import loops  # noqa: F401  (it registers its routines)
 from tiga.paging.outputs import Output
-from tiga.paging.passes import run_pass
-from tiga.paging.planner import Job
-from tiga.paging.relations import Relation
 from tiga.paging.reports import PassReport, forecast_pass
-from tiga.paging.routines import ROUTINES, VIEWS, filled, in_reading_order
+from tiga.paging.routines import filled, in_reading_order
+from tiga.paging.steps import BUNDLES, Run, compute, is_view, job_of, view, widest_row
 from tiga.storage.blocks import Block
 from tiga.storage.ledger import lock
 from tiga.storage.rows import InMemory, RowSink, RowSource
 from tiga.storage.scope import ExecutionScope, current_scope
 from tiga.storage.strided import copy_rows, underlying
-
-_WIDEST_ROW = 1 << 14  # elements
-
-
-@dataclass
-class Run:
-    """What one call of `realize` did."""
-
-    backend: str
-    expression: Sequence[Node]  # a copy that keeps no data alive
-    steps: list[str] = field(default_factory=list)
-    passes: list[PassReport] = field(default_factory=list)
-    seconds: float = 0.0
-    saved_bytes: int = 0
 
 
 def realize(roots: Sequence[Node], sinks: Mapping[Node, RowSink] | None = None) -> None:
@@ -70,12 +49,7 @@ def forecast(node: Node) -> PassReport:
         x.value if has_value(x) else filled(np.zeros((), x.dtype), x.shape) for x in node.args
     ]
     with node.scope.activated():
-        return forecast_pass(_job(kernel, inputs, traversal.relation, traversal))
-
-
-def widest_row(scope: ExecutionScope) -> int:
-    """The most elements in a row of a kernel. A few rows of every input must fit in a page."""
-    return min(_WIDEST_ROW, max(scope.memory.available() // 512, 16))
+        return forecast_pass(job_of(kernel, inputs, traversal.relation, traversal))
 
 
 def remember(node: Node, value: RowSource) -> None:
@@ -101,6 +75,11 @@ class _Realization:
             # A reshape changes no element's place, so what it reshapes can go straight to the sink.
             self.direct = {_viewed(root, views.reshape)[-1]: root for root in sinks}
         self.readers = Counter(node for step in self.steps for node in step.inputs)
+        if any(node.op is ARGUMENT for node in (*roots, *self.readers)):
+            raise TypeError(
+                "a value inside a staged loop has no elements yet, so Python cannot look at them; "
+                "carry it out of the loop"
+            )
         self.values: dict[Node, RowSource] = {}
 
     def run(self) -> None:
@@ -124,14 +103,14 @@ class _Realization:
         return value
 
     def _run(self, step: Step) -> None:
-        first = step.outputs[0]
-        if step.kernel is None and first.op in VIEWS:
+        if is_view(step):
             if all(node in self.values or has_value(node) for node in step.inputs):
-                inputs = [self._value(node) for node in step.inputs]
-                self._keep(first, VIEWS[first.op](first, inputs))
+                self._keep(step.outputs[0], view(step, self._inputs(step)))
+        elif step.bundle:
+            self._run_bundle(step, step.bundle)
         else:
             outputs = [self._output(node) for node in step.outputs]
-            self._compute(step, [_warmed(self._value(node)) for node in step.inputs], outputs)
+            self.report.add(step, compute(step, self._inputs(step), outputs))
             for node, output in zip(step.outputs, outputs, strict=True):
                 if output.sink and (output.value is None or isinstance(output.sink, InMemory)):
                     del self.sinks[self.direct[node]]
@@ -146,23 +125,21 @@ class _Realization:
         sink = self.sinks[self.direct[node]] if node in self.direct else None
         return Output(node.shape, node.dtype, node in self.held, sink)
 
-    def _compute(self, step: Step, inputs: list[RowSource], outputs: list[Output]) -> None:
-        first = step.outputs[0]
-        report: PassReport | None
-        if step.kernel is not None:
-            report = _run_kernel_step(step, list(map(in_reading_order, inputs)), outputs)
-        elif not first.op.is_collective and (
-            not first.size or (first.op in _EMPTY_SUMS and not inputs[0].size)
-        ):
-            copy_rows(filled(np.zeros((), first.dtype), first.shape), outputs[0].open())
-            return
-        else:
-            report = ROUTINES[first.op](first, inputs, outputs[0])
-        self.report.steps.append("kernel" if step.kernel else first.op.name)
-        if report is not None:
-            self.report.passes.append(report)
-            for observer in step.observers:
-                observer(report)
+    def _inputs(self, step: Step) -> list[RowSource]:
+        return [self._value(node) for node in step.inputs]
+
+    def _run_bundle(self, step: Step, bundle: Node) -> None:
+        self.report.add(step, None)
+        results = BUNDLES[bundle.op](bundle, self._inputs(step), self.report)
+        for node in step.outputs:
+            if node in self.held:
+                results[node.attr] = _held(results[node.attr], self._output(node))
+        with lock:  # the other results may be asked for later, and would take as long again
+            bundle.saved = dict(enumerate(results))
+            if not any(arg.requires_grad for arg in bundle.args):
+                bundle.args = ()
+        for node in step.outputs:
+            self._keep(node, results[node.attr])
 
     def _keep(self, node: Node, value: RowSource) -> None:
         """Remember a value for this run and, unless it is a passing one, for later ones."""
@@ -177,9 +154,6 @@ class _Realization:
                 self.report.saved_bytes += node.nbytes
 
 
-_EMPTY_SUMS = (reductions.sum_, reductions.matmul)
-
-
 def _viewed(node: Node, only: object = None) -> list[Node]:
     """`node`, and in turn what it is a view of, as far as those have no value."""
     chain = [node]
@@ -188,40 +162,12 @@ def _viewed(node: Node, only: object = None) -> list[Node]:
     return chain
 
 
-def _warmed(source: RowSource) -> RowSource:
-    """Bring a spilled value back into RAM if it is small, since it is in use again."""
-    block, memory = underlying(source), current_scope().memory
-    if not isinstance(block, Block) or block.resident or block.manager is not memory:
-        return source
-    if block.held and block.nbytes + block.read_scratch <= memory.available() // 4:
-        with suppress(MemoryError):  # no disk for what would make room: it can be read in place
-            block.restore()
-    return source
-
-
-def _job(kernel: Kernel, inputs: list[RowSource], relation: Relation, traversal: Traversal) -> Job:
-    return Job(kernel, inputs, traversal.rows, relation, traversal.paging, traversal.deterministic)
-
-
-def _run_kernel_step(step: Step, inputs: list[RowSource], outputs: list[Output]) -> PassReport:
-    kernel, traversal = step.kernel, step.traversal
-    assert kernel is not None
-    if traversal is None or not kernel.has_edges:
-        return run_pass(Job(kernel, inputs, step.rows), outputs)
-    relation = traversal.relation
-    assert isinstance(relation, Relation)
-    with current_scope().memory.workspace("edge fields in transposed order") as work:
-        if traversal.transposed:
-            on_edges = [index for index, node in enumerate(kernel.inputs) if node.attr == EDGE]
-            relation = transposed(relation, with_order=bool(on_edges))
-            for index in on_edges:
-                assert relation.order is not None
-                inputs[index] = reordered(inputs[index], relation.order, work)
-        report = run_pass(_job(kernel, inputs, relation, traversal), outputs)
-    written = outputs[len(kernel.row_outputs) :][: len(kernel.edge_outputs)]
-    scratch = [output.value for output in written if not output.held and output.sink is None]
-    if traversal.transposed:
-        scratch += [relation.columns, relation.order, *(inputs[index] for index in on_edges)]
-    report.transposed = traversal.transposed
-    report.edge_scratch += sum(each.nbytes for each in scratch if isinstance(each, Block))
-    return report
+def _held(value: RowSource, output: Output) -> RowSource:
+    """A finished value as a result that the user asked for, under the eviction policy."""
+    if isinstance(value, Block) and (value.resident or value.manager.lru):
+        value.held = True
+        if value.resident:
+            value.manager.touch(value)
+        return value
+    copy_rows(value, output.open())
+    return output.value or value

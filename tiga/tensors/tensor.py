@@ -340,7 +340,7 @@ class Tensor:
         return reports.mlir(self.node, verify)
 
     def prepare(self) -> Callable[[], Tensor]:
-        """A function that computes this expression again, into the same memory, with no planning."""
+        """A function that computes this expression again into the same memory, without planning."""
         from tiga.tensors.prepared import prepare
 
         return prepare(self)
