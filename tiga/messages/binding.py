@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -52,6 +53,7 @@ class Binding:
     node_function: Callable[..., Any]
     edge_params: Named
     node_params: Named
+    recorded: Callable[[], AbstractContextManager[None]] = nullcontext  # wraps the call's execution
 
     @property
     def uses_torch(self) -> bool:
