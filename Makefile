@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: test lint sanitize demo
+# pip compiles no bytecode ahead, since most of Torch is never imported. Python keeps what is.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: test lint sanitize demo reference
 
 test: $(READY)
 	$(BIN)/pytest -n auto
@@ -23,7 +26,10 @@ sanitize: $(READY)
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
+reference: $(READY)
+	$(BIN)/python tools/reference.py
+
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
