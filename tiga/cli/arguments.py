@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -51,12 +50,6 @@ def path_ending_in(*suffixes: str) -> Callable[[str], Path]:
         return Path(text)
 
     return parse
-
-
-def require_extra(module: str, extra: str, purpose: str) -> None:
-    """Called before the work, so that an hour of it is not lost to a missing package."""
-    if importlib.util.find_spec(module) is None:
-        raise ImportError(f"{purpose} needs {module}; run: pip install 'tiga[{extra}]'")
 
 
 def row_of(store: Store, text: str) -> int:

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from tiga.cli.arguments import add_memory, path_ending_in, require_extra, row_of
+from tiga.cli.arguments import add_memory, path_ending_in, row_of
 from tiga.cli.plot import plot_degrees
 from tiga.cli.terminal import printable, progress_bar, say
 from tiga.dtypes import Array
+from tiga.extras import require
 from tiga.storage.budgets import format_bytes
 from tiga.storage.gfg import DegreeStatistics, Store
 from tiga.storage.rows import RowSource
@@ -46,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _inspect(arguments: argparse.Namespace) -> None:
     if arguments.plot:
-        require_extra("matplotlib", "viz", "--plot")
+        require("matplotlib", "--plot")  # before the work, so that none is lost
     store = Store(arguments.path)
     row = None if arguments.node is None else row_of(store, arguments.node)
     if arguments.verify:

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 import tiga as tg
-from tiga.cli.arguments import require_extra
 from tiga.cli.terminal import progress_bar
 from tiga.dtypes import Array
+from tiga.extras import require
 from tiga.storage.atomic import staged_file
 from tiga.storage.handles import NewFile
 from tiga.storage.npy import write_npy
@@ -55,7 +55,7 @@ def result_writer(path: Path) -> Iterator[Callable[[Result], None]]:
     """Entering fails if the file cannot be written, before there is a result to lose."""
     suffix = path.suffix.lower()
     if suffix == ".parquet":
-        require_extra("pyarrow", "parquet", "writing Parquet")
+        require("pyarrow", "writing Parquet")
     with staged_file(path, overwrite=True) as new:
         yield partial(_WRITERS[suffix], new)
 
