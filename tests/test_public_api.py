@@ -1,6 +1,6 @@
 """No public name, parameter, default or flag in `public_api.txt` may go away or change.
 
-Additions pass as they are. To promise them too, run `python tests/test_public_api.py`.
+Additions pass as they are. To promise them too, run `python -m tests.test_public_api`.
 """
 
 import argparse
@@ -12,14 +12,10 @@ import pytest
 
 import tiga as tg
 from tiga.cli import import_command, inspect_command, run_command
+from tools.reference import INTERNAL
 
 RECORD = Path(__file__).with_name("public_api.txt")
 SEPARATOR = " | "
-# Without an underscore only because other layers of Tiga use them.
-INTERNAL = re.compile(
-    r"tg\.(Graph\.(__init__|relation|geometry|derived_edge_fields|provided_edge_fields)"
-    r"|Tensor\.(__init__|node)|.*ExecutionScope\.(?!memory_report|__e).*|.*Reducer\.parts)"
-)
 OPERATORS = "add sub mul truediv pow matmul neg lt le gt ge and or invert getitem len"
 SPECIAL = {f"__{name}__" for name in f"init call enter exit {OPERATORS}".split()}
 

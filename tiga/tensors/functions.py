@@ -42,10 +42,12 @@ def maximum(x: Any, y: Any) -> Tensor:
 
 
 def minimum(x: Any, y: Any) -> Tensor:
+    """The smaller of each pair of elements; NaN if either is. A tie halves the gradient."""
     return _extremum(ew.minimum, x, y)
 
 
 def concat(tensors: Sequence[Any], axis: int = 0) -> Tensor:
+    """The tensors end to end along `axis`."""
     if eager := _eager("cat", tensors):
         return eager(list(tensors), axis)
     if not len(tensors):
