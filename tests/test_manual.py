@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 import types
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from tools import reference
 ROOT = Path(__file__).parents[1]
 DOCS = sorted(ROOT.glob("docs/*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *DOCS]
-FENCED = re.compile(r"^```(\w*)(.*?)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^ *```(\w*)(.*?)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 RUNNABLE = ("tiga ", "tiga-inspect ", "printf ")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -42,7 +43,7 @@ def test_the_examples_run(page, tmp_path, tmp_path_factory, monkeypatch):
         if language == "python":
             # In a file, for `tg.jit` to read; on the page's line numbers, for tracebacks.
             source = sources / f"{page.stem}-{line}.py"
-            source.write_text("\n" * line + body, "utf-8")
+            source.write_text("\n" * line + textwrap.dedent(body), "utf-8")
             code = compile(source.read_bytes(), source, "exec")
             if runs:
                 exec(code, vars(module))
