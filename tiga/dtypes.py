@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+DeviceArray = Any
+"""A Torch tensor on a GPU."""
 Shape = tuple[int, ...]
 NumpyDType = np.dtype[Any]
 
@@ -67,21 +69,18 @@ class Device:
     def __str__(self) -> str:
         return "cpu" if self.type == "cpu" else f"{self.type}:{self.index}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_device, (str(self),)
+
 
 CPU = Device()
 
 
 def as_device(value: object) -> Device:
-    if isinstance(value, Device):
-        return value
+    """The CPU is always the one object, so `is CPU` tells it."""
+    if value is CPU:
+        return CPU
     match = re.fullmatch(r"(cpu|cuda)(?::(\d+))?", str(value))
     if not match:
         raise ValueError(f"unknown device {value!r}; use 'cpu', 'cuda' or 'cuda:N'")
     return CPU if match[1] == "cpu" else Device("cuda", int(match[2] or 0))
-
-
-def usable_device(value: object) -> Device:
-    device = as_device(value)
-    if device != CPU:
-        raise RuntimeError(f"Tiga has no back end for device {device}; use device='cpu'")
-    return device

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tiga.compiler.ops.indexing import BoundsError
-from tiga.dtypes import DType, NumpyDType, Shape, as_dtype
+from tiga.dtypes import Device, DType, NumpyDType, Shape, as_dtype
 from tiga.graphs.explicit import extremes
 from tiga.graphs.stencil import Neighborhood
 from tiga.paging.executor import readable
@@ -24,6 +24,14 @@ def index(value: object, name: str) -> RowSource:
     if node.ndim != 1:
         raise ValueError(f"{name} must have one axis, but has shape {node.shape}")
     return readable(node)
+
+
+def common_device(**arrays: object) -> Device:
+    devices = {name: adopt(value, name).device for name, value in arrays.items()}
+    if len(set(devices.values())) > 1:
+        places = " but ".join(f"{name} is on {device}" for name, device in devices.items())
+        raise ValueError(f"{places}; move one with .to()")
+    return devices.popitem()[1]
 
 
 def count(value: object, name: str) -> int:

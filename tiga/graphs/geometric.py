@@ -13,6 +13,7 @@ import numpy as np
 
 from tiga.dtypes import Array
 from tiga.graphs import neighbors
+from tiga.graphs.arguments import common_device
 from tiga.graphs.graph import Graph, GraphSchema
 from tiga.graphs.neighbors import Cell, Pairs
 from tiga.paging.degrees import DegreeCounter
@@ -22,8 +23,8 @@ from tiga.storage.blocks import Spool
 from tiga.storage.buffers import Workspace
 from tiga.storage.rows import spans
 from tiga.storage.scope import current_scope, positive_integer
-from tiga.storage.strided import page_bytes
-from tiga.tensors.creation import adopt, from_numpy, from_source
+from tiga.storage.strided import borrowed, page_bytes
+from tiga.tensors.creation import adopt
 from tiga.tensors.functions import where
 from tiga.tensors.operands import is_torch
 from tiga.tensors.tensor import Tensor
@@ -40,7 +41,8 @@ class _GeometricGraph(Graph, ABC):
     def __init__(self, kind: str, sources: Any, destinations: Any, others: list[Any]) -> None:
         num_src, num_dst = (_check_points(each)[0] for each in (sources, destinations))
         schema = GraphSchema(num_src, num_dst, f"geometric_{kind}", "dynamic", f"procedural_{kind}")
-        super().__init__(schema, runs(0, 0))
+        device = common_device(positions=destinations, candidates=sources)
+        super().__init__(schema, runs(0, 0), device=device)
         self._sources, self._destinations = sources, destinations
         self._watched = list({id(x): x for x in (sources, destinations, *others)}.values())
         self._searched: list[int | None] | None = None
@@ -144,11 +146,7 @@ class RadiusGraph(_GeometricGraph):
         self._cell()
 
     def _like_positions(self, array: Array) -> Any:
-        if not self.from_torch:
-            return from_numpy(array)
-        import torch
-
-        return torch.from_numpy(array)
+        return self._handed_out(self._tensor(borrowed(array)))
 
     def _cell(self) -> Cell | None:
         if self._periodic is None:
@@ -168,7 +166,7 @@ class RadiusGraph(_GeometricGraph):
     def geometry(self) -> Roles:
         self.relation  # noqa: B018  # the images belong to the current edges
         nodes = self._fields if self._metric else {"position": self._sources}
-        images = {} if self._periodic is None else {"image": from_source(self._images)}
+        images = {} if self._periodic is None else {"image": self._tensor(self._images)}
         return {"src": nodes, "dst": nodes, "edge": images}
 
     def derived_edge_fields(self, values: Roles) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,6 +19,7 @@ from tiga.paging import relations
 from tiga.paging.forest import spanning_forest
 from tiga.paging.pages import edge_chunks
 from tiga.paging.relations import Relation
+from tiga.storage.accelerator import usable_device
 from tiga.storage.files import StrPath
 from tiga.storage.gfg import Store
 from tiga.storage.rows import RowSource
@@ -35,6 +37,8 @@ ROLES = ("src", "dst", "edge")
 
 @dataclass(frozen=True)
 class GraphSchema:
+    """A graph's counts and kind: where it came from, whether it changes, how its edges are held."""
+
     num_src: int
     num_dst: int
     origin: str = "explicit"
@@ -45,15 +49,21 @@ class GraphSchema:
 
 
 class Graph:
-    """Use one of the constructors, `tg.load` or `tg.import_edges` to get one."""
+    """Which sources each destination receives from. Get one from a constructor or `tg.load`."""
 
     device: Device = CPU
     placement: GraphPlacement | None = None
     is_distributed = False
     provided_edge_fields: tuple[str, ...] = ()
 
-    def __init__(self, schema: GraphSchema, relation: Relation, store: Store | None = None) -> None:
-        self.schema, self._relation, self.store = schema, relation, store
+    def __init__(
+        self,
+        schema: GraphSchema,
+        relation: Relation,
+        store: Store | None = None,
+        device: Device = CPU,
+    ) -> None:
+        self.schema, self._relation, self.store, self.device = schema, relation, store, device
         self.from_torch = False  # it was built from Torch tensors, so it hands out Torch tensors
         self._edge_order: RowSource | None = None
 
@@ -94,6 +104,7 @@ class Graph:
         if validate not in ("basic", "full"):
             raise ValueError(f"validate is 'basic' or 'full', not {validate!r}")
         offsets, columns = arguments.index(row_ptr, "row_ptr"), arguments.index(col_idx, "col_idx")
+        device = arguments.common_device(row_ptr=row_ptr, col_idx=col_idx)
         if offsets.dtype.itemsize < columns.dtype.itemsize:
             raise TypeError(
                 f"row_ptr is {offsets.dtype} but col_idx is {columns.dtype}; give both one dtype"
@@ -113,10 +124,11 @@ class Graph:
             for _ in edge_chunks(relation):
                 pass
         recipe = explicit.copy_of(relation)
-        if _exceeds_threshold(offsets.nbytes + columns.nbytes):
-            graph = _stored(stores.offloaded(recipe, sorted_by_dst=bool(sorted_by_dst)))
+        if device is CPU and _exceeds_threshold(offsets.nbytes + columns.nbytes):
+            graph = _stored(stores.offloaded(recipe, sorted_by_dst=bool(sorted_by_dst)), device)
         else:
-            graph = Graph(_schema(relation, sorted_by_dst=bool(sorted_by_dst)), relation)
+            schema = _schema(relation, sorted_by_dst=bool(sorted_by_dst))
+            graph = Graph(schema, relation, device=device)
         graph.from_torch = is_torch(col_idx)
         return graph
 
@@ -136,17 +148,15 @@ class Graph:
             arguments.node_count(sources, num_src, "src"),
             arguments.node_count(destinations, num_dst, "dst"),
         )
-        return _built(explicit.from_coordinates(sources, destinations, *counts), is_torch(src))
+        recipe = explicit.from_coordinates(sources, destinations, *counts)
+        return _built(recipe, arguments.common_device(src=src, dst=dst), is_torch(src))
 
     @classmethod
     def regular(cls, num_nodes: int, degree: int, *, device: DeviceLike = "cpu") -> Graph:
         """Destination `i` receives from `(i * degree + k) % num_nodes` for each `k < degree`."""
-        check_device(device)
-        return _built(
-            explicit.regular(
-                arguments.count(num_nodes, "num_nodes"), arguments.count(degree, "degree")
-            )
-        )
+        place = check_device(device)
+        counts = arguments.count(num_nodes, "num_nodes"), arguments.count(degree, "degree")
+        return _built(explicit.regular(*counts), place)
 
     @classmethod
     def stencil(
@@ -158,12 +168,12 @@ class Graph:
         device: DeviceLike = "cpu",
     ) -> Graph:
         """Each point of a row-major grid receives from itself plus each offset, if that exists."""
-        check_device(device)
+        place = check_device(device)
         lengths = [positive_integer(length, "each of dims") for length in dims]
         steps = arguments.stencil_offsets(
             von_neumann() if offsets is None else offsets, len(lengths)
         )
-        return _built(explicit.stencil(lengths, steps, bool(periodic)))
+        return _built(explicit.stencil(lengths, steps, bool(periodic)), place)
 
     @classmethod
     def cu_seqlens(cls, cu_seqlens: Any, *, causal: bool = True) -> Graph:
@@ -172,7 +182,8 @@ class Graph:
         bounds = source.whole().astype(np.int64)
         if not len(bounds) or bounds[0] != 0 or (np.diff(bounds) < 0).any():
             raise ValueError("cu_seqlens must start at 0 and never decrease")
-        return _built(explicit.sequences(bounds, bool(causal), source.dtype), is_torch(cu_seqlens))
+        recipe = explicit.sequences(bounds, bool(causal), source.dtype)
+        return _built(recipe, arguments.common_device(cu_seqlens=cu_seqlens), is_torch(cu_seqlens))
 
     @classmethod
     def cat(cls, graphs: Sequence[Graph]) -> Graph:
@@ -181,9 +192,11 @@ class Graph:
             raise TypeError("cat takes a list or tuple of graphs")
         if not graphs:
             raise ValueError("cat needs at least one graph")
+        if len(devices := {str(graph.device) for graph in graphs}) > 1:
+            raise ValueError(f"cat needs graphs on one device, not {' and '.join(sorted(devices))}")
         dtype = np.result_type(*(graph.schema.index_dtype.dtype for graph in graphs))
         recipe = explicit.joined([graph.relation for graph in graphs], dtype)
-        return _built(recipe, any(graph.from_torch for graph in graphs))
+        return _built(recipe, graphs[0].device, any(graph.from_torch for graph in graphs))
 
     @classmethod
     def dense(
@@ -195,25 +208,25 @@ class Graph:
         index_dtype: DType = int64,
     ) -> Graph:
         """Every source to every destination. The pairs are never stored."""
-        check_device(device)
+        place = check_device(device)
         counts = (
             arguments.count(num_src, "num_src"),
             arguments.count(num_src if num_dst is None else num_dst, "num_dst"),
         )
         relation = relations.dense(*counts, arguments.index_dtype(index_dtype, max(counts)))
-        return Graph(_schema(relation, origin="cartesian", realization="implicit_dense"), relation)
+        schema = _schema(relation, origin="cartesian", realization="implicit_dense")
+        return Graph(schema, relation, device=place)
 
     @classmethod
     def triangular(
         cls, num_entities: int, *, device: DeviceLike = None, index_dtype: DType = int64
     ) -> Graph:
         """Destination `i` receives from sources 0 to `i`. The pairs are never stored."""
-        check_device(device)
+        place = check_device(device)
         size = arguments.count(num_entities, "num_entities")
         relation = relations.triangular(size, arguments.index_dtype(index_dtype, size))
-        return Graph(
-            _schema(relation, origin="lower_triangular", realization="implicit_dense"), relation
-        )
+        schema = _schema(relation, origin="lower_triangular", realization="implicit_dense")
+        return Graph(schema, relation, device=place)
 
     @classmethod
     def radius(
@@ -250,22 +263,33 @@ class Graph:
     @classmethod
     def open(cls, path: StrPath, *, device: DeviceLike = "cpu") -> Graph:
         """A `.gfg` store. Only its manifest is read until a pass asks for pages."""
-        check_device(device)
-        return _stored(Store(path))
+        place = check_device(device)
+        return _stored(Store(path), place)
+
+    def to(self, device: str | Device) -> Graph:
+        """The same edges for fields on `device`. They are copied there as passes need them."""
+        place = usable_device(device)
+        if place == self.device:
+            return self
+        if self.schema.lifecycle != "static":
+            raise ValueError("a radius or kNN graph is where its positions are; move those")
+        moved = copy.copy(self)
+        moved.device = place
+        return moved
 
     def transpose(self) -> Graph:
         """The graph with each edge reversed. A paged graph's ids and stored fields go along."""
         recipe = explicit.transpose_of(self.relation)
         if self.store is None:
-            return _built(recipe, self.from_torch)
+            return _built(recipe, self.device, self.from_torch)
 
         def fields() -> stores.Fields:
             assert recipe.order is not None
-            order = from_source(recipe.order)
+            order = self._tensor(recipe.order)
             edge = {name: value.gather(order) for name, value in self.fields("edge").items()}
             return {"src": self.fields("dst"), "dst": self.fields("src"), "edge": edge}
 
-        graph = _stored(stores.offloaded(recipe, fields, self.store.ids))
+        graph = _stored(stores.offloaded(recipe, fields, self.store.ids), self.device)
         graph._edge_order, graph.from_torch = recipe.order, self.from_torch
         return graph
 
@@ -294,7 +318,7 @@ class Graph:
         if role not in ROLES:
             raise ValueError(f"a role is 'src', 'dst' or 'edge', not {role!r}")
         return {
-            name: from_source(source, bool(requires_grad) and source.dtype.kind in "fc")
+            name: self._tensor(source, bool(requires_grad) and source.dtype.kind in "fc")
             for name, source in self._paged("fields").fields[role].items()
         }
 
@@ -311,7 +335,7 @@ class Graph:
 
     def resolve_csr(self) -> tuple[Any, Any]:
         """`(row_ptr, col_idx)`: Torch tensors if the graph was built from them, else native."""
-        offsets, columns = from_source(self.relation.offsets), from_source(self.relation.columns)
+        offsets, columns = self._tensor(self.relation.offsets), self._tensor(self.relation.columns)
         if self.store is None and self.relation.num_edges < 1 << 31 and self.relation.trusted:
             offsets = offsets.astype(columns.dtype)
         return self._handed_out(offsets), self._handed_out(columns)
@@ -320,7 +344,7 @@ class Graph:
     def edge_order(self) -> Any:
         """After `from_coo` or `transpose`, where each edge was before; else 0, 1, 2, ..."""
         order = self._edge_order or relations.positions(self.relation.num_edges)
-        return self._handed_out(from_source(order))
+        return self._handed_out(self._tensor(order))
 
     def ids_of(self, rows: ArrayLike) -> Array:
         """The user's ids of these rows, or the rows themselves if the graph has no ids."""
@@ -335,20 +359,23 @@ class Graph:
         return self._own_ids(ids, KeyError)
 
     def in_degree(self) -> Tensor:
-        return from_source(statistics.in_degrees(self.relation))
+        """The number of edges into each destination, as int64."""
+        return self._tensor(statistics.in_degrees(self.relation))
 
     def out_degree(self) -> Tensor:
-        return from_source(statistics.out_degrees(self.relation))
+        """The number of edges out of each source, as int64."""
+        return self._tensor(statistics.out_degrees(self.relation))
 
     def spanning_forest(self) -> Tensor:
         """For each row an earlier row of its weak component, or itself if it is the first."""
         if self.num_src != self.num_dst:
             raise ValueError("only a graph whose sources are its destinations has components")
-        return from_source(spanning_forest(self.relation))
+        return self._tensor(spanning_forest(self.relation))
 
     # Statistics of the in-degrees.
 
     def degree_bounds(self) -> tuple[int, int]:
+        """The smallest and largest in-degree."""
         if self.store and self.store.degrees:
             return self.store.degrees.min, self.store.degrees.max
         degrees = statistics.degree_counts(self.relation)
@@ -364,6 +391,7 @@ class Graph:
         return tuple(counts.get(degree, 0) for degree in range(max(counts, default=-1) + 1))
 
     def fixed_degree(self) -> int | None:
+        """The in-degree of every row, or None if they differ."""
         low, high = self.degree_bounds()
         return low if low == high else None
 
@@ -372,6 +400,7 @@ class Graph:
         return statistics.span_ratio(self.relation, positive_integer(samples, "samples"))
 
     def explain(self) -> str:
+        """The graph's kind, counts and place, in one line."""
         schema, edges = (
             self.schema,
             "not searched yet" if self.num_edges is None else self.num_edges,
@@ -403,6 +432,9 @@ class Graph:
             )
         return self.store
 
+    def _tensor(self, source: RowSource, requires_grad: bool = False) -> Tensor:
+        return from_source(source, requires_grad, self.device)
+
     def _handed_out(self, value: Tensor) -> Any:
         return value.to_torch(copy=True) if self.from_torch else value
 
@@ -428,14 +460,14 @@ def _schema(relation: Relation, **details: Any) -> GraphSchema:
     return replace(schema, **details)
 
 
-def _stored(store: Store) -> Graph:
+def _stored(store: Store, device: Device) -> Graph:
     relation = stores.relation_of(store)
     details = {
         "origin": "persistent",
         "realization": "paged_csr",
         "sorted_by_dst": store.sorted_by_dst,
     }
-    return Graph(_schema(relation, **details), relation, store)
+    return Graph(_schema(relation, **details), relation, store, device)
 
 
 def _exceeds_threshold(nbytes: int) -> bool:
@@ -443,11 +475,11 @@ def _exceeds_threshold(nbytes: int) -> bool:
     return nbytes > (current_scope().memory.ram.limit or nbytes if threshold is None else threshold)
 
 
-def _built(recipe: Recipe, from_torch: bool = False) -> Graph:
+def _built(recipe: Recipe, device: Device, from_torch: bool = False) -> Graph:
     if _exceeds_threshold(recipe.nbytes):
-        graph = _stored(stores.offloaded(recipe))
+        graph = _stored(stores.offloaded(recipe), device)
     else:
         relation = recipe.in_memory()
-        graph = Graph(_schema(relation), relation)
+        graph = Graph(_schema(relation), relation, device=device)
     graph._edge_order, graph.from_torch = recipe.order, from_torch
     return graph

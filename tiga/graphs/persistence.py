@@ -66,7 +66,7 @@ def check_rows(graph: Graph, role: str, name: str, shape: tuple[int, ...]) -> No
 
 def load(path: StrPath, *, device: DeviceLike = "cpu") -> Any:
     """The graph in a `.gfg` folder, or the tensor that `Tensor.save` wrote. Neither is read yet."""
-    check_device(device)
+    place = check_device(device)
     if Path(path).suffix.lower() in (".npy", ".zarr") and not Path(path, "manifest.json").exists():
-        return open_array(path)
-    return Graph.open(path) if Path(path).is_dir() else load_snapshot(path)
+        return open_array(path, device=place)
+    return Graph.open(path, device=place) if Path(path).is_dir() else load_snapshot(path, place)

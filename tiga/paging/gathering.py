@@ -113,12 +113,14 @@ def fits_in_memory(source: RowSource) -> bool:
 def gather(source: RowSource, index: RowSource, open_sink: Callable[[], RowSink]) -> None:
     memory, count = current_scope().memory, index.shape[0]
     with memory.workspace("gather") as work:
-        in_memory = None
-        if fits_in_memory(source) and (source.resident or count * SMALLEST_GAP > source.nbytes):
+        in_memory, per_row = None, source.row_bytes * 2 + UNIQUE_BYTES
+        step = max(1, min(count, 2 * page_bytes(memory) // per_row))
+        if fits_in_memory(source) and (
+            source.resident or 2 * coalesced_cost([source], index, step) > source.nbytes
+        ):
             in_memory = Taken(work.load(source), index)
         append = Appender(open_sink())
-        per_row = source.row_bytes * 2 + UNIQUE_BYTES
-        step = max(1, min(count, 2 * page_bytes(memory) // per_row))
+        step = max(1, min(step, 2 * page_bytes(memory) // per_row))  # less is free by now
         if in_memory:
             pages = _pages_of(in_memory, step, work)
         elif (

@@ -233,6 +233,7 @@ def _rank(node: Node, inputs: Sources, output: Output) -> None:
 
 ROUTINES: dict[Op, Callable[[Node, Sources, Output], PassReport | None]] = {
     views.concat: _concat,
+    views.transfer: lambda node, x, output: copy_rows(in_reading_order(x[0]), output.open()),
     reductions.cumsum: _cumsum,
     reductions.matmul: lambda node, x, output: blas.matmul(x[0], x[1], output),
     indexing.gather: _gather,

@@ -16,7 +16,7 @@ from tiga.storage.ledger import lock
 from tiga.storage.rows import InMemory, RowSource, Window
 from tiga.storage.scratch import ScratchFile
 
-_TOO_LARGE_TO_HOLD = 'Raise it, pass eviction="lru", or stream the result with .save()'
+TOO_LARGE_TO_HOLD = 'Raise it, pass eviction="lru", or stream the result with .save()'
 
 
 class Block(RowSource):
@@ -62,7 +62,7 @@ class Block(RowSource):
         available = manager.available()
         if held and not manager.lru:
             if block.nbytes > available:
-                raise manager.ram.shortage(block.nbytes, "the result", _TOO_LARGE_TO_HOLD)
+                raise manager.ram.shortage(block.nbytes, "the result", TOO_LARGE_TO_HOLD)
         elif block.nbytes > max(available // 2 if room is None else room, 0):
             return cls.on_disk(manager, shape, dtype, held=held)
         block._buffer = Buffer(manager, shape, dtype, "the result")
@@ -150,6 +150,8 @@ class Block(RowSource):
             self.manager.forget(self)
             if not self._pins:  # else the last pin drops it
                 buffer.release()
+
+    spill = evict  # from RAM, the next tier is disk
 
     def restore(self) -> None:
         """Bring the contents back into RAM. After an eviction the file stays, as a clean copy."""

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tiga.dtypes import Array, Shape
+from tiga.dtypes import CPU, Array, Device, Shape
 from tiga.storage.budgets import MiB
 from tiga.storage.ledger import Ledger, Reservation, lock
 from tiga.storage.pool import Pool, fresh_bytes
 from tiga.storage.rows import RowSink, RowSource
 from tiga.storage.scratch import ScratchFile
+
+if TYPE_CHECKING:
+    from tiga.storage.device_memory import DeviceMemory
+
+Check = Callable[[Array, int], None]  # of some elements, and the position of the first
 
 UNLIMITED = 1 << 60
 _POOL_SLACK = 64 * MiB
@@ -32,35 +37,81 @@ class Evictable(Protocol):
 
     def evict(self) -> None: ...
 
-    def drop_spare_copy(self) -> None: ...
+
+class Tier:
+    """Memory that kernels work in: its account, and the blocks in it that could make room."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        # Resident blocks, least recently used first.
+        self._blocks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # The sizes of those that may be evicted, and their sum: there may be very many.
+        self._idle: dict[int, int] = {}
+        self.idle_bytes = 0
+
+    def touch(self, block: Evictable) -> None:
+        """Note that a resident block was used, or that its `evictable` changed."""
+        with lock:
+            self.forget(block)
+            self._blocks[id(block)] = block
+            if block.evictable:
+                nbytes = self._idle[id(block)] = block.nbytes
+                self.idle_bytes += nbytes
+
+    def forget(self, block: Evictable) -> None:
+        with lock:
+            self._blocks.pop(id(block), None)
+            self.idle_bytes -= self._idle.pop(id(block), 0)
+
+    def _evict_until(self, is_enough: Callable[[], bool]) -> int:
+        """Returns how many blocks left."""
+        count = 0
+        for block in list(self._blocks.values()):
+            if block.evictable and not is_enough():
+                block.evict()
+                count += 1
+        return count
 
 
-class BufferManager:
-    """Holds the budgets of one scope. `lru` lets it spill the values that users hold."""
+class BufferManager(Tier):
+    """Holds the budgets of one scope, and is its RAM tier. `lru` lets it evict users' values."""
 
     def __init__(
         self, limits: Mapping[str, int], *, lru: bool = True, spill_dir: Path | None = None
     ) -> None:
         self.limits, self.lru, self.spill_dir = dict(limits), lru, spill_dir
         self.ram = Ledger("RAM", limits.get("ram"), "Raise the budget")
+        super().__init__(self.ram)
+        self.pinned = Ledger(
+            "pinned RAM", limits.get("host-pinned"), "Raise the host-pinned budget"
+        )
+        self.devices: dict[Device, DeviceMemory] = {}
         self.disk = Ledger("disk", limits.get("nvme"), "Raise the nvme budget, or free a tensor")
         self.ram.make_room = self._make_room_in_ram
         self.disk.make_room = self._make_room_on_disk
         self.pool = Pool()
         self.evictions = 0
         self.restores = 0
-        # Resident blocks, least recently used first.
-        self._blocks: weakref.WeakValueDictionary[int, Evictable] = weakref.WeakValueDictionary()
-        # The sizes of those that may be evicted, and their sum: there may be very many.
-        self._idle: dict[int, int] = {}
-        self._idle_bytes = 0
+
+    def on(self, device: Device) -> DeviceMemory:
+        """The tier of a GPU. Each has the whole device budget."""
+        from tiga.storage.device_memory import DeviceMemory
+
+        with lock:
+            if device not in self.devices:
+                self.devices[device] = DeviceMemory(self, device)
+            return self.devices[device]
+
+    def of(self, device: Device) -> BufferManager | DeviceMemory:
+        """The tier in which kernels for `device` work."""
+        return self if device is CPU else self.on(device)
 
     def available(self) -> int:
         """The most RAM that could be reserved now, if all that may be evicted were."""
         if self.ram.limit is None:
             return UNLIMITED
         with lock:
-            return self.ram.limit - self.ram.used + self._idle_bytes
+            return self.ram.limit - self.ram.used + self.idle_bytes
 
     def reserve(self, nbytes: int, what: str) -> Reservation:
         """Room for memory that another library allocates. `what` names it in errors."""
@@ -87,26 +138,9 @@ class BufferManager:
             if self.ram.fits(self.pool.nbytes + raw.nbytes):
                 self.pool.give(raw)
 
-    def touch(self, block: Evictable) -> None:
-        """Note that a resident block was used, or that its `evictable` changed."""
-        with lock:
-            self.forget(block)
-            self._blocks[id(block)] = block
-            if block.evictable:
-                nbytes = self._idle[id(block)] = block.nbytes
-                self._idle_bytes += nbytes
-
-    def forget(self, block: Evictable) -> None:
-        with lock:
-            self._blocks.pop(id(block), None)
-            self._idle_bytes -= self._idle.pop(id(block), 0)
-
     def _make_room_in_ram(self, nbytes: int) -> None:
         if not self.ram.fits(nbytes) and nbytes <= self.available():
-            for block in list(self._blocks.values()):
-                if block.evictable and not self.ram.fits(nbytes):
-                    block.evict()
-                    self.evictions += 1
+            self.evictions += self._evict_until(lambda: self.ram.fits(nbytes))
         if self.ram.limit is not None:
             self.pool.shrink_to(self.ram.limit - self.ram.used - nbytes)
 
@@ -151,6 +185,11 @@ class Workspace(ExitStack):
         super().__init__()
         self.manager, self.what = manager, what
 
+    @property
+    def host(self) -> Workspace:
+        """Where the same job takes RAM."""
+        return self
+
     def array(self, shape: int | Shape, dtype: DTypeLike) -> Array:
         shape = shape if isinstance(shape, tuple) else (shape,)
         buffer = Buffer(self.manager, shape, dtype, self.what)
@@ -162,13 +201,13 @@ class Workspace(ExitStack):
             self.enter_context(self.manager.reserve(nbytes, self.what))
 
     def pin(self, source: RowSource) -> Array | None:
-        return self.enter_context(source.pin())
+        return self.enter_context(self._pinning(source))
 
     def pin_leaving(self, store: RowSource | RowSink, free: int) -> Array | None:
         """Pin `store`, unless that would bring the available memory below `free`."""
         before = self.manager.available()
         with ExitStack() as trial:
-            array = trial.enter_context(store.pin())
+            array = trial.enter_context(self._pinning(store))
             if array is None or self.manager.available() < min(free, before):
                 return None
             self.push(trial.pop_all())
@@ -182,3 +221,18 @@ class Workspace(ExitStack):
             with self.manager.reserve(source.read_scratch, self.what):
                 source.read(0, array)
         return array
+
+    def prepare_copies(self, readers: int) -> None:
+        """Take what `write`, and `read` on that many threads, need. RAM needs nothing."""
+
+    def read(self, source: RowSource, start: int, out: Array, check: Check | None = None) -> None:
+        """Fill one of this workspace's arrays. `check` sees the elements before any kernel does."""
+        source.read(start, out)
+        if check:
+            check(out, start)
+
+    def write(self, sink: RowSink, start: int, values: Array) -> None:
+        sink.write(start, values)
+
+    def _pinning(self, store: RowSource | RowSink) -> AbstractContextManager[Array | None]:
+        return store.pin()

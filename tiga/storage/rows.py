@@ -14,7 +14,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tiga.dtypes import Array, NumpyDType, Shape
+from tiga.dtypes import CPU, Array, Device, DeviceArray, NumpyDType, Shape
 
 Box = tuple[slice, ...]
 
@@ -28,6 +28,10 @@ class RowSource(ABC):
     """Bytes that one `read` may allocate for itself. The caller reserves them."""
     grain: int = 0
     """Bytes that even the smallest read costs: a checksum block, a compressed chunk."""
+    device: Device = CPU
+    """Where expressions of it are computed. Its elements may be anywhere."""
+    lent = False
+    """Its memory is the caller's."""
 
     @abstractmethod
     def read(self, start: int, out: Array) -> None:
@@ -40,6 +44,10 @@ class RowSource(ABC):
 
     def pin(self) -> AbstractContextManager[Array | None]:
         """The whole array, contiguous and kept in place, if that takes no copy; else None."""
+        return nullcontext()
+
+    def pin_on(self, device: Device) -> AbstractContextManager[DeviceArray | None]:
+        """The whole array, with any strides and kept in place, if it is on that GPU; else None."""
         return nullcontext()
 
     @property
@@ -100,6 +108,8 @@ class Appender:
 class InMemory(RowSource):
     """An array that somebody else owns, with any strides. It is also a sink."""
 
+    lent = True
+
     def __init__(self, array: Array) -> None:
         self.array = array
         self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
@@ -126,7 +136,7 @@ class Window(RowSource):
     def __init__(self, base: RowSource, shape: Shape, offset: int = 0) -> None:
         self.base: RowSource = base.base if isinstance(base, Window) else base
         self.offset: int = offset + (base.offset if isinstance(base, Window) else 0)
-        self.shape, self.dtype = shape, base.dtype
+        self.shape, self.dtype, self.device = shape, base.dtype, base.device
         self.read_scratch, self.grain = base.read_scratch, base.grain
 
     @property
@@ -139,6 +149,14 @@ class Window(RowSource):
             if array is not None:
                 array = array.reshape(-1)[self.offset : self.offset + self.size].reshape(self.shape)
             yield array
+
+    @contextmanager
+    def pin_on(self, device: Device) -> Iterator[DeviceArray | None]:
+        with self.base.pin_on(device) as array:
+            if array is None or not array.is_contiguous():
+                yield None
+            else:
+                yield array.view(-1)[self.offset : self.offset + self.size].view(self.shape)
 
     def read(self, start: int, out: Array) -> None:
         self.base.read(self.offset + start, out)

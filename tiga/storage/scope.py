@@ -74,7 +74,12 @@ class ExecutionScope:
     def memory_report(self) -> dict[str, Any]:
         """What the buffers created under this scope use and have used, in bytes by tier."""
         memory = self.memory
-        zeros = dict.fromkeys(TIERS, 0)
+        ledgers = {
+            "device": [each.ledger for each in memory.devices.values()],
+            "host-pinned": [memory.pinned],
+            "ram": [memory.ram],
+            "nvme": [memory.disk],
+        }
         return {
             "scope": "buffers, pages and scratch files that Tiga created under this scope",
             "excludes": [
@@ -82,8 +87,8 @@ class ExecutionScope:
                 "files that the caller names",
                 "the interpreter, libraries and compiled kernels",
             ],
-            "live_bytes": zeros | {"ram": memory.ram.used, "nvme": memory.disk.used},
-            "peak_bytes": zeros | {"ram": memory.ram.peak, "nvme": memory.disk.peak},
+            "live_bytes": {tier: sum(x.used for x in ledgers[tier]) for tier in TIERS},
+            "peak_bytes": {tier: sum(x.peak for x in ledgers[tier]) for tier in TIERS},
             "budget_bytes": dict(memory.limits),
             "pooled_bytes": memory.pool.nbytes,
             "automatic_tensor_eviction": memory.lru,

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tiga.dtypes import Array, Shape
+from tiga.dtypes import CPU, Array, Device, DeviceArray, Shape
+from tiga.storage.accelerator import accelerator
 from tiga.storage.budgets import KiB, MiB
 from tiga.storage.buffers import BufferManager
 from tiga.storage.rows import InMemory, RowSink, RowSource, Window, front, pieces, spans
@@ -43,7 +46,7 @@ class Strided(RowSource):
 
     def __init__(self, base: RowSource, shape: Shape, strides: Shape, offset: int = 0) -> None:
         self.base, self.shape, self.strides, self.offset = base, shape, strides, offset
-        self.dtype, self.grain = base.dtype, base.grain
+        self.dtype, self.grain, self.device = base.dtype, base.grain, base.device
         self._longest_span = max(1, min(base.nbytes, span_buffer_bytes()) // base.dtype.itemsize)
         in_place = isinstance(base, InMemory) and base.resident
         self.read_scratch = 0 if in_place else self._longest_span * base.dtype.itemsize
@@ -81,6 +84,16 @@ class Strided(RowSource):
         """Whether reading it from start to end would go over a file again and again."""
         steps = [abs(s) for n, s in zip(self.shape, self.strides, strict=True) if n > 1 and s]
         return not self.base.resident and steps != sorted(steps, reverse=True)
+
+    @contextmanager
+    def pin_on(self, device: Device) -> Iterator[DeviceArray | None]:
+        with self.base.pin_on(device) as array:
+            if array is None and self.base.size == 1:
+                array = _element_on(device, self.base)
+            if array is None or not array.is_contiguous() or min(self.strides, default=0) < 0:
+                yield None  # Torch has no negative strides
+            else:
+                yield device_view_at(array, self.offset, self.shape, self.strides)
 
     def read(self, start: int, out: Array) -> None:
         for box, piece in pieces(self.shape, start, out):
@@ -146,6 +159,29 @@ def view_at(array: Array, offset: int, shape: Shape, strides: Shape) -> Array:
     return as_strided(array.reshape(-1)[offset:], shape, [s * array.itemsize for s in strides])
 
 
+def device_view_at(array: DeviceArray, offset: int, shape: Shape, strides: Shape) -> DeviceArray:
+    return array.as_strided(shape, strides, array.storage_offset() + offset)
+
+
+def _element_on(device: Device, source: RowSource) -> DeviceArray:
+    """A constant goes as an argument of a kernel, since a copy would wait for the device."""
+    memory = current_scope().memory.on(device)
+    array = memory.allocate((1,), source.dtype, "a constant")
+    memory.accelerator.call("full", (1,), source.whole().item(), out=array)
+    return array
+
+
+def _copied_on_device(source: RowSource, sink: RowSink, offset: int, strides: Shape) -> bool:
+    """Copy to a view of `sink` without the host, if both are on one GPU."""
+    if not isinstance(sink, RowSource) or sink.device is CPU:
+        return False
+    with sink.pin_on(sink.device) as target, source.pin_on(sink.device) as array:
+        if target is None or array is None:
+            return False
+        accelerator(sink.device).copy(device_view_at(target, offset, source.shape, strides), array)
+        return True
+
+
 def borrowed(array: Array, wrap: Callable[[Array], RowSource] = InMemory) -> RowSource:
     """A source over the caller's array, which keeps its strides where later views can use them."""
     plain = array.flags.aligned and not any(stride % array.itemsize for stride in array.strides)
@@ -179,6 +215,8 @@ def write_box(sink: RowSink, shape: Shape, corner: Sequence[int], values: Array)
 
 def copy_rows(source: RowSource, sink: RowSink, start: int = 0) -> None:
     """Copy all elements, in order, to the sink's elements from `start` on."""
+    if _copied_on_device(source, sink, start, contiguous_strides(source.shape)):
+        return
     memory = current_scope().memory
     with memory.workspace("copying a value") as work:
         work.reserve(source.read_scratch)
@@ -195,6 +233,9 @@ def copy_rows(source: RowSource, sink: RowSink, start: int = 0) -> None:
 
 def copy_tiles(source: RowSource, sink: RowSink, shape: Shape, corner: Sequence[int]) -> None:
     """Copy to `corner` of a sink of `shape`, in tiles that are long in both layouts."""
+    strides = contiguous_strides(shape)
+    if _copied_on_device(source, sink, sum(map(operator.mul, corner, strides)), strides):
+        return
     view, memory = Strided.of(source), current_scope().memory
     axes = range(len(shape))
     orders = sorted(axes, key=lambda axis: abs(view.strides[axis])), axes[::-1]

@@ -12,10 +12,12 @@ from tiga.compiler.ir import Node
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops import views
 from tiga.compiler.ops.views import Scalar
-from tiga.dtypes import Array, Device, DType, NumpyDType, as_dtype, float32, usable_device
+from tiga.dtypes import CPU, Array, Device, DType, NumpyDType, as_dtype, float32
 from tiga.paging.routines import filled
 from tiga.storage import arrays
+from tiga.storage.accelerator import usable_device
 from tiga.storage.blocks import Block
+from tiga.storage.device_blocks import DeviceBlock, placed
 from tiga.storage.files import StrPath
 from tiga.storage.rows import RowSource
 from tiga.storage.scope import current_scope
@@ -33,19 +35,28 @@ DeviceLike = str | Device | None
 _PYTHON_DTYPES = {"b": "bool", "i": "int64", "f": "float32", "c": "complex64"}
 
 
-def check_device(device: DeviceLike) -> None:
-    usable_device(current_scope().device if device is None else device)
+def check_device(device: DeviceLike) -> Device:
+    return usable_device(current_scope().device if device is None else device)
 
 
-def from_source(source: RowSource, requires_grad: bool = False) -> Tensor:
-    return wrap(source_leaf(source, requires_grad))
+def from_source(
+    source: RowSource, requires_grad: bool = False, device: Device | None = None
+) -> Tensor:
+    return wrap(source_leaf(source, requires_grad, device))
+
+
+def _formula(node: Node, device: Device) -> Tensor:
+    """A value that needs no memory. One that is made for the CPU may be used on any device."""
+    if device is not CPU:
+        node.device = device
+    return wrap(node)
 
 
 def tensor(
     data: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
     """A copy of a number or of nested sequences. Python floats become float32 by default."""
-    check_device(device)
+    place = check_device(device)
     array = np.asarray(data)
     if array.dtype.kind not in "biufc":
         raise TypeError("a tensor holds numbers of up to 64 bits, but the data has something else")
@@ -56,7 +67,7 @@ def tensor(
     else:
         chosen = np.dtype(_PYTHON_DTYPES.get(array.dtype.kind, "int64"))
     _check_fit(array, chosen)
-    block = values.new_block(array.shape, chosen)
+    block = values.given_block(array.shape, chosen, place)
     with np.errstate(over="ignore"):
         block.write(0, array)
     return from_source(block, requires_grad)
@@ -78,9 +89,9 @@ def empty(
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor whose memory is taken now, and whose elements are arbitrary."""
-    check_device(device)
-    block = values.new_block(as_shape(shape), as_dtype(dtype).dtype)
-    if block.size:
+    place = check_device(device)
+    block = values.given_block(as_shape(shape), as_dtype(dtype).dtype, place)
+    if block.size and not (isinstance(block, DeviceBlock) and block.on_device):
         block.write(block.size - 1, np.zeros(1, block.dtype))  # gives a file its length
     return from_source(block, requires_grad)
 
@@ -94,15 +105,15 @@ def full(
     requires_grad: bool = False,
 ) -> Tensor:
     """One value everywhere. It takes no memory until it is realized."""
-    check_device(device)
+    place = check_device(device)
     scalar = as_operand(value)
     if isinstance(scalar, Node):
         raise TypeError(f"the value to fill with is a number, not a {scalar}")
     chosen = ew.common_dtype([scalar]) if dtype is None else as_dtype(dtype).dtype
     node = views.constant(scalar, as_shape(shape), chosen)
     if requires_grad:
-        return from_source(filled(views.constant.element(node), node.shape), requires_grad)
-    return wrap(node)
+        return from_source(filled(views.constant.element(node), node.shape), requires_grad, place)
+    return _formula(node, place)
 
 
 def zeros(
@@ -112,6 +123,7 @@ def zeros(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
+    """Zeros, which take no memory until they are realized."""
     return full(shape, 0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
@@ -122,14 +134,17 @@ def ones(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
+    """Ones, which take no memory until they are realized."""
     return full(shape, 1, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def zeros_like(value: Tensor, *, requires_grad: bool = False) -> Tensor:
+    """Zeros with the shape, dtype and device of `value`."""
     return _full_like(value, 0, requires_grad)
 
 
 def ones_like(value: Tensor, *, requires_grad: bool = False) -> Tensor:
+    """Ones with the shape, dtype and device of `value`."""
     return _full_like(value, 1, requires_grad)
 
 
@@ -137,9 +152,8 @@ def _full_like(like: Any, value: int, requires_grad: bool) -> Tensor:
     if is_torch(like) and not active_trace.get():  # as in `program.reference`
         return cast(Tensor, like.new_full(like.shape, value, requires_grad=requires_grad))
     node = as_node(like)
-    return full(
-        node.shape, value, dtype=as_dtype(node.dtype), device="cpu", requires_grad=requires_grad
-    )
+    dtype, device = as_dtype(node.dtype), node.device or CPU
+    return full(node.shape, value, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def arange(
@@ -151,7 +165,7 @@ def arange(
     device: DeviceLike = None,
 ) -> Tensor:
     """Evenly spaced numbers, as in NumPy. They take no memory until they are realized."""
-    check_device(device)
+    place = check_device(device)
     bounds: list[Any] = [
         as_operand(x) for x in ((0, start, step) if stop is None else (start, stop, step))
     ]
@@ -160,7 +174,7 @@ def arange(
         raise ValueError("arange needs a step other than 0")
     exact = all(isinstance(x, int) for x in bounds)
     count = len(range(*bounds)) if exact else max(math.ceil((last - first) / stride), 0)
-    node = ew.cast(views.positions(count), ew.INT64 if exact else ew.FLOAT64)
+    node = ew.cast(_formula(views.positions(count), place).node, ew.INT64 if exact else ew.FLOAT64)
     if (first, stride) != (0, 1):
         node = ew.add(ew.mul(node, stride), first)
     return wrap(ew.cast(node, ew.common_dtype(bounds) if dtype is None else as_dtype(dtype).dtype))
@@ -188,7 +202,7 @@ class _FromTorch(Tensor):
         return self._node
 
     def to_torch(self, *, copy: bool = False) -> torch.Tensor:
-        moved = isinstance(self.node.value, Block)
+        moved = isinstance(self.node.value, Block | DeviceBlock)
         return super().to_torch(copy=copy) if copy or moved else self._tensor
 
 
@@ -210,21 +224,23 @@ def adopt(value: object, what: str) -> Tensor:
     raise TypeError(f"{what} must be a Torch, NumPy or Tiga array, not {type(value).__name__}")
 
 
-def open_array(source: Any, *, requires_grad: bool = False) -> Tensor:
+def open_array(source: Any, *, requires_grad: bool = False, device: DeviceLike = None) -> Tensor:
     """A tensor over a `.npy` file, a Zarr path or a `zarr.Array`, read a page at a time."""
+    place = check_device(device)
     rows, reversed_axes = arrays.open_array(source)
+    rows = placed(rows, place)
     if reversed_axes:
         rows = Strided.of(rows).permuted(range(len(rows.shape))[::-1])
     return from_source(rows, requires_grad)
 
 
-def load_snapshot(path: StrPath) -> Tensor:
+def load_snapshot(path: StrPath, device: Device) -> Tensor:
     block, version = values.attached_snapshot(path)
-    loaded = from_source(block)
+    loaded = from_source(block, device=device)
     loaded.version = version
     return loaded
 
 
 def from_disk(name: str) -> Tensor:
     """The snapshot that `Tensor.disk(name=name)` wrote."""
-    return load_snapshot(values.named_snapshot(name))
+    return load_snapshot(values.named_snapshot(name), check_device(None))

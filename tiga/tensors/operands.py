@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import numpy as np
 
 from tiga.compiler.ir import Node, leaf
-from tiga.dtypes import Array, Shape, as_dtype, usable_device
+from tiga.dtypes import CPU, Array, Device, DeviceArray, NumpyDType, Shape, as_dtype
+from tiga.storage.accelerator import usable_device
+from tiga.storage.buffers import BufferManager
+from tiga.storage.device_blocks import OnDevice, placed
 from tiga.storage.rows import InMemory, RowSource
-from tiga.storage.strided import borrowed
+from tiga.storage.strided import Strided, borrowed
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -23,18 +26,19 @@ if TYPE_CHECKING:
 
 def is_torch(value: object) -> TypeGuard[torch.Tensor]:
     """Without importing Torch: if nobody has, no value is one of its tensors."""
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def torch_version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-class TorchMemory(InMemory):
+class _Watched(RowSource):
     """Memory of a Torch tensor, which can be read only while that tensor is unchanged."""
 
-    def __init__(self, tensor: torch.Tensor, array: Array) -> None:
-        super().__init__(array)
+    def __init__(self, tensor: torch.Tensor, *memory: Any) -> None:
+        super().__init__(*memory)
         self._tensor, self._version = tensor, torch_version(tensor)
 
     def _check(self) -> None:
@@ -48,12 +52,22 @@ class TorchMemory(InMemory):
         self._check()
         return super().pin()
 
+    def pin_on(self, device: Device) -> AbstractContextManager[DeviceArray | None]:
+        self._check()
+        return super().pin_on(device)
+
     def read(self, start: int, out: Array) -> None:
         self._check()
-        super().read(start, out)
+        super().read(start, out)  # type: ignore[safe-super]
 
+
+class TorchMemory(_Watched, InMemory):
     def __reduce__(self) -> tuple[Any, ...]:
         return InMemory, (self.array,)
+
+
+class TorchDeviceMemory(_Watched, OnDevice):
+    pass
 
 
 def torch_source(tensor: torch.Tensor) -> RowSource:
@@ -62,16 +76,45 @@ def torch_source(tensor: torch.Tensor) -> RowSource:
     if tensor.layout != torch.strided:
         raise TypeError(f"Tiga takes dense Torch tensors, not {tensor.layout}")
     as_dtype(tensor.dtype)
-    usable_device(tensor.device)
     plain = tensor.detach()
-    return borrowed(plain.resolve_conj().resolve_neg().numpy(), partial(TorchMemory, plain))
+    array = plain.resolve_conj().resolve_neg()
+    if tensor.is_cpu:
+        return borrowed(array.numpy(), partial(TorchMemory, plain))
+    device = usable_device(tensor.device)
+    if array.is_contiguous():
+        return TorchDeviceMemory(plain, array, device)
+    shape, strides = tuple(array.shape), array.stride()
+    span = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return Strided(
+        TorchDeviceMemory(plain, array.as_strided((span,), (1,)), device), shape, strides
+    )
 
 
-def source_leaf(source: RowSource, requires_grad: bool = False) -> Node:
+def torch_sink(
+    shape: Shape, dtype: NumpyDType, device: Device, memory: BufferManager
+) -> tuple[InMemory | OnDevice, torch.Tensor]:
+    """A tensor for the caller to keep, outside the budget, and the sink that fills it."""
+    import torch
+
+    if device is CPU:
+        array = memory.lend(shape, dtype)
+        return InMemory(array), torch.from_numpy(array)
+    tensor = memory.on(device).allocate(shape, dtype, "a Torch result")
+    return OnDevice(tensor, device), tensor
+
+
+def source_leaf(
+    source: RowSource, requires_grad: bool = False, device: Device | None = None
+) -> Node:
+    """As in Torch, a CPU value without axes may be used on any device."""
     as_dtype(source.dtype)
     if requires_grad and source.dtype.kind not in "fc":
         raise TypeError(f"only float and complex values can require a gradient, not {source.dtype}")
-    return leaf(source.shape, source.dtype, source, bool(requires_grad))
+    if device is not None:
+        source = placed(source, device)
+    device = device or source.device
+    place = device if source.shape or device is not CPU else None
+    return leaf(source.shape, source.dtype, source, bool(requires_grad), place)
 
 
 def integers(values: Sequence[Any]) -> Shape:

@@ -16,7 +16,9 @@ from tiga.compiler.ir import Node
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops import indexing, reductions, views
 from tiga.compiler.ops.elementwise import Operand
-from tiga.dtypes import CPU, Array, Device, DType, Shape, as_dtype, usable_device
+from tiga.dtypes import CPU, Array, Device, DType, Shape, as_dtype
+from tiga.extras import require
+from tiga.storage.accelerator import usable_device
 from tiga.storage.files import StrPath
 from tiga.storage.scope import current_scope
 from tiga.storage.strided import borrowed
@@ -29,6 +31,9 @@ if TYPE_CHECKING:
     import torch
 
 Axes = int | Sequence[int] | None
+
+unfinished: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+"""The live tensors that were made from others. A write in place looks for its readers here."""
 
 
 class TopK(NamedTuple):
@@ -82,6 +87,8 @@ class Tensor:
             node.scope = current_scope()
         if node.handle is None or node.handle() is None:
             node.handle = weakref.ref(self)
+        if node.args and not node.traced:
+            unfinished[id(self)] = self
 
     @property
     def node(self) -> Node:
@@ -106,16 +113,17 @@ class Tensor:
 
     @property
     def device(self) -> Device:
-        return CPU
+        return self._node.device or CPU
 
     @property
     def requires_grad(self) -> bool:
         return self._node.requires_grad
 
     def __repr__(self) -> str:
+        device = "" if self._node.device in (None, CPU) else f", device={self._node.device}"
         gradient = ", requires_grad=True" * self.requires_grad
         state = values.describe(self._node)
-        return f"Tensor(shape={self.shape}, dtype={self._node.dtype}, {state}{gradient})"
+        return f"Tensor(shape={self.shape}, dtype={self._node.dtype}{device}, {state}{gradient})"
 
     def __len__(self) -> int:
         if not self.shape:
@@ -136,17 +144,21 @@ class Tensor:
     # Views.
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        """The same elements in C order. One length may be -1."""
         return wrap(views.reshape(self.node, integers(shape)))
 
     def permute(self, *axes: int | Sequence[int]) -> Tensor:
+        """A view with the axes in this order."""
         return wrap(views.permute(self.node, integers(axes)))
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
+        """A view with two axes exchanged."""
         a, b = (normalize_axis_index(dim, self.ndim) for dim in (dim0, dim1))
         return self.permute([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
 
     @property
     def T(self) -> Tensor:
+        """A view with all the axes reversed."""
         return self.permute(range(self.ndim)[::-1])
 
     def squeeze(self, dim: int | None = None) -> Tensor:
@@ -157,6 +169,7 @@ class Tensor:
         return self.reshape(reductions.without_axes(self.shape, axes))
 
     def unsqueeze(self, dim: int) -> Tensor:
+        """With a new axis of length 1 at `dim`."""
         axis = normalize_axis_index(dim, self.ndim + 1)
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
@@ -197,21 +210,24 @@ class Tensor:
         return wrap(ew.cast(self.node, as_dtype(dtype).dtype))
 
     def matmul(self, other: Tensor) -> Tensor:
+        """The product of two matrices, as `@`."""
         return wrap(_matmul(self.node, as_operand(other)))
 
     # Reductions and scans.
 
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """Over one axis, several, or by default all."""
         return self._reduce(reductions.sum_, axis, keepdims)
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return self._reduce(reductions.mean, axis, keepdims)
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        """Ties share the gradient equally."""
+        """The largest along `axis`. Ties share the gradient equally."""
         return self._reduce(reductions.max_, axis, keepdims)
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """The smallest along `axis`. Ties share the gradient equally."""
         return self._reduce(reductions.min_, axis, keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
@@ -225,6 +241,7 @@ class Tensor:
         )
 
     def cumsum(self, dim: int, *, reverse: bool = False) -> Tensor:
+        """Running sums along `dim` that include each element; from the end if `reverse`."""
         return wrap(reductions.cumsum(self.node, dim, bool(reverse)))
 
     def topk(self, k: int, *, axis: int = -1, largest: bool = True) -> TopK:
@@ -258,10 +275,11 @@ class Tensor:
         return self._segment(indexing.segment_sum, index, num_segments)
 
     def segment_max(self, index: Tensor, num_segments: int) -> Tensor:
-        """A segment without rows gives the identity: -inf, or the smallest integer."""
+        """As `segment_sum`, with the maximum. An empty segment gives -inf, or the least integer."""
         return self._segment(indexing.segment_max, index, num_segments)
 
     def segment_min(self, index: Tensor, num_segments: int) -> Tensor:
+        """As `segment_sum`, with the minimum. An empty segment gives inf, or the largest integer."""
         return self._segment(indexing.segment_min, index, num_segments)
 
     def _segment(self, op: indexing.Segment, index: Tensor, count: int) -> Tensor:
@@ -298,6 +316,7 @@ class Tensor:
         return np.asarray(self.to_numpy(), dtype)
 
     def tolist(self) -> Any:
+        """Nested Python lists, or a number if there are no axes."""
         return self.to_numpy().tolist()
 
     def item(self) -> Any:
@@ -313,15 +332,17 @@ class Tensor:
 
     def to_torch(self, *, copy: bool = False) -> torch.Tensor:
         """Shares memory only if Torch owns it. Autograd history does not go along."""
-        import torch
-
+        require("torch", "to_torch")
         if not copy:
             raise RuntimeError("Torch does not own this tensor's memory; pass copy=True")
-        return torch.from_numpy(self.to_numpy())
+        return values.copy_to_torch(self.node)
 
     def to(self, device: str | Device) -> Tensor:
-        usable_device(device)
-        return self.realize()
+        """The computed value on `device`: this tensor if it is there, else a differentiable copy."""
+        target = usable_device(device)
+        return (
+            self if target == self.device else wrap(views.transfer(self.node, target))
+        ).realize()
 
     def cpu(self) -> Tensor:
         return self.to(CPU)
@@ -353,6 +374,7 @@ class Tensor:
 
     @property
     def residency(self) -> dict[str, Any]:
+        """Where the value is: `device`, `resident`, `backing`, `bytes` and `version`."""
         place = {"device": str(self.device), **values.residency(self.node)}
         return place | {"bytes": self.nbytes, "version": self.version}
 

@@ -75,11 +75,13 @@ class TracedTensor(Tensor):
 
     @property
     def device(self) -> Any:
+        trace = active_trace.get()
+        device = trace.device if trace and self.node.traced else super().device
         if not _in_torch():
-            return super().device
+            return device
         import torch
 
-        return torch.device(str(super().device))
+        return torch.device(str(device))
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         return call("to", (self, *args), kwargs)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from tiga.compiler.ir import TRACED_ROWS, Node, RowMixingError
+from tiga.dtypes import CPU, Device
 from tiga.tensors.operands import source_leaf, torch_source
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Trace:
     in_torch: bool = False  # the fields are Torch's, so the functions may be written for Torch
     has_its_fields: bool = False  # so a further tensor is one that the user's function brought
     captured: dict[int, tuple[torch.Tensor, Node]] = field(default_factory=dict)
+    device: Device = CPU  # of the graph
 
     def capture(self, tensor: torch.Tensor) -> Node:
         import torch

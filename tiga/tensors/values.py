@@ -5,22 +5,28 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import Node
 from tiga.compiler.ops.views import constant, positions
-from tiga.dtypes import Array, NumpyDType, Shape
+from tiga.dtypes import CPU, Array, Device, NumpyDType, Shape
 from tiga.paging.executor import realize, remember
 from tiga.storage.arrays import array_writer
 from tiga.storage.blocks import Block
+from tiga.storage.buffers import BufferManager
+from tiga.storage.device_blocks import DeviceBlock, new_block, placed
 from tiga.storage.files import StrPath
 from tiga.storage.rows import Formula, InMemory, RowSource
 from tiga.storage.scope import ExecutionScope, current_scope
 from tiga.storage.scratch import cache_home
 from tiga.storage.snapshots import open_snapshot
 from tiga.storage.strided import underlying
+from tiga.tensors.operands import torch_sink
 from tiga.tensors.tracing import UntraceableError
+
+if TYPE_CHECKING:
+    import torch
 
 
 def _scope(node: Node) -> ExecutionScope:
@@ -30,23 +36,27 @@ def _scope(node: Node) -> ExecutionScope:
     return scope
 
 
-def new_block(shape: Shape, dtype: NumpyDType) -> Block:
+def given_block(shape: Shape, dtype: NumpyDType, device: Device) -> Block | DeviceBlock:
     """For a value that takes no memory to work out, so that it may have all there is."""
-    memory = current_scope().memory
-    return Block.create(memory, shape, dtype, held=True, room=memory.available())
+    return new_block(device, shape, dtype, True, current_scope().memory.of(device).available())
 
 
 def hold(node: Node) -> None:
-    """Compute the value, and have it in RAM if the budget and the eviction policy allow."""
+    """Compute the value, and have it in memory if the budget and the eviction policy allow."""
     with _scope(node).activated():
         realize([node])
-        if node.op in (constant, positions) and not isinstance(node.value, Block):
-            _move(node, Block.create(current_scope().memory, node.shape, node.dtype, held=True))
+        if node.op in (constant, positions) and not isinstance(node.value, Block | DeviceBlock):
+            _move(node, new_block(node.device or CPU, node.shape, node.dtype, held=True))
         _restore(node.value)
 
 
 def _restore(source: RowSource) -> None:
     block = underlying(source)
+    if isinstance(block, DeviceBlock):
+        if block.spilled_on_request and not block.memory.host.lru:
+            block.restore()
+        elif block.size == source.size:
+            block.warm(1 if block.is_evicted else 2)
     if not isinstance(block, Block) or block.resident or not block.held:
         return
     share = 1 if block.stored is None else 2  # a user's file is as good as a copy in RAM
@@ -57,20 +67,32 @@ def _restore(source: RowSource) -> None:
             block.restore()
 
 
-def _move(node: Node, block: Block) -> None:
+def _move(node: Node, block: Block | DeviceBlock) -> None:
     realize([node], {node: block})
     remember(node, block)
 
 
 def copy_out(node: Node) -> Array:
     with _scope(node).activated() as scope:
-        memory = scope.memory
-        if has_value(node) or memory.lru or node.nbytes <= memory.available() // 2:
-            realize([node])
-            _restore(node.value)
-        array = memory.lend(node.shape, node.dtype)
+        _keep_if_possible(node, scope.memory)
+        array = scope.memory.lend(node.shape, node.dtype)
         realize([node], {node: InMemory(array)})
         return array
+
+
+def copy_to_torch(node: Node) -> torch.Tensor:
+    with _scope(node).activated() as scope:
+        _keep_if_possible(node, scope.memory)
+        sink, tensor = torch_sink(node.shape, node.dtype, node.device or CPU, scope.memory)
+        realize([node], {node: sink})
+        return tensor
+
+
+def _keep_if_possible(node: Node, memory: BufferManager) -> None:
+    tier = memory.of(node.device or CPU)
+    if has_value(node) or memory.lru or node.nbytes <= tier.available() // 2:
+        realize([node])
+        _restore(node.value)
 
 
 def save(node: Node, path: StrPath, overwrite: bool, version: int) -> None:
@@ -83,12 +105,16 @@ def save(node: Node, path: StrPath, overwrite: bool, version: int) -> None:
 
 def spill(node: Node) -> None:
     with _scope(node).activated() as scope:
-        if not isinstance(node.value, Block):
-            _move(node, Block.on_disk(scope.memory, node.shape, node.dtype, held=True))
+        tier = scope.memory.of(node.device or CPU)
+        if isinstance(tier, BufferManager):
+            if not isinstance(node.value, Block):
+                _move(node, Block.on_disk(tier, node.shape, node.dtype, held=True))
+        elif not isinstance(node.value, DeviceBlock):
+            _move(node, DeviceBlock.on_disk(tier, node.shape, node.dtype))
         block = node.value
         if block.spilled_on_request:
             raise RuntimeError("this tensor is already spilled; it returns when it is next read")
-        block.evict()
+        block.spill()
         block.spilled_on_request = block.held = True
 
 
@@ -111,24 +137,28 @@ def move_to_named_snapshot(node: Node, name: str, version: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     save(node, path, False, version)
     with _scope(node).activated():
-        node.value, _ = attached_snapshot(path)
+        node.value = placed(attached_snapshot(path)[0], node.device or CPU)
 
 
 def _in_users_file(source: RowSource) -> bool:
     base = underlying(source)
-    return (
-        base.stored is not None
-        if isinstance(base, Block)
-        else not isinstance(base, InMemory | Formula)
-    )
+    if isinstance(base, DeviceBlock):
+        return base.host is not None and _in_users_file(base.host)
+    if isinstance(base, Block):
+        return base.stored is not None
+    return not base.lent and not isinstance(base, Formula)
 
 
 def residency(node: Node) -> dict[str, Any]:
     if not has_value(node):
         return {"resident": False, "backing": None}
     base = underlying(node.value)
-    backing = "temporary-spill" if isinstance(base, Block) and base.has_spill_file else None
-    resident = base.resident or isinstance(base, InMemory)
+    if isinstance(base, DeviceBlock):
+        resident, is_spilled = base.on_device, base.is_evicted
+    else:
+        resident = base.resident or base.lent
+        is_spilled = isinstance(base, Block) and base.has_spill_file
+    backing = "temporary-spill" if is_spilled else None
     return {"resident": resident, "backing": "snapshot" if _in_users_file(base) else backing}
 
 
@@ -136,7 +166,8 @@ def describe(node: Node) -> str:
     if not has_value(node):
         return f"lazy {node.op.name}"
     place = residency(node)
-    return "on disk" if place["backing"] and not place["resident"] else "in memory"
+    is_in_memory = place["resident"] or underlying(node.value).resident
+    return "on disk" if place["backing"] and not is_in_memory else "in memory"
 
 
 def portable(node: Node) -> RowSource:
@@ -146,4 +177,4 @@ def portable(node: Node) -> RowSource:
     if has_value(node) and _in_users_file(node.value):
         source: RowSource = node.value
         return source
-    return InMemory(copy_out(node))
+    return placed(InMemory(copy_out(node)), node.device or CPU)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tiga.dtypes import Array
+from tiga.extras import require
 from tiga.graphs.importing.chunks import (
     EDGE_BYTES,
     WEIGHT,
@@ -29,11 +30,8 @@ from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.strings import Strings
 from tiga.storage.budgets import KiB
 
-try:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-except ImportError as error:
-    raise ImportError("reading Parquet needs pyarrow; run `pip install pyarrow`") from error
+pa = require("pyarrow", "reading Parquet")
+pq = require("pyarrow.parquet", "reading Parquet")
 
 _READ_BYTES = 64 * KiB
 # Sizes of strings are not known until they are decoded, and a dictionary hides them well.

@@ -42,6 +42,7 @@ class Store:
         self.sorted_by_dst = manifest.sorted_by_dst
         self.degrees = manifest.degrees
         self.has_checksums = manifest.seals is not None
+        self.seals = manifest.seals
         self.bytes_on_disk = members.bytes_on_disk
         self.offsets: RowSource = members.rows(OFFSETS, (self.num_dst + 1,), manifest.offset_dtype)
         self.columns: RowSource = members.rows(COLUMNS, (self.num_edges,), manifest.index_dtype)
