@@ -28,7 +28,7 @@ class Accelerator:
         """With what Torch has cached for reuse."""
         cuda = self.torch.cuda
         cached = cuda.memory_reserved(self.place) - cuda.memory_allocated(self.place)
-        return cuda.mem_get_info(self.place)[0] + cached
+        return int(cuda.mem_get_info(self.place)[0] + cached)
 
     def empty(self, shape: Shape, dtype: NumpyDType) -> DeviceArray | None:
         """None if there is no room. Work that is already queued may still be using the memory."""

@@ -183,7 +183,9 @@ class Tensor:
         return self.broadcast_to([m if n == -1 else n for n, m in zip(lengths, mine, strict=False)])
 
     def __getitem__(self, key: Any) -> Tensor:
-        return self.gather(key) if isinstance(key, Tensor) else wrap(select(self.node, key))
+        if not isinstance(key, Tensor):
+            return wrap(select(self.node, key))
+        return self.gather(key) if key.ndim else self.gather(key.reshape(1)).squeeze(0)
 
     # Arithmetic.
 
@@ -275,11 +277,11 @@ class Tensor:
         return self._segment(indexing.segment_sum, index, num_segments)
 
     def segment_max(self, index: Tensor, num_segments: int) -> Tensor:
-        """As `segment_sum`, with the maximum. An empty segment gives -inf, or the least integer."""
+        """As `segment_sum`, with the maximum. An empty one gives -inf, or the least integer."""
         return self._segment(indexing.segment_max, index, num_segments)
 
     def segment_min(self, index: Tensor, num_segments: int) -> Tensor:
-        """As `segment_sum`, with the minimum. An empty segment gives inf, or the largest integer."""
+        """As `segment_sum`, with the minimum. An empty one gives inf, or the largest integer."""
         return self._segment(indexing.segment_min, index, num_segments)
 
     def _segment(self, op: indexing.Segment, index: Tensor, count: int) -> Tensor:
@@ -338,7 +340,7 @@ class Tensor:
         return values.copy_to_torch(self.node)
 
     def to(self, device: str | Device) -> Tensor:
-        """The computed value on `device`: this tensor if it is there, else a differentiable copy."""
+        """The computed value on `device`: itself if it is there, else a differentiable copy."""
         target = usable_device(device)
         return (
             self if target == self.device else wrap(views.transfer(self.node, target))
