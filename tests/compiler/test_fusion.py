@@ -52,7 +52,7 @@ def test_matmul_goes_to_blas():
 
 
 def test_new_lengths_and_constants_compile_nothing():
-    assert len({kernels_of(ones(n, n) * n + 0.5)[0].flattened()[0].key for n in (3, 40, 500)}) == 1
+    assert len({kernels_of(ones(n, n) * n + 0.5)[0].flattened[0].key for n in (3, 40, 500)}) == 1
 
 
 def test_a_long_chain_and_its_gradient_are_many_small_kernels():

@@ -279,8 +279,8 @@ def _joined(first: Step, second: Step) -> Step | None:
     shares_rows = second.traversal or any(x.attr == DST for x in replacements)
     if not shares_rows or len(a.nodes) + len(b.nodes) > _LARGEST_JOIN:
         return None
-    if not set(a.nodes).isdisjoint(b.nodes):  # a pass and its gradient, or two copies of one
-        return None
+    if not {*a.inputs, *a.states}.isdisjoint((*b.inputs, *b.states)):  # equal kernels are one
+        return _joined(first, replace(second, kernel=b.renamed({})))
     b = b.substituted(replacements)
     kernel = replace(
         a,

@@ -136,12 +136,6 @@ class Region:
         """The results as an expression of `values`."""
         return substitute(self.results, dict(zip(self.arguments, values, strict=True)))
 
-    @property
-    def is_collective(self) -> bool:
-        nodes = ordered(self.results)
-        inner = (each for x in nodes if isinstance(x.op, Bundle) for each in x.op.regions(x))
-        return any(x.op.is_collective for x in nodes) or any(x.is_collective for x in inner)
-
 
 class Bundle(Op):
     """An operation with several results. Its node is read only through `results`."""
@@ -237,6 +231,13 @@ def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> tupl
         if node not in rebuilt and any(arg in rebuilt for arg in node.args):
             rebuilt[node] = node.with_args(tuple(rebuilt.get(arg, arg) for arg in node.args))
     return tuple(rebuilt.get(root, root) for root in roots)
+
+
+def communicates(roots: Iterable[Node]) -> bool:
+    """Whether computing `roots` involves other processes."""
+    nodes = [x for x in ordered(roots, lambda x: x.value is not None) if x.value is None]
+    regions = (region for x in nodes if isinstance(x.op, Bundle) for region in x.op.regions(x))
+    return any(x.op.is_collective for x in nodes) or any(communicates(r.results) for r in regions)
 
 
 def next_serial() -> int:

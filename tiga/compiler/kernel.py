@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 from tiga.compiler.ir import Node, Nodes, argument, ordered, substitute
 from tiga.compiler.ops.elementwise import Elementwise, cast
 from tiga.compiler.ops.reductions import Reduce, identity_of, widest
 from tiga.compiler.ops.views import broadcast, constant, full_like, reshape
+from tiga.dtypes import NumpyDType, Shape
 
 # What an argument is indexed by: the row, the edge's column, the edge, or nothing.
 DST, SRC, EDGE, PARAM = "dst", "src", "edge", "param"
@@ -37,6 +39,12 @@ class Merge:
     left: Nodes
     right: Nodes
     merged: Nodes
+
+    @classmethod
+    @lru_cache(maxsize=256)
+    def of(cls, reduce: Reduce, shape: Shape, dtype: NumpyDType) -> Merge:
+        left, right = (argument(shape, widest(dtype), STATE) for _ in range(2))
+        return cls((left,), (right,), (reduce.combine(left, right),))
 
     @classmethod
     def widened(cls, left: Nodes, right: Nodes, combined: Nodes) -> Merge:
@@ -65,14 +73,14 @@ class Fold:
 
     @classmethod
     def of(cls, reduce: Reduce, message: Node) -> Fold:
-        state, other = (argument(message.shape, message.dtype, STATE) for _ in range(2))
+        state = argument(message.shape, message.dtype, STATE)
         return cls(
             reduce.name,
             (state,),
             (full_like(state, identity_of(reduce.combine, state.dtype)),),
             (reduce.combine(state, message),),
             (message,),
-            Merge.widened((state,), (other,), (reduce.combine(state, other),)),
+            Merge.of(reduce, state.shape, state.dtype),
             commutative=True,
         )
 
@@ -128,7 +136,7 @@ class Kernel:
     def row_roots(self) -> Nodes:
         return (*self.row_outputs, *(t.value for t in self.totals if not t.per_edge))
 
-    @property
+    @cached_property
     def has_edges(self) -> bool:
         return bool(self.edge_roots)
 
@@ -185,6 +193,27 @@ class Kernel:
             self.reverse,
             self.pruning and self.pruning.threshold,
         )
+
+    @cached_property
+    def derived(self) -> dict[Hashable, Any]:
+        """What later stages have worked out from the kernel alone."""
+        return {}
+
+    def interned(self) -> Kernel:
+        """An equal kernel that was used before, if there is one, with all that is known of it."""
+        kinds = [(fold.kind, fold.commutative, len(fold.messages)) for fold in self.folds]
+        values = [repr(node.attr) for node in self.variables]
+        first = _recent((self.key, *kinds, *values, *(total.axes for total in self.totals)))
+        first[:] = first or [self]
+        return first[0]
+
+    def renamed(self, roles: Mapping[str, str]) -> Kernel:
+        """A copy with arguments of its own, some of them in other `roles`."""
+        fresh = {
+            x: argument(x.shape, x.dtype, roles.get(x.attr, x.attr))
+            for x in (*self.inputs, *self.states)
+        }
+        return replace(self.substituted(fresh), inputs=tuple(fresh[x] for x in self.inputs))
 
     @cached_property
     def cost(self) -> int:
@@ -248,14 +277,7 @@ class Kernel:
             folds=tuple(fold for fold in self.folds if fold in folds),
         )
 
-    def with_swapped_endpoints(self) -> Kernel:
-        """The same work, for the transposed relation."""
-        opposite = {SRC: DST, DST: SRC}
-        inputs = tuple(
-            argument(x.shape, x.dtype, opposite.get(x.attr, x.attr)) for x in self.inputs
-        )
-        return replace(self.substituted(dict(zip(self.inputs, inputs, strict=True))), inputs=inputs)
-
+    @cached_property
     def flattened(self) -> tuple[Kernel, int]:
         """A purely element-wise kernel as one over single elements, and how many a row had.
 
@@ -284,6 +306,11 @@ class Kernel:
         )
         totals = tuple(Total(total.reduce, flat[total.value]) for total in self.totals)
         return Kernel(tuple(inputs), tuple(outputs), totals=totals), width
+
+
+@lru_cache(maxsize=512)
+def _recent(key: Hashable) -> list[Kernel]:
+    return []
 
 
 def _is_literal(node: Node) -> bool:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tiga.compiler.autodiff import backpropagate
-from tiga.compiler.ir import RESULT, Bundle, Node, Nodes, argument, ordered, substitute
+from tiga.compiler.ir import ARGUMENT, RESULT, Bundle, Node, Nodes, argument, ordered, substitute
 from tiga.compiler.kernel import DST, EDGE, PARAM, SRC, STATE, Fold, Kernel, Total
 from tiga.compiler.ops.elementwise import (
     FLOAT64,
@@ -25,6 +25,8 @@ from tiga.compiler.ops.reductions import accumulator, cumsum, is_chosen, sum_, w
 from tiga.compiler.ops.views import detach, extend, full_like, pad, reshape, slice_
 from tiga.dtypes import NumpyDType, Shape
 
+_MOST_TEMPLATES = 64  # of one kernel's gradients: each size of graph has its own
+
 
 class Topology(Protocol):
     """What the compiler needs to know of a relation."""
@@ -35,6 +37,18 @@ class Topology(Protocol):
     def num_dst(self) -> int: ...
     @property
     def num_edges(self) -> int: ...
+
+
+class Counts(NamedTuple):
+    """A topology that holds no data."""
+
+    num_src: int
+    num_dst: int
+    num_edges: int
+
+    @classmethod
+    def of(cls, relation: Topology) -> Counts:
+        return cls(relation.num_src, relation.num_dst, relation.num_edges)
 
 
 @dataclass(frozen=True)
@@ -77,7 +91,7 @@ class Message(Bundle):
         """The kernel's results. `values` has a tensor for each argument that it may read."""
         kernel = replace(kernel, inputs=tuple(values), row_outputs=kernel.states)
         inputs = tuple(kernel.inputs[index] for index in kernel.used_inputs())
-        attr = Pass(replace(kernel, inputs=inputs), traversal, observer)
+        attr = Pass(replace(kernel, inputs=inputs).interned(), traversal, observer)
         return self.results(Node(self, tuple(values[x] for x in inputs), (), FLOAT64, attr))
 
     def forms(self, node: Node) -> list[tuple[Shape, NumpyDType]]:
@@ -90,7 +104,31 @@ class Message(Bundle):
     def gradients(
         self, node: Node, cotangents: Mapping[int, Node], wanted: Sequence[int]
     ) -> dict[int, Node]:
-        return _Backward(node, cotangents).gradients(wanted)
+        """They are worked out once for a kernel, over stand-ins for its graph and its values."""
+        kernel, traversal, observer = node.attr.kernel, node.attr.traversal, node.attr.observer
+        counts = Counts.of(traversal.relation)
+        key = (counts, traversal.transposed, traversal.deterministic, *cotangents, "to", *wanted)
+        if key not in kernel.derived:
+            if len(kernel.derived) > _MOST_TEMPLATES:
+                kernel.derived.clear()
+            args = tuple(Node(ARGUMENT, (), x.shape, x.dtype) for x in node.args)
+            stand_in = Node(
+                self, args, (), FLOAT64, Pass(kernel, replace(traversal, relation=counts))
+            )
+            seeds = {i: Node(ARGUMENT, (), x.shape, x.dtype) for i, x in cotangents.items()}
+            found = _Backward(stand_in, seeds).gradients(wanted)
+            given = (stand_in, *args, *seeds.values())
+            inner = [x for x in ordered(found.values(), given.__contains__) if x not in given]
+            kernel.derived[key] = given, inner, found
+        given, inner, found = kernel.derived[key]
+        real = dict(zip(given, (node, *node.args, *cotangents.values()), strict=True))
+        for each in inner:
+            real[each] = each.with_args(tuple(real[arg] for arg in each.args))
+            if each.op is self:
+                way = replace(traversal, transposed=each.attr.traversal.transposed)
+                real[each].device = node.device
+                real[each].attr = Pass(each.attr.kernel, way, observer and observer.backward)
+        return {index: real[gradient] for index, gradient in found.items()}
 
 
 message = Message("message")
@@ -103,7 +141,6 @@ class _Backward:
         self.node, self.cotangents = node, cotangents
         self.kernel: Kernel = node.attr.kernel
         self.traversal: Traversal = node.attr.traversal
-        self.observer = node.attr.observer and node.attr.observer.backward
         self.values = dict(zip(self.kernel.inputs, node.args, strict=True))
 
     def gradients(self, wanted: Sequence[int]) -> dict[int, Node]:
@@ -144,7 +181,7 @@ class _Backward:
         elif fold.kind != "sum":
             chosen = is_chosen(fold.messages[0], extreme)
             counting = Kernel((), folds=(Fold.of(sum_, cast(chosen, INT64)),))
-            (ties,) = message(counting, self.values, self.traversal, self.observer)
+            (ties,) = message(counting, self.values, self.traversal)
             given = [div(self.cotangents[first], maximum(ties, 1))]
             summands = [where(chosen, fold.messages[0], 0)]
         return [(x, self._read(g, DST)) for x, g in zip(summands, given, strict=True) if x and g]
@@ -184,10 +221,10 @@ class _Backward:
             return {}, ()
         traversal = self.traversal
         if swap:
-            kernel = kernel.with_swapped_endpoints()
+            kernel = kernel.renamed({SRC: DST, DST: SRC})
             traversal = replace(traversal, transposed=not traversal.transposed)
         values = dict(zip(kernel.inputs, self.values.values(), strict=True))
-        results = message(kernel, values, traversal, self.observer)
+        results = message(kernel, values, traversal)
         found = dict(zip(rows + edges + totals, results[len(base.states) :], strict=True))
         for index in rows:
             summed = _sum_in_order(found[index]) if roles[index] == PARAM else found[index]
@@ -237,7 +274,7 @@ class _Backward:
             return tuple(terms)
         one_by_one = tuple(replace(fold, merge=None, kind="scan") for fold in self.kernel.folds)
         scan = replace(self.kernel, folds=one_by_one, edge_outputs=needed, totals=())
-        saved = message(scan, self.values, self.traversal, self.observer)[len(scan.states) :]
+        saved = message(scan, self.values, self.traversal)[len(scan.states) :]
         return substitute(
             terms, {s: self._read(x, EDGE) for s, x in zip(needed, saved, strict=True)}
         )

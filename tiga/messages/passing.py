@@ -13,6 +13,7 @@ from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import ordered
 from tiga.compiler.message import Traversal
 from tiga.compiler.printing import outline
+from tiga.extras import require
 from tiga.graphs.graph import Graph
 from tiga.messages import reducers
 from tiga.messages.binding import Binding, Named, bind
@@ -82,7 +83,8 @@ class MessagePassing:
         captured = capture(binding, trace, traversal, observer)
         captured.message.scope = current_scope()
         self._record(graph, captured, observer)
-        results = _results(captured, trace, _returns_torch(binding, trace, captured), graph)
+        with binding.recorded():
+            results = _results(captured, trace, _returns_torch(binding, trace, captured), graph)
         return results if captured.is_tuple else results[0]
 
     def reference(
@@ -99,8 +101,11 @@ class MessagePassing:
         **params: Any,
     ) -> Any:
         """The same call in eager Torch, with every edge in memory: the meaning to check against."""
+        require("torch", "program.reference")
         from tiga.messages.reference import evaluate
 
+        if getattr(graph, "is_distributed", False):
+            raise TypeError("reference runs in one process; give it the graph without .halo()")
         Paging.resolve(page_rows, prefetch, prefetch_depth)  # checked, but of no use here
         return evaluate(bind(self, graph, src, dst, edge, ndata, params))
 
@@ -121,12 +126,14 @@ class MessagePassing:
 
     @property
     def last_variant(self) -> CompiledVariant:
+        """The variant of the latest call. Before the first it is a RuntimeError."""
         if self._history.last is None:
             raise RuntimeError(f"{type(self).__name__} has not been called yet")
         return self._history.last
 
     @property
     def variants(self) -> tuple[CompiledVariant, ...]:
+        """One for each different kernel that the calls traced to."""
         return tuple(self._history.variants.values())
 
     @property
@@ -137,10 +144,12 @@ class MessagePassing:
 
     @property
     def diagnostics(self) -> tuple[AnalysisFinding, ...]:
+        """The findings of the latest call, which `explain()` prints."""
         return self.last_variant.diagnostics
 
     @property
     def schedules(self) -> tuple[MachineSchedule, ...]:
+        """How each pass of the latest call was divided."""
         return self.last_variant.schedules
 
     def explain(self) -> str:
@@ -149,6 +158,7 @@ class MessagePassing:
         return f"{self.last_variant.explain()}\n  cache: {counts}"
 
     def ir(self, stage: str = "domain") -> str:
+        """The latest call's IR at `stage`, such as `"kernel"`; KeyError if it has none."""
         return self.code(stage.removeprefix("gf."))
 
     def code(self, kind: str = "ptx") -> str:
@@ -169,7 +179,7 @@ def _results(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> 
     elif collect := collector.get():
         return collect(captured, trace, in_torch)
     elif in_torch:
-        from tiga.messages.torch_bridge import run
+        from tiga.tensors.torch_bridge import run
 
         return run(captured.roots, list(trace.captured.values()), current_scope())
     elif graph.is_distributed:  # the other ranks cannot wait until this one looks at the result

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from tiga.compiler import control
-from tiga.compiler.ir import Node
+from tiga.compiler.ir import Node, communicates
 from tiga.paging.replay import replay
 from tiga.paging.steps import BUNDLES, Run
 from tiga.storage.rows import InMemory, RowSource
@@ -41,8 +41,8 @@ def _reverse(node: Node, inputs: State, run: Run) -> State:
             cotangents = retreat(cotangents, run)
         return cotangents
     slots = _checkpoint_slots(sum(each.nbytes for each in given[:carried]), left)
-    if steps.forward.body.is_collective:  # all ranks must repeat the same steps
-        slots = max(left.bit_length(), 1)
+    if communicates(steps.forward.body.results):  # all ranks must repeat the same steps
+        slots = max(4 * left.bit_length(), 1)
     checkpoints = [(0, given[:carried])]
     while left:
         position, state = checkpoints[-1][0], list(checkpoints[-1][1])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -23,14 +22,21 @@ from tiga.paging.prefetch import prefetched
 from tiga.paging.relations import INT64
 from tiga.paging.reports import PassReport, bytes_moved
 from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize
-from tiga.paging.sources import CoalescedReads, ResidentSources, SourceBlocks, TiledSources
+from tiga.paging.sources import (
+    CoalescedReads,
+    ResidentSources,
+    SourceBlocks,
+    SourcePlan,
+    TiledSources,
+)
 from tiga.paging.streams import Stream
 from tiga.paging.tiling import CacheTiles, cache_tiles
+from tiga.paging.whole import run_whole, write_totals
 from tiga.storage.buffers import Workspace
 from tiga.storage.rows import RowSink, spans
 from tiga.storage.scope import current_scope
 
-_PLANS = {
+_PLANS: dict[Strategy, type[SourcePlan]] = {
     Strategy.RESIDENT: ResidentSources,
     Strategy.COALESCED: CoalescedReads,
     Strategy.STRIPES: SourceBlocks,
@@ -40,12 +46,14 @@ _ABSENT = np.empty(0)
 
 def run_pass(job: Job, outputs: Sequence[Output]) -> PassReport:
     if job.relation is None:
-        kernel, width = job.kernel.flattened()
-        job = replace(job, kernel=kernel, rows=job.rows * width)
+        kernel, width = job.kernel.flattened
+        job = Job(kernel, job.inputs, job.rows * width)
     held = sum(output.bytes_to_hold for output in outputs)
     choice = planner.choose_strategy(job, held)
     tiles = _tiles(job, choice, held)
     with current_scope().memory.workspace("a page of the pass") as work:
+        if choice.whole and not tiles:
+            return run_whole(job, choice, outputs, work)
         return _Pass(job, choice, tiles, outputs, work).run()
 
 
@@ -78,22 +86,14 @@ class _Pass:
         }
         plan = TiledSources if tiles else _PLANS[choice.strategy]
         self.plan = plan(job.with_role(SRC), work, relation.num_edges if relation else 0)
-        self.reads, self.writes, self.columns = job.reads(), job.writes(), self._column_stream()
+        self.reads, self.writes, self.columns = job.reads(), job.writes(), job.columns(self.layout)
+        if tiles:
+            self.columns = Stream(EDGE, (), tiles.entries.dtype, tiles.entries)
         self.total_sinks = self._open(outputs)
-        is_bucketed = choice.strategy is Strategy.STRIPES
-        index_dtype = INT64 if self.columns is None or is_bucketed else self.columns.dtype
+        index_dtype = tiles.entries.dtype if tiles else job.index_dtype(self.layout)
         self.runner = chosen_backend()(kernel, self.layout, index_dtype)
         self.runner.start(work)
         self.size, self.buffered = self._allocate_pages()
-
-    def _column_stream(self) -> Stream | None:
-        relation = self.job.relation
-        if relation is None or not self.job.kernel.reads_sources:
-            return None
-        if self.layout is Layout.BAND and (first := relation.first_sources):
-            return Stream(DST, (), first.dtype, first)
-        columns = self.tiles.entries if self.tiles else relation.columns
-        return Stream(EDGE, (), columns.dtype, columns)
 
     def _open(self, outputs: Sequence[Output]) -> list[RowSink]:
         """Give each stream that writes its sink, and return those of the totals."""
@@ -167,17 +167,10 @@ class _Pass:
                 lap("writing")
                 report.pages += 1
                 report.split_rows += extent.suspend and not extent.resume
-        self._write_totals()
+        write_totals(runner, self.total_sinks)
         report.seconds, report.pruned_tiles = seconds, runner.pruned_tiles
         report.edge_scratch = self.tiles.entries.nbytes if self.tiles else 0
         return report
-
-    def _write_totals(self) -> None:
-        totals = self.job.kernel.totals
-        for total, value, sink in zip(totals, self.runner.totals(), self.total_sinks, strict=True):
-            with np.errstate(all="ignore"):
-                reduced = total.reduce.ufunc.reduce(value, total.axes, value.dtype)
-                sink.write(0, np.asarray(reduced).astype(total.value.dtype))
 
     def _loads(self) -> Iterator[partial[tuple[Extent, Page]]]:
         job, size = self.job, self.size

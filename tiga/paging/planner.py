@@ -7,21 +7,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
+from tiga.compiler.ir import Node
 from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, SRC, Kernel
+from tiga.dtypes import NumpyDType, Shape
 from tiga.kernels.runner import BAND_ROWS, Layout, tile_state_dtypes
 from tiga.paging.gathering import UNIQUE_BYTES, Coalescer, coalesced_cost
-from tiga.paging.relations import Relation
+from tiga.paging.relations import INT64, Relation
 from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize, Paging, size_pages
 from tiga.paging.streams import Stream
 from tiga.storage.budgets import KiB, MiB, format_bytes
 from tiga.storage.buffers import BufferManager
 from tiga.storage.rows import RowSource
-from tiga.storage.scope import current_scope
+from tiga.storage.scope import PAGE_ROWS, current_scope
 
 _LARGEST_SOURCE_BLOCK = 16 * MiB
 _LARGEST_STRIPE = (1 << 31) - 1
 _MOST_WORK = 1 << 29  # for one launch, which may be a single task, so that Ctrl-C is noticed
 _BAND_TILES = 16  # in a page, for the threads to share
+_LARGEST_COPY = 256 * KiB  # copying an input up to this size costs less than paging it
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,16 @@ class Job:
     relation: Relation | None = None
     paging: Paging | None = None
     deterministic: bool = False
+
+    @property
+    def whole_page(self) -> PageSize:
+        return PageSize(self.rows, self.relation.num_edges if self.relation else 0, slots=1)
+
+    def leading_axes(self, argument: Node) -> Shape:
+        """What the whole array of one of the kernel's row, edge or shared inputs starts with."""
+        if argument.attr == EDGE and self.relation:
+            return (self.relation.num_edges,)
+        return (self.rows,) if argument.attr == DST else ()
 
     def with_role(self, role: str) -> dict[int, RowSource]:
         return {i: self.inputs[i] for i, x in enumerate(self.kernel.inputs) if x.attr == role}
@@ -53,10 +66,21 @@ class Job:
 
     def cost(self) -> PageCost:
         """Of a page, if nothing is pinned."""
-        streams = [*self.reads().values(), *self.writes()]
-        if self.relation and self.kernel.reads_sources:
-            streams.append(Stream(EDGE, (), self.relation.columns.dtype, self.relation.columns))
-        return PageCost.of(streams, self.relation)
+        streams = [*self.reads().values(), *self.writes(), self.columns(Layout.CSR)]
+        return PageCost.of(filter(None, streams), self.relation)
+
+    def columns(self, layout: Layout) -> Stream | None:
+        """The stream that says where each edge's source is, if the kernel reads any."""
+        if self.relation is None or not self.kernel.reads_sources:
+            return None
+        if layout is Layout.BAND and (first := self.relation.first_sources):
+            return Stream(DST, (), first.dtype, first)
+        return Stream(EDGE, (), self.relation.columns.dtype, self.relation.columns)
+
+    def index_dtype(self, layout: Layout) -> NumpyDType:
+        """Of the columns that the kernel is given. A stripe's entries hold their rows too."""
+        columns = self.columns(layout)
+        return INT64 if columns is None or layout is Layout.TILE else columns.dtype
 
 
 class Strategy(Enum):
@@ -71,6 +95,10 @@ class Choice:
     reason: str
     source_bytes: int = 0  # estimated reads of source fields
     advice: str | None = None  # what would make the pass faster
+    whole: bool = False  # the pass is one page, which is used where it is
+
+
+_WHOLE = Choice(Strategy.RESIDENT, "the source fields fit, and all is in memory", whole=True)
 
 
 def source_block_rows(sources: Sequence[RowSource], available: int) -> int:
@@ -140,8 +168,31 @@ def choose_size(job: Job, layout: Layout, cost: PageCost, is_reading: bool) -> P
     raise memory.ram.shortage(least, "the smallest page of this pass")
 
 
+def _needs_no_pages(job: Job) -> bool:
+    """Whether all is in memory, with room for the results beside it."""
+    kernel, relation, available = job.kernel, job.relation, current_scope().memory.available()
+    needed = job.rows * sum(x.nbytes for x in kernel.row_outputs)
+    if relation:
+        if not (relation.offsets.resident and relation.columns.resident):
+            return False
+        # One row is never split here, so this bounds the time for which Ctrl-C may have to wait.
+        if relation.num_edges * kernel.cost > 8 * _MOST_WORK:
+            return False
+        needed += relation.num_edges * sum(x.nbytes for x in kernel.edge_outputs)
+        needed += relation.columns.nbytes + 4 * relation.offsets.nbytes
+    if job.paging and job.paging.page_rows < job.rows and job.paging.page_rows != PAGE_ROWS:
+        return False
+    for source in job.inputs:
+        if not source.resident and source.nbytes > min(_LARGEST_COPY, available // 64):
+            return False
+        needed += source.nbytes + source.read_scratch
+    return needed <= available // 2
+
+
 def choose_strategy(job: Job, held_bytes: int = 0) -> Choice:
     """Keep the source fields in memory if they fit; else take the plan that reads the least."""
+    if _needs_no_pages(job):
+        return _WHOLE
     if job.relation is None or not job.kernel.reads_sources:
         return Choice(Strategy.RESIDENT, "there are no source fields")
     memory, sources = current_scope().memory, job.with_role(SRC).values()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
-from tiga.compiler.kernel import DST, EDGE, Kernel
+from tiga.compiler.kernel import DST, Kernel
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.runner import Build, Layout
 from tiga.kernels.threads import thread_count
@@ -17,9 +18,9 @@ from tiga.paging.planner import (
     choose_strategy,
     strategy_cost,
 )
-from tiga.paging.relations import INT64
 from tiga.paging.sizing import PageCost, PageSize
 from tiga.paging.streams import Stream
+from tiga.storage.rows import RowSource
 
 
 @dataclass
@@ -60,15 +61,11 @@ def forecast_pass(job: Job) -> PassReport:
     relation, choice = job.relation, choose_strategy(job)
     assert relation is not None
     layout = choose_layout(job, choice.strategy)
-    buffered = [stream for index, stream in job.reads().items() if not job.inputs[index].resident]
-    if layout is not Layout.BAND and job.kernel.reads_sources and not relation.columns.resident:
-        buffered.append(Stream(EDGE, (), relation.columns.dtype, relation.columns))
+    streams = filter(None, [*job.reads().values(), job.columns(layout)])
+    buffered = [stream for stream in streams if not cast(RowSource, stream.store).resident]
     cost = PageCost.of(buffered, relation) + strategy_cost(job, choice.strategy)
-    size = choose_size(job, layout, cost, bool(buffered))
-    index_dtype = (
-        INT64 if layout is Layout.TILE or not job.kernel.reads_sources else relation.columns.dtype
-    )
-    build = chosen_backend()(job.kernel, layout, index_dtype).build
-    pages = max(-(-job.rows // size.rows), -(-relation.num_edges // max(size.edges, 1)))
+    size = job.whole_page if choice.whole else choose_size(job, layout, cost, bool(buffered))
+    build = chosen_backend()(job.kernel, layout, job.index_dtype(layout)).build
+    pages = max(-(-job.rows // max(size.rows, 1)), -(-relation.num_edges // max(size.edges, 1)))
     read, written = bytes_moved(job, choice, buffered)
     return PassReport(job.kernel, layout, choice, build, size, read, written, thread_count(), pages)

@@ -25,15 +25,18 @@ from tiga.storage.rows import RowSource
 _GATHERS_FOR_HUGE_PAGES = 8  # of each row; they repay moving it once
 
 
-class ResidentSources:
-    """Keeps the source fields in memory. `sources` has them by their place among the inputs."""
+def load_for_gathering(source: RowSource, work: Workspace, edges: int) -> Array:
+    array = work.load(source)
+    if edges >= _GATHERS_FOR_HUGE_PAGES * len(array):
+        use_huge_pages(array)
+    return array
+
+
+class SourcePlan:
+    """`sources` has the source fields by their place among the inputs."""
 
     def __init__(self, sources: Mapping[int, RowSource], work: Workspace, edges: int) -> None:
         self.sources, self.work = sources, work
-        self._arrays = {index: work.load(source) for index, source in sources.items()}
-        for array in self._arrays.values():
-            if edges >= _GATHERS_FOR_HUGE_PAGES * len(array):
-                use_huge_pages(array)
 
     def allocate(self, size: PageSize, runner: Runner, prefetch: bool) -> None:
         """Take the memory that grows with a page."""
@@ -41,10 +44,21 @@ class ResidentSources:
 
     def attach(self, page: Page, slot: int) -> Page:
         """Give the page its source fields. This runs on a reader thread."""
-        return _with_inputs(page, self._arrays)
+        return page
 
     def launch(self, page: Page) -> None:
         self.runner.launch(page)
+
+
+class ResidentSources(SourcePlan):
+    """Keeps the source fields in memory."""
+
+    def __init__(self, sources: Mapping[int, RowSource], work: Workspace, edges: int) -> None:
+        super().__init__(sources, work, edges)
+        self._arrays = {i: load_for_gathering(x, work, edges) for i, x in sources.items()}
+
+    def attach(self, page: Page, slot: int) -> Page:
+        return _with_inputs(page, self._arrays)
 
 
 class TiledSources(ResidentSources):
@@ -58,11 +72,11 @@ class TiledSources(ResidentSources):
         self.runner.launch(replace(page, tile=replace(page.tile, states=self._states.of(page))))
 
 
-class CoalescedReads(ResidentSources):
+class CoalescedReads(SourcePlan):
     """Reads each page's distinct source rows, and renumbers its columns to match."""
 
     def __init__(self, sources: Mapping[int, RowSource], work: Workspace, edges: int) -> None:
-        self.sources, self.work = sources, work
+        super().__init__(sources, work, edges)
         self._readers = {index: Coalescer(source) for index, source in sources.items()}
 
     def allocate(self, size: PageSize, runner: Runner, prefetch: bool) -> None:
@@ -80,11 +94,11 @@ class CoalescedReads(ResidentSources):
         return _with_inputs(page, self._slots[slot])
 
 
-class SourceBlocks(ResidentSources):
+class SourceBlocks(SourcePlan):
     """Keeps a stripe of rows and their states in memory, and streams the sources past it."""
 
     def __init__(self, sources: Mapping[int, RowSource], work: Workspace, edges: int) -> None:
-        self.sources, self.work = sources, work
+        super().__init__(sources, work, edges)
         self._count = next(iter(sources.values())).shape[0]
         self._block_rows = source_block_rows(list(sources.values()), work.manager.available())
         self._blocks = [_buffers(sources, self._block_rows, work) for _ in range(2)]
@@ -98,9 +112,6 @@ class SourceBlocks(ResidentSources):
             self.work.array(size.edges, INT64),
         )
         self._positions = self.work.array(size.edges, INT32) if kernel.has_edge_values else None
-
-    def attach(self, page: Page, slot: int) -> Page:
-        return page
 
     def launch(self, page: Page) -> None:
         assert page.offsets is not None and page.columns is not None

@@ -8,7 +8,7 @@ from typing import Any
 
 from tiga.compiler import control
 from tiga.compiler.ir import Node
-from tiga.tensors.regions import trace_regions
+from tiga.tensors.regions import run_if_collective, trace_regions
 from tiga.tensors.tensor import Tensor, wrap
 
 Carried = Tensor | Sequence[Tensor]
@@ -84,6 +84,7 @@ def _count(value: object, name: str) -> int:
 
 
 def _like(initial: Carried, results: Sequence[Node]) -> Any:
+    run_if_collective(results[:-1])
     carried = tuple(map(wrap, results[:-1]))
     return carried[0] if isinstance(initial, Tensor) else carried
 

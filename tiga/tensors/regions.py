@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 
 from tiga.compiler.fusion import has_value
-from tiga.compiler.ir import Node, Nodes, Region, argument_like, ordered
+from tiga.compiler.ir import Node, Nodes, Region, argument_like, communicates, ordered
 from tiga.compiler.ops.elementwise import Elementwise
 from tiga.compiler.ops.views import checkpoint, constant
+from tiga.paging.executor import realize
 from tiga.tensors.tensor import Tensor
 
 _staging: ContextVar[bool] = ContextVar("staging", default=False)
@@ -41,6 +42,12 @@ def trace_regions(
     for node in inside:
         copies[node] = node.with_args(tuple(copies[arg] for arg in node.args))
     return [Region(arguments, tuple(copies[x] for x in each)) for each in results], outer
+
+
+def run_if_collective(roots: Sequence[Node]) -> None:
+    """Other processes cannot wait until this one looks at the result."""
+    if not is_staging() and communicates(roots):
+        realize(roots)
 
 
 def _inside(roots: Sequence[Node], given: Nodes) -> list[Node]:

@@ -154,7 +154,7 @@ class Slice(View):
     def gradient(self, node: Node, cotangent: Node, index: int) -> Node:
         axis, chosen = node.attr
         if not chosen:
-            return full_like(node.args[0], 0)
+            return pad(cotangent, axis, 0, node.args[0].shape[axis])  # it may be a collective
         if chosen.step < 0:
             chosen, cotangent = chosen[::-1], flip(cotangent, axis)
         if chosen.step > 1:

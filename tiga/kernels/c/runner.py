@@ -6,7 +6,7 @@ import ctypes
 import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -55,9 +55,7 @@ class CRunner(Runner):
 
     def start(self, workspace: Workspace) -> None:
         kernel = self.kernel
-        self._constants = np.zeros((len(kernel.variables), SLOT_BYTES), np.uint8)
-        for slot, node in zip(self._constants, kernel.variables, strict=True):
-            slot.view(node.dtype)[0] = constant.element(node)
+        self._constants = _constants(kernel)
         self._offsets = slot_offsets([total.value for total in kernel.totals])
         carry_bytes = slot_offsets(kernel.states)[-1]
         scratch_bytes = self._compiled.rendered.scratch_bytes
@@ -143,6 +141,14 @@ class CRunner(Runner):
         if self.layout is Layout.BAND and page.rows > BAND_ROWS:
             inner -= inner % BAND_ROWS
         return [0, *inner.tolist(), page.rows]
+
+
+@lru_cache(maxsize=256)
+def _constants(kernel: Kernel) -> Array:
+    slots = np.zeros((len(kernel.variables), SLOT_BYTES), np.uint8)
+    for slot, node in zip(slots, kernel.variables, strict=True):
+        slot.view(node.dtype)[0] = constant.element(node)
+    return slots
 
 
 def _address(array: Array | None) -> int:

@@ -1,0 +1,89 @@
+"""A pass whose arrays are all in memory: one page, with nothing to cut, read ahead or copy back."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from tiga.compiler.kernel import SRC
+from tiga.dtypes import Array
+from tiga.kernels.backends import chosen_backend
+from tiga.kernels.runner import Layout, Page, Runner
+from tiga.paging.outputs import Output
+from tiga.paging.planner import Choice, Job
+from tiga.paging.relations import INT64, Relation
+from tiga.paging.reports import PassReport
+from tiga.paging.sources import load_for_gathering
+from tiga.storage.buffers import Workspace
+from tiga.storage.rows import RowSink
+
+
+def run_whole(job: Job, choice: Choice, outputs: Sequence[Output], work: Workspace) -> PassReport:
+    kernel, relation, size, started = job.kernel, job.relation, job.whole_page, time.perf_counter()
+    page = Page(job.rows, [], [])
+    if relation:
+        page.offsets = _offsets(relation, work)
+        if kernel.reads_sources:
+            page.columns = work.load(relation.columns)
+            relation.check_columns(page.columns, 0)
+    page.inputs = [
+        load_for_gathering(source, work, size.edges)
+        if x.attr == SRC
+        else work.load(source).reshape(job.leading_axes(x) + x.shape)
+        for x, source in zip(kernel.inputs, job.inputs, strict=True)
+    ]
+    sinks = [output.open(work.manager.available()) for output in outputs]
+    written = len(outputs) - len(kernel.totals)
+    in_place = [work.enter_context(sink.pin()) for sink in sinks[:written]]
+    shapes = [(job.rows, *x.shape) for x in kernel.row_outputs]
+    shapes += [(size.edges, *x.shape) for x in kernel.edge_outputs]
+    page.outputs = [
+        work.array(shape, output.dtype) if array is None else array.reshape(shape)
+        for array, shape, output in zip(in_place, shapes, outputs, strict=False)
+    ]
+    layout = Layout.CSR if relation else Layout.ROWS
+    runner = chosen_backend()(
+        kernel, layout, page.columns.dtype if page.columns is not None else INT64
+    )
+    runner.start(work)
+    loaded = time.perf_counter()
+    if job.rows:
+        runner.launch(page)
+    computed = time.perf_counter()
+    report = PassReport(kernel, layout, choice, runner.build, size, 0, 0, runner.threads, pages=1)
+    for sink, array, values in zip(sinks, in_place, page.outputs, strict=False):
+        if array is None:
+            sink.write(0, values)
+            report.bytes_to_write += values.nbytes
+    write_totals(runner, sinks[written:])
+    report.bytes_to_read = sum(source.nbytes for source in job.inputs if not source.resident)
+    report.seconds = {
+        "waiting": loaded - started - runner.build.compile_ms / 1e3,
+        "computing": computed - loaded,
+        "writing": time.perf_counter() - computed,
+    }
+    return report
+
+
+def _offsets(relation: Relation, work: Workspace) -> Array:
+    offsets = work.load(relation.offsets)
+    if not relation.trusted:
+        with work.manager.reserve(len(offsets), "checking the offsets"):
+            relation.check_offsets(offsets, 0)
+    if offsets.dtype == INT64:
+        return offsets
+    wide = work.array(len(offsets), INT64)
+    wide[...] = offsets
+    return wide
+
+
+def write_totals(runner: Runner, sinks: Sequence[RowSink]) -> None:
+    if sinks:
+        with np.errstate(all="ignore"):
+            for total, value, sink in zip(
+                runner.kernel.totals, runner.totals(), sinks, strict=True
+            ):
+                reduced = total.reduce.ufunc.reduce(value, total.axes, value.dtype)
+                sink.write(0, np.asarray(reduced).astype(total.value.dtype))
