@@ -9,7 +9,8 @@ from typing import Any
 
 from tiga.compiler.ir import RESULT, Bundle, Node, next_serial, ordered
 from tiga.compiler.ops.elementwise import Elementwise, add
-from tiga.compiler.ops.views import checkpoint
+from tiga.compiler.ops.views import alias, checkpoint, transfer
+from tiga.dtypes import CPU
 
 POLICIES = ("auto", "save", "recompute")
 
@@ -73,6 +74,18 @@ class CheckpointPlan:
     recomputed: int
 
 
+def _beside(node: Node, cotangent: Node) -> Node:
+    """The cotangent on its node's device, although it may be a constant, which has none."""
+    device = node.device or CPU
+    if (cotangent.device or CPU) == device:
+        return cotangent
+    if cotangent.device:
+        return transfer(cotangent, device)
+    placed = alias(cotangent)
+    placed.place(device)
+    return placed
+
+
 def gradients(
     seeds: Sequence[tuple[Node, Node]], targets: Sequence[Node], policy: str = "auto"
 ) -> tuple[list[Node | None], CheckpointPlan]:
@@ -83,7 +96,8 @@ def gradients(
     if policy not in POLICIES:
         raise ValueError(f"checkpoint is one of {', '.join(POLICIES)}, not {policy!r}")
     first_backward = next_serial()
-    results = backpropagate(seeds, targets)
+    found = backpropagate(((x, _beside(x, cotangent)) for x, cotangent in seeds), targets)
+    results = [each and _beside(x, each) for x, each in zip(targets, found, strict=True)]
     given = {*targets, *(cotangent for _, cotangent in seeds)}
 
     def is_forward(node: Node) -> bool:

@@ -81,6 +81,10 @@ def _is_given(node: Node) -> bool:
     return node.op is ARGUMENT or has_value(node)
 
 
+def _pending(roots: Sequence[Node]) -> list[Node]:
+    return [node for node in ordered(roots, _is_given) if not _is_given(node)]
+
+
 def _load(node: Node, rows: int, widest_row: int) -> int:
     """The bytes that reading or writing `node` adds to a kernel's smallest page."""
     return 3 * node.nbytes // rows + node.op.is_view * _VIEW_LOAD * widest_row
@@ -91,7 +95,10 @@ class _Splitter:
 
     def __init__(self, roots: Sequence[Node], widest_row: int, scope: Any) -> None:
         self.widest_row = widest_row
-        self.nodes = [node for node in ordered(roots, _is_given) if not _is_given(node)]
+        self.nodes = _pending(roots)
+        if programs := dict.fromkeys(node.companions for node in self.nodes if node.companions):
+            roots = [*roots, *(x for outputs in programs for x in outputs() if not has_value(x))]
+            self.nodes = _pending(roots)
         self.kept = {*roots, *self._worth_keeping()}
         self.stored = set(self.kept)
         self.consumers: dict[Node, list[_Group]] = defaultdict(list)
@@ -297,7 +304,11 @@ def _joined(first: Step, second: Step) -> Step | None:
 
 
 def _share_a_pass(a: Kernel, b: Kernel) -> bool:
-    return a.reverse == b.reverse and not a.pruning and not b.pruning
+    return (
+        (a.reverse, a.launch_sizes) == (b.reverse, b.launch_sizes)
+        and not a.pruning
+        and not b.pruning
+    )
 
 
 def _by_kind(outputs: list[Node], kernel: Kernel) -> tuple[list[Node], ...]:

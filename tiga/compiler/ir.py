@@ -26,6 +26,10 @@ class RowMixingError(TypeError):
     """A traced function combined the values of different edges, or of different nodes."""
 
 
+OPS: dict[str, Op] = {}
+"""Every operation, by its name in MLIR."""
+
+
 class Op:
     """An operation. A subclass holds its shape rule, its NumPy meaning and its gradient."""
 
@@ -35,6 +39,7 @@ class Op:
 
     def __init__(self, name: str, *, differentiable: bool = True) -> None:
         self.name, self.differentiable = name, differentiable
+        OPS[f"{self.dialect}.{name}"] = self
 
     def __repr__(self) -> str:
         return self.name
@@ -46,6 +51,10 @@ class Op:
     def gradient(self, node: Node, cotangent: Node, index: int) -> Node | None:
         """The cotangent of argument `index`, or None where it is zero."""
         raise NotImplementedError(self.name)
+
+    def attributes(self, node: Node) -> Mapping[str, Any]:
+        """What the operation's meaning depends on, besides its arguments and regions."""
+        return {}
 
     def keeps_rows(self, node: Node, axes: int) -> bool:
         """Whether each row of the result needs only the same row of the arguments.
@@ -67,7 +76,7 @@ class Node:
     __slots__ = (
         *("op", "args", "attr", "shape", "dtype", "size", "serial", "requires_grad", "traced"),
         *("origin", "transient", "handle", "value", "saved", "scope", "report", "device"),
-        "__weakref__",
+        *("companions", "__weakref__"),
     )
 
     def __init__(
@@ -85,11 +94,12 @@ class Node:
             self.requires_grad |= arg.requires_grad
             self.traced |= arg.traced
             if arg.device is not self.device and arg.device is not None:
-                self._place(arg.device)
+                self.place(arg.device)
         self.requires_grad &= op.differentiable and dtype.kind in "fc"
         self.origin: Node | None = None  # the forward node that this one recomputes
         self.transient = False  # part of a gradient: its value is not kept for another use
         self.handle: Callable[[], object] | None = None  # a weak reference to the user's Tensor
+        self.companions: Callable[[], Sequence[Node]] | None = None  # are computed along with it
         # The executor's: where the value is, the scope to compute it under, and how that went.
         self.value: Any = None
         self.saved: dict[int, Any] | None = None  # results of a `Bundle`, for its gradient
@@ -98,7 +108,7 @@ class Node:
         if self.traced and not is_row_local(self, TRACED_ROWS):
             raise RowMixingError(f"{op.name} mixes values along the first axis")
 
-    def _place(self, device: Device) -> None:
+    def place(self, device: Device) -> None:
         if self.device is not None and self.device != device:
             raise ValueError(
                 f"{self.op.name} has values on {self.device} and on {device}; move one with .to()"
@@ -149,10 +159,6 @@ class Bundle(Op):
 
     def regions(self, node: Node) -> Sequence[Region]:
         return ()
-
-    def attributes(self, node: Node) -> Mapping[str, bool | int | float | str]:
-        """What the operation's meaning depends on, besides its arguments and regions."""
-        return {}
 
     def gradients(
         self, node: Node, cotangents: Mapping[int, Node], wanted: Sequence[int]

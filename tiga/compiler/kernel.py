@@ -7,7 +7,7 @@ same form without edges.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -104,6 +104,14 @@ class Pruning:
     threshold: float
 
 
+@dataclass(frozen=True)
+class LaunchSizes:
+    """What the user asked of a GPU's programs. They change no result beyond rounding."""
+
+    edges: int | None = None
+    warps: int | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """Its results are the row outputs, the edge outputs and the totals, in that order.
@@ -118,6 +126,7 @@ class Kernel:
     folds: tuple[Fold, ...] = ()
     reverse: bool = False  # take each row's edges from last to first
     pruning: Pruning | None = None
+    launch_sizes: LaunchSizes = field(default_factory=LaunchSizes)
 
     @cached_property
     def states(self) -> Nodes:
@@ -203,7 +212,8 @@ class Kernel:
         """An equal kernel that was used before, if there is one, with all that is known of it."""
         kinds = [(fold.kind, fold.commutative, len(fold.messages)) for fold in self.folds]
         values = [repr(node.attr) for node in self.variables]
-        first = _recent((self.key, *kinds, *values, *(total.axes for total in self.totals)))
+        axes = [total.axes for total in self.totals]
+        first = _recent((self.key, self.launch_sizes, *kinds, *values, *axes))
         first[:] = first or [self]
         return first[0]
 

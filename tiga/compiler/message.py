@@ -7,7 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from tiga.compiler.autodiff import backpropagate
-from tiga.compiler.ir import ARGUMENT, RESULT, Bundle, Node, Nodes, argument, ordered, substitute
+from tiga.compiler.ir import (
+    RESULT,
+    Bundle,
+    Node,
+    Nodes,
+    argument,
+    argument_like,
+    ordered,
+    substitute,
+)
 from tiga.compiler.kernel import DST, EDGE, PARAM, SRC, STATE, Fold, Kernel, Total
 from tiga.compiler.ops.elementwise import (
     FLOAT64,
@@ -23,7 +32,7 @@ from tiga.compiler.ops.elementwise import (
 )
 from tiga.compiler.ops.reductions import accumulator, cumsum, is_chosen, sum_, widest
 from tiga.compiler.ops.views import detach, extend, full_like, pad, reshape, slice_
-from tiga.dtypes import NumpyDType, Shape
+from tiga.dtypes import CPU, Device, NumpyDType, Shape
 
 _MOST_TEMPLATES = 64  # of one kernel's gradients: each size of graph has its own
 
@@ -59,6 +68,7 @@ class Traversal:
     transposed: bool = False
     deterministic: bool = False
     paging: Any = None  # the call's paging options, for the executor
+    device: Device = CPU
 
     @property
     def rows(self) -> int:
@@ -92,7 +102,9 @@ class Message(Bundle):
         kernel = replace(kernel, inputs=tuple(values), row_outputs=kernel.states)
         inputs = tuple(kernel.inputs[index] for index in kernel.used_inputs())
         attr = Pass(replace(kernel, inputs=inputs).interned(), traversal, observer)
-        return self.results(Node(self, tuple(values[x] for x in inputs), (), FLOAT64, attr))
+        node = Node(self, tuple(values[x] for x in inputs), (), FLOAT64, attr)
+        node.place(traversal.device)
+        return self.results(node)
 
     def forms(self, node: Node) -> list[tuple[Shape, NumpyDType]]:
         kernel, traversal = node.attr.kernel, node.attr.traversal
@@ -106,18 +118,14 @@ class Message(Bundle):
     ) -> dict[int, Node]:
         """They are worked out once for a kernel, over stand-ins for its graph and its values."""
         kernel, traversal, observer = node.attr.kernel, node.attr.traversal, node.attr.observer
-        counts = Counts.of(traversal.relation)
-        key = (counts, traversal.transposed, traversal.deterministic, *cotangents, "to", *wanted)
-        if key not in kernel.derived:
+        bare = replace(traversal, relation=Counts.of(traversal.relation), paging=None)
+        if (key := (bare, tuple(cotangents), tuple(wanted))) not in kernel.derived:
             if len(kernel.derived) > _MOST_TEMPLATES:
                 kernel.derived.clear()
-            args = tuple(Node(ARGUMENT, (), x.shape, x.dtype) for x in node.args)
-            stand_in = Node(
-                self, args, (), FLOAT64, Pass(kernel, replace(traversal, relation=counts))
-            )
-            seeds = {i: Node(ARGUMENT, (), x.shape, x.dtype) for i, x in cotangents.items()}
-            found = _Backward(stand_in, seeds).gradients(wanted)
-            given = (stand_in, *args, *seeds.values())
+            args = tuple(map(argument_like, node.args))
+            seeds = {index: argument_like(value) for index, value in cotangents.items()}
+            given = (Node(self, args, (), FLOAT64, Pass(kernel, bare)), *args, *seeds.values())
+            found = _Backward(given[0], seeds).gradients(wanted)
             inner = [x for x in ordered(found.values(), given.__contains__) if x not in given]
             kernel.derived[key] = given, inner, found
         given, inner, found = kernel.derived[key]
@@ -126,7 +134,6 @@ class Message(Bundle):
             real[each] = each.with_args(tuple(real[arg] for arg in each.args))
             if each.op is self:
                 way = replace(traversal, transposed=each.attr.traversal.transposed)
-                real[each].device = node.device
                 real[each].attr = Pass(each.attr.kernel, way, observer and observer.backward)
         return {index: real[gradient] for index, gradient in found.items()}
 
@@ -213,6 +220,7 @@ class _Backward:
         kernel = replace(
             base,
             inputs=tuple(self.values),
+            launch_sizes=self.kernel.launch_sizes,
             folds=(*base.folds, *sums),
             edge_outputs=tuple(per_edge[i] for i in edges),
             totals=tuple(Total(sum_, per_edge[i], per_edge=True) for i in totals),

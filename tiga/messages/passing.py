@@ -76,10 +76,9 @@ class MessagePassing:
         """A Torch tensor, computed now, if the call uses any; otherwise a lazy `tg.Tensor`."""
         binding = bind(self, graph, src, dst, edge, ndata, params)
         paging = Paging.resolve(page_rows, prefetch, prefetch_depth)
-        traversal = Traversal(
-            binding.graph.relation, False, bool(self.reducer.deterministic), paging
-        )
-        trace, observer = Trace(in_torch=binding.uses_torch), Observer()
+        is_exact = bool(self.reducer.deterministic)
+        traversal = Traversal(binding.graph.relation, False, is_exact, paging, graph.device)
+        trace, observer = Trace(in_torch=binding.uses_torch, device=graph.device), Observer()
         captured = capture(binding, trace, traversal, observer)
         captured.message.scope = current_scope()
         self._record(graph, captured, observer)
@@ -170,14 +169,14 @@ class MessagePassing:
 
 
 def _results(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> tuple[Any, ...]:
+    if collect := collector.get():
+        return collect(captured, trace, in_torch)
     if is_staging():
         if any(leaf.requires_grad for _, leaf in trace.captured.values()):
             raise TypeError(
                 "a staged loop gives no gradient to a Torch tensor; "
                 "wrap it with tg.from_torch and use tg.autograd, or detach it"
             )
-    elif collect := collector.get():
-        return collect(captured, trace, in_torch)
     elif in_torch:
         from tiga.tensors.torch_bridge import run
 

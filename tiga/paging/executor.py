@@ -12,6 +12,7 @@ from tiga.compiler.fusion import Step, has_value, schedule
 from tiga.compiler.ir import ARGUMENT, RESULT, Node
 from tiga.compiler.ops import views
 from tiga.compiler.printing import outline
+from tiga.dtypes import CPU
 from tiga.kernels.backends import chosen_backend
 from tiga.paging import loops  # noqa: F401  (it registers its routines)
 from tiga.paging.outputs import Output
@@ -20,7 +21,7 @@ from tiga.paging.routines import filled, in_reading_order
 from tiga.paging.steps import BUNDLES, Run, compute, is_view, job_of, view, widest_row
 from tiga.storage.blocks import Block
 from tiga.storage.ledger import lock
-from tiga.storage.rows import InMemory, RowSink, RowSource
+from tiga.storage.rows import RowSink, RowSource
 from tiga.storage.scope import ExecutionScope, current_scope
 from tiga.storage.strided import copy_rows, underlying
 
@@ -69,7 +70,9 @@ class _Realization:
         self._all_sinks: list[object] = list(sinks.values())
         self.scope: ExecutionScope = roots[0].scope or current_scope()
         with lock:  # another thread may be finishing nodes that these share
-            self.report = Run(chosen_backend().backend, outline(roots, has_value))
+            self.report = Run(
+                chosen_backend(roots[0].device or CPU).backend, outline(roots, has_value)
+            )
             self.steps = deque(schedule(roots, widest_row(self.scope), self.scope))
             self.held = {each for root in roots if root not in sinks for each in _viewed(root)}
             # A reshape changes no element's place, so what it reshapes can go straight to the sink.
@@ -112,7 +115,7 @@ class _Realization:
             outputs = [self._output(node) for node in step.outputs]
             self.report.add(step, compute(step, self._inputs(step), outputs))
             for node, output in zip(step.outputs, outputs, strict=True):
-                if output.sink and (output.value is None or isinstance(output.sink, InMemory)):
+                if output.sink and (output.value is None or getattr(output.sink, "lent", False)):
                     del self.sinks[self.direct[node]]
                 if output.value is not None:
                     self._keep(node, output.value)
@@ -123,7 +126,7 @@ class _Realization:
 
     def _output(self, node: Node) -> Output:
         sink = self.sinks[self.direct[node]] if node in self.direct else None
-        return Output(node.shape, node.dtype, node in self.held, sink)
+        return Output(node.shape, node.dtype, node in self.held, sink, device=node.device or CPU)
 
     def _inputs(self, step: Step) -> list[RowSource]:
         return [self._value(node) for node in step.inputs]

@@ -54,7 +54,7 @@ class Replay:
                 values |= {node: results[node.attr] for node in step.outputs}
                 del results
             else:
-                outputs = [Output(node.shape, node.dtype) for node in step.outputs]
+                outputs = [Output(x.shape, x.dtype, device=step.device) for x in step.outputs]
                 run.add(step, compute(step, inputs, outputs))
                 values |= {
                     x: out.value for x, out in zip(step.outputs, outputs, strict=True) if out.value

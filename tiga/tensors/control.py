@@ -62,8 +62,12 @@ class While:
         return while_loop(initial, self.condition, self.body, max_iterations=max_iterations)
 
 
+def _parts(carried: Carried) -> Sequence[Any]:
+    return carried if isinstance(carried, tuple | list) else [carried]
+
+
 def _nodes(initial: Carried) -> list[Node]:
-    values = initial if isinstance(initial, tuple | list) else [initial]
+    values = _parts(initial)
     if not values:
         raise ValueError("a loop carries at least one tensor")
     for value in values:
@@ -91,8 +95,7 @@ def _like(initial: Carried, results: Sequence[Node]) -> Any:
 
 def _checked_body(body: Callable[..., Carried], before: list[Node]) -> Callable[..., list[Node]]:
     def checked(*state: Tensor) -> list[Node]:
-        returned = body(*state)
-        after = returned if isinstance(returned, tuple | list) else [returned]
+        after = _parts(body(*state))
         if not all(isinstance(each, Tensor) for each in after):
             raise TypeError(f"a loop's body must return tg.Tensor values{_defined_at(body)}")
         if len(after) != len(before):
@@ -100,15 +103,17 @@ def _checked_body(body: Callable[..., Carried], before: list[Node]) -> Callable[
                 f"the loop carries {len(before)} values, but its body returns {len(after)}"
                 + _defined_at(body)
             )
-        for position, (old, new) in enumerate(zip(state, after, strict=True)):
-            moved = None not in (old.node.device, new.node.device) and old.device != new.device
+        nodes = [each.node for each in after]
+        for position, (old, new) in enumerate(zip(before, nodes, strict=True)):
+            moved = None not in (old.device, new.device) and old.device != new.device
             if (old.shape, old.dtype) != (new.shape, new.dtype) or moved:
+                places = (f" on {old.device}", f" on {new.device}") if moved else ("", "")
                 raise ValueError(
-                    f"carried value {position} is a {old.node} on {old.device} before a step and "
-                    f"a {new.node} on {new.device} after it; it must keep its shape, dtype and "
-                    f"device{_defined_at(body)}"
+                    f"carried value {position} is a {old}{places[0]} before a step and a "
+                    f"{new}{places[1]} after it; it must keep its shape, dtype and device"
+                    + _defined_at(body)
                 )
-        return [each.node for each in after]
+        return nodes
 
     return checked
 

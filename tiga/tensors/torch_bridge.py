@@ -10,10 +10,10 @@ import torch
 from tiga.compiler.autodiff import gradients
 from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import Node
+from tiga.dtypes import CPU
 from tiga.paging.executor import realize, remember
-from tiga.storage.rows import InMemory
 from tiga.storage.scope import ExecutionScope
-from tiga.tensors.operands import torch_source, torch_version
+from tiga.tensors.operands import torch_sink, torch_source, torch_version
 from tiga.tensors.tracing import Trace
 
 Captured = Sequence[tuple[torch.Tensor, Node]]
@@ -31,11 +31,11 @@ def run(
 
 
 def _computed(roots: Sequence[Node], scope: ExecutionScope) -> tuple[torch.Tensor, ...]:
-    sinks = {root: InMemory(scope.memory.lend(root.shape, root.dtype)) for root in roots}
-    for root in sinks:
+    places = {x: torch_sink(x.shape, x.dtype, x.device or CPU, scope.memory) for x in roots}
+    for root in places:
         root.scope = root.scope or scope
-    realize(list(sinks), sinks)
-    results = [torch.from_numpy(sinks[root].array) for root in roots]
+    realize(list(places), {root: sink for root, (sink, _) in places.items()})
+    results = [places[root][1] for root in roots]
     return tuple(x.clone() if roots.index(roots[i]) < i else x for i, x in enumerate(results))
 
 

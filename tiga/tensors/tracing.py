@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from tiga.compiler.ir import TRACED_ROWS, Node, RowMixingError
+from tiga.compiler.kernel import LaunchSizes
 from tiga.dtypes import CPU, Device
 from tiga.tensors.operands import source_leaf, torch_source
 
@@ -32,6 +33,7 @@ class Trace:
     has_its_fields: bool = False  # so a further tensor is one that the user's function brought
     captured: dict[int, tuple[torch.Tensor, Node]] = field(default_factory=dict)
     device: Device = CPU  # of the graph
+    launch_sizes: LaunchSizes = field(default_factory=LaunchSizes)  # of the latest traced module
 
     def capture(self, tensor: torch.Tensor) -> Node:
         import torch

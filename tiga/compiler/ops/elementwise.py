@@ -90,6 +90,7 @@ class Elementwise(Op):
     ) -> None:
         super().__init__(name)
         self._function, self._rules, self._kinds, self._result = function, rules, kinds, result
+        self.arity: int = len(rules) or function.nin  # type: ignore[attr-defined]
 
     def __call__(self, *operands: Operand) -> Node:
         dtype = common_dtype(operands)
