@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+INSTALLED := .venv/installed
+INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 
 # pip compiles no bytecode ahead, since most of Torch is never imported. Python keeps what is.
 unexport PYTHONDONTWRITEBYTECODE
@@ -23,7 +25,7 @@ sanitize: $(READY)
 	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 PYTHONMALLOC=malloc \
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest --capture=sys tests/robustness/sanitized.py
 
-demo: $(READY)
+demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 reference: $(READY)
@@ -31,5 +33,11 @@ reference: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	$(INSTALL) ".[dev]"
+	touch $@ $(INSTALLED)
+
+# The demo needs none of the development packages, which are large.
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(INSTALL) .
 	touch $@

@@ -1,10 +1,8 @@
 """The C is right under gcc, clang and zig, with and without wide vectors, and compiles for Arm."""
 
-import importlib.util
 import os
 import platform
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,14 +13,6 @@ ZIG = [sys.executable, "-m", "ziglang", "cc"]
 JOB = Path(__file__).with_name("portable_job.py")
 
 
-def compiler(name):
-    if name == "zig" and importlib.util.find_spec("ziglang"):
-        return ZIG
-    if name != "zig" and shutil.which(name):
-        return [name]
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
-
-
 def run_job(folder, **variables):
     environment = os.environ | variables | {"TIGA_CACHE_DIR": str(folder / "cache")}
     subprocess.run([sys.executable, JOB, folder], env=environment, check=True)
@@ -30,15 +20,15 @@ def run_job(folder, **variables):
 
 
 @pytest.mark.parametrize("name", ["clang", "zig"])
-def test_other_compilers(name, tmp_path):
-    assert run_job(tmp_path, CC=shlex.join(compiler(name)))
+def test_other_compilers(name, need_program, tmp_path):
+    assert run_job(tmp_path, CC=shlex.join(ZIG if name == "zig" else [need_program(name)]))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's instruction sets")
-def test_plain_x86_and_cross_compiling(tmp_path):
-    sources = run_job(tmp_path, CC=shlex.join(compiler("gcc")), TIGA_CFLAGS="-march=x86-64")
+def test_plain_x86_and_cross_compiling(need_program, tmp_path):
+    sources = run_job(tmp_path, CC=need_program("gcc"), TIGA_CFLAGS="-march=x86-64")
     assert len(sources) > 8
     for target in (["-target", "aarch64-linux-gnu"], ["-mcpu=x86_64_v4"]):
         for source in sources:
             flags = ["-O2", "-fopenmp-simd", "-c", source, "-o", source.with_suffix(".o")]
-            subprocess.run([*compiler("zig"), *target, *flags], check=True, capture_output=True)
+            subprocess.run([*ZIG, *target, *flags], check=True, capture_output=True)
