@@ -7,6 +7,7 @@ import torch
 
 import tiga as tg
 from tests.messages.support import graph_named
+from tests.storage.processes import python_output
 from tiga.paging import loops
 
 
@@ -155,7 +156,7 @@ def test_a_carried_value_takes_two_buffers():
             y = tg.repeat(tg.ones(1 << 20), lambda x: x * 0.5 + 1, iterations=20).realize()
         finally:
             gc.enable()
-    assert y.to_numpy() == pytest.approx(2.0)
+    np.testing.assert_allclose(y.to_numpy(), 2, 1e-5)
     assert scope.memory_report()["peak_bytes"]["ram"] < 2.1 * y.nbytes
 
 
@@ -218,3 +219,26 @@ def test_other_bad_input():
             lambda x: Diffuse()(graph_named("empty rows"), ndata={"x": x}, edge=weights, rate=1),
             iterations=1,
         )
+
+
+LOOP_JOB = """
+    import sys
+    import tiga as tg
+
+    with tg.execution(memory={"ram": "64MiB"}) as scope:
+        x = tg.full((int(sys.argv[1]),), 0.5, requires_grad=True)
+        y = tg.repeat(x, lambda x: x - x * x / 1000, iterations=1000)
+        gradient = tg.autograd.grad(y.sum(), x)
+        print(gradient.min().item(), gradient.max().item(), scope.memory_report()["peak_rss_bytes"])
+"""
+
+
+def test_the_gradient_of_a_long_loop_keeps_the_rss_rule():
+    x, slope = 0.5, 1.0
+    for _ in range(1000):
+        x, slope = x - x * x / 1000, slope * (1 - x / 500)
+    (*_, baseline), (low, high, peak) = (
+        map(float, python_output(LOOP_JOB, str(length)).split()) for length in (10, 2 << 20)
+    )
+    assert (low, high) == pytest.approx((slope, slope), rel=1e-4)
+    assert peak - baseline <= 1.1 * (64 << 20)

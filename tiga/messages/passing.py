@@ -22,6 +22,7 @@ from tiga.messages.variants import AnalysisFinding, CompiledVariant, MachineSche
 from tiga.paging.executor import realize
 from tiga.paging.sizing import Paging
 from tiga.storage.scope import current_scope
+from tiga.tensors.prepared import Prepared
 from tiga.tensors.regions import is_staging
 from tiga.tensors.tensor import wrap
 from tiga.tensors.tracing import Trace
@@ -76,15 +77,34 @@ class MessagePassing:
         """A Torch tensor, computed now, if the call uses any; otherwise a lazy `tg.Tensor`."""
         binding = bind(self, graph, src, dst, edge, ndata, params)
         paging = Paging.resolve(page_rows, prefetch, prefetch_depth)
-        is_exact = bool(self.reducer.deterministic)
-        traversal = Traversal(binding.graph.relation, False, is_exact, paging, graph.device)
-        trace, observer = Trace(in_torch=binding.uses_torch, device=graph.device), Observer()
-        captured = capture(binding, trace, traversal, observer)
-        captured.message.scope = current_scope()
-        self._record(graph, captured, observer)
+        captured, trace = self._trace(binding, graph, paging)
         with binding.recorded():
             results = _results(captured, trace, _returns_torch(binding, trace, captured), graph)
         return results if captured.is_tuple else results[0]
+
+    def prepare(
+        self,
+        graph: Graph,
+        src: Named | None = None,
+        dst: Named | None = None,
+        edge: Named | None = None,
+        ndata: Named | None = None,
+        *,
+        page_rows: int | None = None,
+        prefetch: bool = True,
+        prefetch_depth: int | None = None,
+        **params: Any,
+    ) -> Callable[[], Any]:
+        """This call as a function without arguments, which neither traces nor schedules again.
+
+        Each time it reads the fields as they are then, and overwrites the same result, which has
+        no gradient.
+        """
+        binding = bind(self, graph, src, dst, edge, ndata, params)
+        paging = Paging.resolve(page_rows, prefetch, prefetch_depth)
+        captured, trace = self._trace(binding, graph, paging)
+        submit = Prepared(captured.roots, current_scope(), _returns_torch(binding, trace, captured))
+        return submit if captured.is_tuple else lambda: submit()[0]
 
     def reference(
         self,
@@ -111,6 +131,16 @@ class MessagePassing:
     @cached_property
     def _history(self) -> _History:
         return _History()
+
+    def _trace(self, binding: Binding, graph: Graph, paging: Paging) -> tuple[Captured, Trace]:
+        """`graph` is the user's; on several ranks, the binding has this one's share of it."""
+        is_exact = bool(self.reducer.deterministic)
+        traversal = Traversal(binding.graph.relation, False, is_exact, paging, graph.device)
+        trace, observer = Trace(in_torch=binding.uses_torch, device=graph.device), Observer()
+        captured = capture(binding, trace, traversal, observer)
+        captured.message.scope = current_scope()
+        self._record(graph, captured, observer)
+        return captured, trace
 
     def _record(self, graph: Graph, captured: Captured, observer: Observer) -> None:
         message, history = captured.message, self._history

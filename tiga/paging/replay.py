@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from tiga.compiler.fusion import schedule
+from tiga.compiler.fusion import Step, schedule
 from tiga.compiler.ir import Node, Region
 from tiga.paging.outputs import Output
 from tiga.paging.routines import in_reading_order
 from tiga.paging.steps import BUNDLES, Run, compute, is_view, view, widest_row
-from tiga.storage.rows import RowSource
+from tiga.storage.rows import RowSink, RowSource
 from tiga.storage.scope import current_scope
+from tiga.storage.strided import copy_rows, underlying
 
 _replays: WeakKeyDictionary[Region, Replay] = WeakKeyDictionary()
 
@@ -27,39 +28,48 @@ def replay(region: Region) -> Replay:
 class Replay:
     def __init__(self, region: Region, widest_row: int) -> None:
         self.arguments, self.results, self.widest_row = region.arguments, region.results, widest_row
-        self.steps = schedule(region.results, widest_row, None)
-        last_use = {node: step for step in self.steps for node in (*step.outputs, *step.inputs)}
-        self._read = {*last_use, *self.results}
-        self._dying = {
-            step: [
-                node for node, last in last_use.items() if last is step and node not in self.results
-            ]
-            for step in self.steps
-        }
+        steps = schedule(region.results, widest_row, None)
+        last_use = {node: step for step in steps for node in (*step.outputs, *step.inputs)}
+        self._used = {*last_use, *self.results}
+        self._dying: dict[Step, list[Node]] = {step: [] for step in steps}
+        for node in last_use.keys() - set(self.results):
+            self._dying[last_use[node]].append(node)
 
     def reads_any(self, arguments: Sequence[Node]) -> bool:
-        return not self._read.isdisjoint(arguments)
+        return not self._used.isdisjoint(arguments)
 
-    def __call__(self, arguments: list[RowSource], run: Run) -> list[RowSource]:
-        """The results. It empties `arguments`, so that each is freed after its last use."""
-        values = {x: v for x, v in zip(self.arguments, arguments, strict=True) if x in self._read}
+    def __call__(
+        self, arguments: list[RowSource], run: Run, sinks: Sequence[RowSink] = ()
+    ) -> list[RowSource]:
+        """The results, which are also written to `sinks` if there are any.
+
+        It empties `arguments`, so that each is freed after its last use.
+        """
+        values = {x: v for x, v in zip(self.arguments, arguments, strict=True) if x in self._used}
         arguments.clear()
+        places = dict(zip(self.results, sinks, strict=False))
         for step, dying in self._dying.items():
             inputs = [values[node] for node in step.inputs]
-            if is_view(step):
-                values[step.outputs[0]] = view(step, inputs)
-            elif step.bundle:
-                run.add(step, None)
-                results = BUNDLES[step.bundle.op](step.bundle, inputs, run)
-                values |= {node: results[node.attr] for node in step.outputs}
-                del results
-            else:
-                outputs = [Output(x.shape, x.dtype, device=step.device) for x in step.outputs]
-                run.add(step, compute(step, inputs, outputs))
-                values |= {
-                    x: out.value for x, out in zip(step.outputs, outputs, strict=True) if out.value
-                }
-                del outputs
+            values.update(zip(step.outputs, _run(step, inputs, places, run), strict=True))
             for node in dying:
                 del values[node]
-        return [in_reading_order(values[node]) for node in self.results]
+        results = [in_reading_order(values[node]) for node in self.results]
+        for result, sink in zip(results, sinks, strict=False):
+            if underlying(result) is not sink:  # type: ignore[comparison-overlap]
+                copy_rows(result, sink)
+        return results
+
+
+def _run(
+    step: Step, inputs: list[RowSource], sinks: dict[Node, RowSink], run: Run
+) -> list[RowSource]:
+    if is_view(step):
+        return [view(step, inputs)]
+    if step.bundle:
+        run.add(step, None)
+        results = BUNDLES[step.bundle.op](step.bundle, inputs, run)
+        return [results[node.attr] for node in step.outputs]
+    device = step.device
+    outputs = [Output(x.shape, x.dtype, sink=sinks.get(x), device=device) for x in step.outputs]
+    run.add(step, compute(step, inputs, outputs))
+    return [output.value for output in outputs if output.value]

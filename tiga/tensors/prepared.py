@@ -1,0 +1,94 @@
+"""An expression that is scheduled once and then run again and again, into the same memory."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tiga.compiler.fusion import has_value
+from tiga.compiler.ir import ARGUMENT, Node, Region, argument_like, ordered
+from tiga.compiler.printing import outline
+from tiga.dtypes import CPU
+from tiga.kernels.backends import chosen_backend
+from tiga.paging.replay import replay
+from tiga.paging.steps import Run
+from tiga.storage.device_blocks import OnDevice
+from tiga.storage.rows import InMemory, RowSource, Window
+from tiga.storage.scope import ExecutionScope, current_scope
+from tiga.storage.strided import Strided
+from tiga.tensors.operands import TorchDeviceMemory, TorchMemory, source_leaf, torch_sink
+from tiga.tensors.tensor import Tensor
+
+
+def prepare(tensor: Tensor) -> Callable[[], Tensor]:
+    prepared = Prepared([tensor.node], tensor.node.scope or current_scope())
+    tensor.node.report = tensor.node.report or prepared.first_run
+    return lambda: prepared()[0]
+
+
+class Prepared:
+    """Each call reads the inputs as they are then, and overwrites the same `results`."""
+
+    def __init__(
+        self, roots: Sequence[Node], scope: ExecutionScope, in_torch: bool = False
+    ) -> None:
+        if any(each.explicit and each.memory.lru for each in (scope, current_scope())):
+            raise RuntimeError(
+                'prepare() keeps its results at fixed addresses, which eviction="lru" cannot move; '
+                'use eviction="error"'
+            )
+        self._scope, (self._region, leaves) = scope, _as_region(roots)
+        self._inputs = [_following(leaf.value) for leaf in leaves]
+        self._reservations: list[object] = []
+        self._sinks, arrays = zip(*(self._allocate(root, in_torch) for root in roots), strict=True)
+        self.first_run = Run(
+            chosen_backend(roots[0].device or CPU).backend, outline(roots, has_value)
+        )
+        self.results: tuple[Any, ...] = arrays
+        if not in_torch:
+            self.results = tuple(Tensor(source_leaf(sink)) for sink in self._sinks)
+            for result in self.results:
+                result.node.report = self.first_run
+        self._run(self.first_run)
+
+    def _allocate(self, root: Node, in_torch: bool) -> tuple[InMemory | OnDevice, object]:
+        memory, device = self._scope.memory, root.device or CPU
+        if not in_torch:  # Torch's results are the caller's, and outside the budget
+            self._reservations.append(memory.of(device).reserve(root.nbytes, "a prepared result"))
+        if in_torch or device != CPU:
+            return torch_sink(root.shape, root.dtype, device, memory)
+        return InMemory(memory.lend(root.shape, root.dtype)), None
+
+    def __call__(self) -> tuple[Any, ...]:
+        self._run(Run(self.first_run.backend, ()))
+        return self.results
+
+    def _run(self, run: Run) -> None:
+        with self._scope.activated():
+            replay(self._region)(list(self._inputs), run, self._sinks)
+
+
+def _as_region(roots: Sequence[Node]) -> tuple[Region, list[Node]]:
+    """The expression as a function of the values that it reads, and those values."""
+    nodes, copies = ordered(roots, has_value), dict[Node, Node]()
+    if any(node.op is ARGUMENT for node in nodes):
+        raise TypeError("a traced value, or one inside a staged loop, cannot be prepared")
+    leaves = list(filter(has_value, nodes))
+    for node in nodes:
+        if has_value(node):
+            copies[node] = argument_like(node)
+        else:
+            copies[node] = node.with_args(tuple(copies[arg] for arg in node.args))
+    return Region(*(tuple(copies[x] for x in each) for each in (leaves, roots))), leaves
+
+
+def _following(source: RowSource) -> RowSource:
+    """The same memory, without the check that a Torch tensor is unchanged."""
+    if isinstance(source, Window | Strided):
+        view = copy.copy(source)
+        view.base = _following(source.base)
+        return view
+    if isinstance(source, TorchDeviceMemory):
+        return OnDevice(source.array, source.device)
+    return InMemory(source.array) if isinstance(source, TorchMemory) else source
