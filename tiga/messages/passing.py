@@ -212,7 +212,7 @@ def _results(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> 
 
         return run(captured.roots, list(trace.captured.values()), current_scope())
     elif graph.is_distributed:  # the other ranks cannot wait until this one looks at the result
-        realize(captured.roots)
+        realize(captured.roots, hold=False)
     return tuple(map(wrap, captured.roots))
 
 

@@ -26,10 +26,15 @@ from tiga.storage.scope import ExecutionScope, current_scope
 from tiga.storage.strided import copy_rows, underlying
 
 
-def realize(roots: Sequence[Node], sinks: Mapping[Node, RowSink] | None = None) -> None:
-    """Give each root its value or, if it has a sink, write it there."""
+def realize(
+    roots: Sequence[Node], sinks: Mapping[Node, RowSink] | None = None, hold: bool = True
+) -> None:
+    """Give each root its value or, if it has a sink, write it there.
+
+    Unless it is to `hold` them for the user, the values may go to disk under any eviction policy.
+    """
     if not all(map(has_value, roots)):
-        _Realization(roots, sinks or {}).run()
+        _Realization(roots, sinks or {}, hold).run()
         return
     for root, sink in (sinks or {}).items():
         with (root.scope or current_scope()).activated():
@@ -64,7 +69,7 @@ def remember(node: Node, value: RowSource) -> None:
 
 
 class _Realization:
-    def __init__(self, roots: Sequence[Node], sinks: Mapping[Node, RowSink]) -> None:
+    def __init__(self, roots: Sequence[Node], sinks: Mapping[Node, RowSink], hold: bool) -> None:
         self.started = time.perf_counter()
         self.roots, self.sinks = set(roots), dict(sinks)  # a sink leaves when it is written
         self._all_sinks: list[object] = list(sinks.values())
@@ -74,7 +79,7 @@ class _Realization:
                 chosen_backend(roots[0].device or CPU).backend, outline(roots, has_value)
             )
             self.steps = deque(schedule(roots, widest_row(self.scope), self.scope))
-            self.held = {each for root in roots if root not in sinks for each in _viewed(root)}
+            self.held = {each for x in roots if hold and x not in sinks for each in _viewed(x)}
             # A reshape changes no element's place, so what it reshapes can go straight to the sink.
             self.direct = {_viewed(root, views.reshape)[-1]: root for root in sinks}
         self.readers = Counter(node for step in self.steps for node in step.inputs)

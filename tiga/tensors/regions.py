@@ -47,7 +47,7 @@ def trace_regions(
 def run_if_collective(roots: Sequence[Node]) -> None:
     """Other processes cannot wait until this one looks at the result."""
     if not is_staging() and communicates(roots):
-        realize(roots)
+        realize(roots, hold=False)
 
 
 def _inside(roots: Sequence[Node], given: Nodes) -> list[Node]:
