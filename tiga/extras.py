@@ -8,7 +8,6 @@ from types import ModuleType
 EXTRAS = {
     "PIL": "viz",
     "matplotlib": "viz",
-    "meshio": "viz",
     "mpi4py": "mpi",
     "pyarrow": "parquet",
     "torch": "torch",
