@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tiga as tg
-from tiga.visualize import export_obj, export_ply, heatmap, load_obj, load_ply
+from tiga.visualize import export_obj, export_ply, heatmap, load_obj, load_ply, ply_format
 
 POINTS = [[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0.5], [-2, 0.25, 3]]
 ENCODINGS = ["ascii", "binary_little_endian", "binary_big_endian"]
@@ -50,6 +50,7 @@ element face {len(faces)}
 property list uchar float texcoord
 property list uint8 uint vertex_index
 property char flag
+element nothing 999999999999999
 element edge 0
 property list uchar int ends
 end_header
@@ -104,11 +105,11 @@ def test_a_ply_with_extra_properties_and_lists(saved, encoding, faces, expected,
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
 @pytest.mark.parametrize("last", [[4, 3, 2], [4, 3, 2, 1]])
-def test_a_ply_that_is_cut_anywhere(saved, encoding, last):
+def test_a_ply_that_is_cut_anywhere(encoding, last):
     whole = rich_ply(encoding, [[0, 1, 2], last], [[1]] * 5).rstrip()
     for length in range(4, len(whole)):
         with pytest.raises(ValueError, match=r"truncated|must be numbers"):
-            load_ply(saved(whole[:length]))
+            ply_format.parse(whole[:length])
 
 
 @pytest.mark.parametrize(("load", "text"), [(load_ply, TEXT_PLY), (load_obj, TEXT_OBJ)])

@@ -52,7 +52,7 @@ def parse(data: bytes) -> dict[str, dict[str, Column]]:
         raise ValueError("the header is truncated: it has no end_header line")
     encoding, elements = _header(data[start.end() : end.start()])
     body = _Body(data[end.end() :], is_text=encoding == "ascii")
-    tables = {element.name: body.table(element) for element in elements}
+    tables = {element.name: body.table(element) for element in elements if element.properties}
     body.require_end()
     return tables
 
@@ -113,7 +113,7 @@ class _Body:
 
     def _rows_alike(self, element: _Element) -> list[tuple[Array, Array | None]]:
         """All rows at once if each list is as long as in the first row, or else nothing."""
-        if not element.rows or not element.properties:
+        if not element.rows:
             return []
         start, fields = self._offset, list[tuple[str, NumpyDType, int]]()
         for each in element.properties:
