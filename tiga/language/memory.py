@@ -1,0 +1,162 @@
+"""The memory behind a tensor: finding it, giving it another dtype, and writing it in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import numpy as np
+
+from tiga.compiler.fusion import has_value
+from tiga.compiler.ir import ARGUMENT, LEAF, ordered
+from tiga.compiler.ops.views import constant, positions
+from tiga.dtypes import CPU, Array, NumpyDType
+from tiga.paging.executor import realize
+from tiga.storage.blocks import Block
+from tiga.storage.device_blocks import DeviceBlock, OnDevice
+from tiga.storage.rows import InMemory, RowSink, RowSource, Window, spans
+from tiga.storage.scope import current_scope
+from tiga.storage.strided import Strided, span_buffer_bytes, underlying, view_at
+from tiga.tensors.tensor import Tensor, unfinished
+from tiga.tensors.tracing import UntraceableError
+
+
+class Reinterpreted(RowSource):
+    """The bytes of `base` as elements of another dtype."""
+
+    def __init__(self, base: RowSource, dtype: NumpyDType) -> None:
+        self.base, self.dtype, self.shape = base, dtype, (base.nbytes // dtype.itemsize,)
+        self.device, self.grain = base.device, base.grain
+        self._step = max(1, min(self.nbytes, span_buffer_bytes()) // dtype.itemsize)
+        self.read_scratch = base.read_scratch + self._step * dtype.itemsize
+
+    @property
+    def resident(self) -> bool:
+        return self.base.resident
+
+    @contextmanager
+    def pin(self) -> Iterator[Array | None]:
+        with self.base.pin() as array:
+            mine = None if array is None else self._cut(array, 0, self.size)
+            yield mine if mine is not None and mine.flags.aligned else None
+
+    def read(self, start: int, out: Array) -> None:
+        flat = out.reshape(-1, copy=False)
+        for begin, end in spans(flat.size, self._step):
+            flat[begin:end] = self._covering(start + begin, end - begin)[2]
+
+    def write(self, start: int, values: Array) -> None:
+        for begin, end in spans(values.size, self._step):
+            first, theirs, mine = self._covering(start + begin, end - begin)
+            mine[...] = values.reshape(-1)[begin:end]
+            cast(RowSink, self.base).write(first, theirs)
+
+    def _covering(self, start: int, count: int) -> tuple[int, Array, Array]:
+        """Where these elements begin in `base`, a copy of its elements there, and ours in that."""
+        width = self.base.dtype.itemsize
+        first, skipped = divmod(start * self.dtype.itemsize, width)
+        theirs = np.empty(-(-(skipped + count * self.dtype.itemsize) // width), self.base.dtype)
+        self.base.read(first, theirs)
+        return first, theirs, self._cut(theirs, skipped, count)
+
+    def _cut(self, array: Array, skipped: int, count: int) -> Array:
+        raw = array.reshape(-1).view(np.uint8)
+        return raw[skipped : skipped + count * self.dtype.itemsize].view(self.dtype)
+
+
+def elements(tensor: Tensor) -> Strided:
+    """The tensor's value, in whichever tier it is."""
+    if tensor.node.traced:
+        raise UntraceableError("a traced tensor has no memory for a view or a tile to refer to")
+    realize([tensor.node])
+    view = Strided.of(tensor.node.value)
+    if isinstance(view.base, Window):
+        return Strided(view.base.base, view.shape, view.strides, view.offset + view.base.offset)
+    return view
+
+
+def allocated(tensor: Tensor) -> Strided:
+    """`elements`, where a formula such as `tg.zeros` first becomes memory."""
+    if (node := tensor.node).op in (constant, positions):
+        tensor.realize()
+        node.op, node.attr = LEAF, None  # so that later expressions read the memory
+    return elements(tensor)
+
+
+def writable(tensor: Tensor) -> Strided:
+    """`allocated`, once every value that depends on the present contents is computed."""
+    if tensor.requires_grad:
+        raise _read_only(tensor, "it requires a gradient")
+    view = allocated(tensor)
+    owner = _owner(view)
+    if any(n > 1 and not step for n, step in zip(view.shape, view.strides, strict=True)):
+        raise _read_only(tensor, "it is a broadcast, whose elements share their memory")
+    if not hasattr(owner, "write") or not hasattr(view.base, "write"):
+        raise _read_only(tensor, "it is a view that cannot be addressed, or of a file you opened")
+    if isinstance(owner, InMemory) and not (owner.resident and owner.array.flags.writeable):
+        raise _read_only(tensor, "its NumPy array is read-only, unaligned or byte-swapped")
+    _realize_readers(owner)
+    if isinstance(owner, Block) and owner.stored is not None:  # the snapshot stays as it is
+        owner.restore()
+        owner.stored = None
+    elif isinstance(owner, DeviceBlock) and not owner.is_evicted:
+        owner.restore()
+    return view
+
+
+def overwrite(target: Strided, source: Strided) -> None:
+    """Copy `source` to a writable view of the same shape."""
+    with current_scope().memory.workspace("copying a tile") as work:
+        if target.device is CPU and (array := work.pin(target.base)) is not None:
+            if isinstance(owner := _owner(target), Block):
+                owner.drop_spare_copy()
+            work.reserve(source.read_scratch)
+            place = view_at(array, target.offset, target.shape, target.strides)
+            source.read_box((0,) * place.ndim, place)
+            return
+        # One write for each run of consecutive elements.
+        outer = sorted(range(len(target.shape)), key=lambda axis: -target.strides[axis])
+        values, run = work.load(source.permuted(outer)), 1
+        while outer and (target.strides[outer[-1]] == run or target.shape[outer[-1]] == 1):
+            run *= target.shape[outer.pop()]
+        for index in np.ndindex(values.shape[: len(outer)]):
+            start = sum(at * target.strides[axis] for at, axis in zip(index, outer, strict=True))
+            cast(RowSink, target.base).write(target.offset + start, values[(*index, ...)])
+
+
+def _read_only(tensor: Tensor, cause: str) -> ValueError:
+    return ValueError(
+        f"this {tensor.node} cannot be written in place: {cause}. "
+        "Write to a tensor from tg.empty, and save that if you need a file"
+    )
+
+
+def _owner(source: RowSource) -> RowSource:
+    while isinstance(source := underlying(source), Reinterpreted):
+        source = source.base
+    return source
+
+
+def _overlaps(a: RowSource, b: RowSource) -> bool:
+    if isinstance(a, InMemory) and isinstance(b, InMemory):  # an array may be wrapped twice
+        return np.may_share_memory(a.array, b.array)
+    if isinstance(a, OnDevice) and isinstance(b, OnDevice):
+        return bool(a.array.untyped_storage().data_ptr() == b.array.untyped_storage().data_ptr())
+    return a is b
+
+
+def _realize_readers(owner: RowSource) -> None:
+    for reference in unfinished.valuerefs():
+        if (reader := reference()) is None or not reader.node.args:
+            continue
+        history = ordered([reader.node])
+        if any(node.op is ARGUMENT for node in history):  # part of the body of a staged loop
+            continue
+        if any(has_value(node) and _overlaps(_owner(node.value), owner) for node in history):
+            if reader.requires_grad:
+                raise RuntimeError(
+                    f"the gradient of a {reader.node} needs the values that this write would "
+                    "replace; compute the gradient and delete that tensor first"
+                )
+            realize([reader.node])
