@@ -1,0 +1,143 @@
+"""`linear_solve` and `solve`: the same iteration, with two meanings of its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tiga.compiler import implicit
+from tiga.compiler.ir import Node
+from tiga.graphs.graph import Graph
+from tiga.messages.passing import MessagePassing
+from tiga.solvers.arguments import Call, Map, Named
+from tiga.solvers.iteration import Solver, is_zero
+from tiga.storage.scope import current_scope
+from tiga.tensors.regions import is_staging, run_if_collective
+from tiga.tensors.tensor import Tensor
+
+
+class SolveResult(NamedTuple):
+    """What `solve` returns: four tensors, of which the last three have no axes."""
+
+    solution: Any
+    converged: Any
+    iterations: Any
+    residual_norm: Any
+
+
+class _Verdict(Tensor):
+    """So that `if result.converged` works. It runs the solve."""
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+
+def linear_solve(
+    operator: MessagePassing | Map,
+    rhs: Any,
+    *,
+    method: str = "cg",
+    graph: Graph | None = None,
+    field: str | None = None,
+    src: Named | None = None,
+    dst: Named | None = None,
+    edge: Named | None = None,
+    params: Named | None = None,
+    iterations: int | None = None,
+    tolerance: float | None = None,
+    rtol: float | None = None,
+    max_iterations: int | None = None,
+    initial: Any = None,
+    preconditioner: Map | None = None,
+    relaxation: float = 1.0,
+    projection: Map | None = None,
+) -> Any:
+    """The last iterate towards `operator(x) = rhs`. Its gradient is that of the steps taken.
+
+    It takes exactly `iterations` steps, or else stops when the norm of the residual is within
+    `tolerance`, or within `rtol` of that of `rhs`. `projection` zeroes the constrained unknowns,
+    which keep their values from `initial`.
+    """
+    if iterations is not None and (tolerance is not None or rtol is not None):
+        raise ValueError("iterations is a fixed count; with a tolerance, pass max_iterations")
+    call = Call(rhs, initial, graph)
+    solver = call.solver(
+        call.contract(
+            method, iterations, max_iterations, relaxation, tolerance=tolerance, rtol=rtol
+        ),
+        operator=call.bound(operator, field, src=src, dst=dst, edge=edge, params=params),
+        projection=projection,
+        preconditioner=preconditioner,
+    )
+    held, rhs, guess = _homogeneous(call, solver, projection is not None)
+    x, _, _ = solver.iterate(rhs, guess)
+    return _results(call, [(x if held is None else held + x).node])[0]
+
+
+def solve(
+    operator: MessagePassing | Map,
+    rhs: Any,
+    *,
+    method: str = "cg",
+    graph: Graph | None = None,
+    field: str | None = None,
+    src: Named | None = None,
+    dst: Named | None = None,
+    edge: Named | None = None,
+    params: Named | None = None,
+    iterations: int | None = None,
+    tolerance: float | None = None,
+    rtol: float | None = None,
+    max_iterations: int | None = None,
+    initial: Any = None,
+    preconditioner: Map | None = None,
+    relaxation: float = 1.0,
+    projection: Map | None = None,
+    adjoint_rtol: float | None = None,
+    adjoint_preconditioner: Map | None = None,
+) -> SolveResult:
+    """`linear_solve` with a verdict, from the true residual, and the gradient of the equation.
+
+    That gradient is an adjoint solve. It raises `ConvergenceError` unless both have converged.
+    """
+    call = Call(rhs, initial, graph)
+    tolerances = {"tolerance": tolerance, "rtol": rtol, "adjoint_rtol": adjoint_rtol}
+    solver = call.solver(
+        call.contract(method, iterations, max_iterations, relaxation, **tolerances),
+        operator=call.bound(operator, field, src=src, dst=dst, edge=edge, params=params),
+        projection=projection,
+        preconditioner=preconditioner,
+        **({"adjoint_preconditioner": adjoint_preconditioner} if adjoint_preconditioner else {}),
+    )
+    held, rhs, guess = _homogeneous(call, solver, projection is not None)
+    x, converged, count, residual = implicit.solve(
+        solver.system, rhs.node, guess.node, solver.values
+    )
+    x = x if held is None else (held + Tensor(x)).node
+    x, verdict, steps, length = _results(call, [x, converged, count, residual])
+    verdict = _Verdict(converged) if isinstance(verdict, Tensor) else verdict
+    return SolveResult(x, verdict, steps, length.detach())
+
+
+def _homogeneous(
+    call: Call, solver: Solver, is_constrained: bool
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    """The values that the constraints hold, and the rhs and the guess for the other unknowns."""
+    if not is_constrained or is_zero(call.initial):
+        return None, call.rhs, call.initial
+    free = solver.project(call.initial)
+    held = call.initial - free
+    return held, call.rhs - solver.apply(held), free
+
+
+def _results(call: Call, roots: Sequence[Node]) -> Sequence[Any]:
+    """Torch tensors, computed now, if the call had any; otherwise native ones."""
+    captured = list(call.trace.captured.values())
+    if captured and not is_staging():
+        from tiga.tensors.torch_bridge import run
+
+        return run(roots, captured, current_scope())
+    if any(leaf.requires_grad for _, leaf in captured):
+        raise TypeError("a staged loop gives no gradient to a Torch tensor; use tg.from_torch")
+    run_if_collective(roots)
+    return [Tensor(root) for root in roots]
