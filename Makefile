@@ -23,7 +23,8 @@ sanitize: $(READY)
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" CC="env -u LD_PRELOAD gcc" \
 	TIGA_CFLAGS="-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 PYTHONMALLOC=malloc \
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest --capture=sys tests/robustness/sanitized.py
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest --capture=sys \
+		tests/robustness/sanitized.py tests/visualize/test_extremes.py
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
