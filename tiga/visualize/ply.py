@@ -29,7 +29,7 @@ def load_ply(path: StrPath) -> tuple[Array, Array | None, dict[str, Array]]:
         tables = ply_format.parse(data)
         vertex = tables.get("vertex", {})
         positions = _positions(vertex)
-        faces = _faces(tables.get("face", {}), len(positions))
+        faces = _faces(tables["face"], len(positions)) if "face" in tables else None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     others = (name for name in vertex if name not in ("x", "y", "z"))
@@ -37,18 +37,14 @@ def load_ply(path: StrPath) -> tuple[Array, Array | None, dict[str, Array]]:
 
 
 def _positions(vertex: dict[str, Column]) -> Array:
-    if any(name not in vertex or vertex[name].sizes is not None for name in "xyz"):
-        raise ValueError("it has no vertex element with the properties x, y and z")
-    if not len(vertex["x"].values):
+    if not vertex:
         raise ValueError("the mesh is empty: it has no vertices")
+    if any(name not in vertex or vertex[name].sizes is not None for name in "xyz"):
+        raise ValueError("its vertices do not have the properties x, y and z")
     return np.stack([vertex[name].values for name in "xyz"], axis=1, dtype=np.float64)
 
 
-def _faces(face: dict[str, Column], vertices: int) -> Array | None:
-    if not any(
-        len(column.values if column.sizes is None else column.sizes) for column in face.values()
-    ):
-        return None
+def _faces(face: dict[str, Column], vertices: int) -> Array:
     lists = {
         name: (each.values, each.sizes) for name, each in face.items() if each.sizes is not None
     }
@@ -110,9 +106,8 @@ def export_ply(
     if faces is not None:
         triangles = arguments.triangles(faces, len(points))
         header += [f"element face {len(triangles)}", "property list uchar int vertex_indices"]
-        tables.append(
-            _interleaved(np.full(len(triangles), 3, np.uint8), *triangles.T.astype("<i4"))
-        )
+        sizes = np.full(len(triangles), 3, np.uint8)
+        tables.append(_interleaved(sizes, *triangles.T.astype("<i4")))
     with staged_file(path, overwrite=True) as new:
         new.write_bytes(b"".join(["\n".join([*header, "end_header", ""]).encode(), *tables]))
     return Path(path)

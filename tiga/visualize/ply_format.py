@@ -43,7 +43,7 @@ class _Element:
 
 
 def parse(data: bytes) -> dict[str, dict[str, Column]]:
-    """Each element's properties, by name."""
+    """The properties of each element that has rows, by name."""
     if not data.strip():
         raise ValueError("the file is empty")
     if not (start := re.match(rb"(\xef\xbb\xbf)?\s*ply\s", data)):
@@ -52,7 +52,7 @@ def parse(data: bytes) -> dict[str, dict[str, Column]]:
         raise ValueError("the header is truncated: it has no end_header line")
     encoding, elements = _header(data[start.end() : end.start()])
     body = _Body(data[end.end() :], is_text=encoding == "ascii")
-    tables = {element.name: body.table(element) for element in elements if element.properties}
+    tables = {each.name: body.table(each) for each in elements if each.rows and each.properties}
     body.require_end()
     return tables
 
@@ -113,8 +113,6 @@ class _Body:
 
     def _rows_alike(self, element: _Element) -> list[tuple[Array, Array | None]]:
         """All rows at once if each list is as long as in the first row, or else nothing."""
-        if not element.rows:
-            return []
         start, fields = self._offset, list[tuple[str, NumpyDType, int]]()
         for each in element.properties:
             if each.size_dtype is not None:
@@ -137,7 +135,7 @@ class _Body:
         for index, each in enumerate(element.properties):
             column = cells[index :: len(element.properties)]
             sizes = None if each.size_dtype is None else np.fromiter(map(len, column), np.int64)
-            columns.append((np.concatenate(column) if column else np.zeros(0), sizes))
+            columns.append((np.concatenate(column), sizes))
         return columns
 
     def _cell(self, of: _Property) -> Array:
