@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import tiga as tg
+from examples import fem_poisson_2d
 from tiga.cli import inspect_main
 
 
@@ -34,6 +35,21 @@ def heat(path, side=160, steps=(60, 540)):
     strip = tg.concat([plate.reshape(side, side) for plate in plates], axis=1)
     tg.visualize.heatmap(strip, cmap="inferno").save(path)
     return [plate.to_numpy() for plate in plates]
+
+
+def fem(path, cells=20):
+    """The solution of Poisson's equation as a surface, beside the same surface's edges."""
+    points, triangles = fem_poisson_2d.mesh(cells)
+    u = fem_poisson_2d.solution(points, triangles).to_numpy()
+    surface = np.column_stack([points, u / 2])
+    camera = tg.visualize.Camera(position=(1, -0.9, 1.1), target=(0.5, 0.5, 0.14))
+    options = {"camera": camera, "width": 400, "height": 320, "cmap": "magma"}
+    views = [
+        tg.visualize.mesh(surface, triangles, u + 0.3, wireframe=wireframe, **options).pixels
+        for wireframe in (False, True)  # 0.3 sets the rim off from the background, which is 0
+    ]
+    tg.visualize.Raster(tg.concat(views, axis=1)).save(path)
+    return points, u
 
 
 class Crowding(tg.MessagePassing):
@@ -67,5 +83,5 @@ def degrees(path, nodes=50_000, edges=400_000):
 
 
 if __name__ == "__main__":
-    for draw in (heat, particles, degrees):
+    for draw in (heat, fem, particles, degrees):
         draw(Path(sys.argv[1] if sys.argv[1:] else ".", f"{draw.__name__}.png"))

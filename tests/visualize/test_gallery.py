@@ -4,7 +4,7 @@ from PIL import Image
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 
-from examples import gallery
+from examples import fem_poisson_2d, gallery
 
 
 def size_of_picture(path):
@@ -20,6 +20,12 @@ def test_heat(tmp_path):
         expected = expected + 0.2 * ndimage.laplace(expected)
     assert_allclose(end, expected.ravel(), atol=1e-6)
     assert size_of_picture(tmp_path / "heat.png") == (90, 30)
+
+
+def test_fem(tmp_path):
+    points, u = gallery.fem(tmp_path / "fem.png", cells=8)
+    assert_allclose(u, fem_poisson_2d.exact(points), atol=0.05)
+    assert size_of_picture(tmp_path / "fem.png") == (800, 320)
 
 
 def test_particles(tmp_path):
