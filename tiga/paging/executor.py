@@ -26,6 +26,10 @@ from tiga.storage.scope import ExecutionScope, current_scope
 from tiga.storage.strided import copy_rows, underlying
 
 
+class StagedValueError(TypeError):
+    """Python looked at a value that a loop's body has only while the loop runs."""
+
+
 def realize(
     roots: Sequence[Node], sinks: Mapping[Node, RowSink] | None = None, hold: bool = True
 ) -> None:
@@ -84,7 +88,7 @@ class _Realization:
             self.direct = {_viewed(root, views.reshape)[-1]: root for root in sinks}
         self.readers = Counter(node for step in self.steps for node in step.inputs)
         if any(node.op is ARGUMENT for node in (*roots, *self.readers)):
-            raise TypeError(
+            raise StagedValueError(
                 "a value inside a staged loop has no elements yet, so Python cannot look at them; "
                 "carry it out of the loop"
             )
