@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tiga.extras import require
+
 if TYPE_CHECKING:
     import torch
 
@@ -17,9 +19,11 @@ def trace(
 ) -> TracedModule:
     """Wrap `module` so that an edge function can call it and have it fused into the kernel.
 
-    Its parameters get their gradients from Torch's autograd as usual. `block_e` and `num_warps`
-    are launch sizes for a GPU, and never change a result.
+    Its parameters get their gradients from Torch's autograd as usual. On a GPU, each program of
+    the kernel takes `block_e` edges at a time with `num_warps` warps. They change no result
+    beyond rounding.
     """
+    require("torch", "tg.nn.trace")
     from tiga.messages.nn import TracedModule
 
     return TracedModule(module, block_e, num_warps)

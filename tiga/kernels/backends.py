@@ -9,14 +9,16 @@ from tiga.kernels.c.runner import CRunner
 from tiga.kernels.oracle import OracleRunner
 from tiga.kernels.runner import Runner
 
-_BACKENDS: dict[str, type[Runner]] = {"auto": CRunner, "native": CRunner, "python": OracleRunner}
+_NAMES = ("auto", "native", "python", "triton")
 
 
 def chosen_backend(device: Device = CPU) -> type[Runner]:
-    """The runner for pages on `device`."""
+    """The runner for pages on `device`. A GPU has only one; the environment chooses the CPU's."""
     name = os.environ.get("TIGA_TENSOR_BACKEND") or "auto"
-    if name not in _BACKENDS:
-        raise ValueError(f"TIGA_TENSOR_BACKEND is one of {', '.join(_BACKENDS)}, not {name!r}")
-    if device != CPU:
-        raise RuntimeError(f"Tiga has no back end for device {device}; use device='cpu'")
-    return _BACKENDS[name]
+    if name not in _NAMES:
+        raise ValueError(f"TIGA_TENSOR_BACKEND is one of {', '.join(_NAMES)}, not {name!r}")
+    if device == CPU and name != "triton":
+        return OracleRunner if name == "python" else CRunner
+    from tiga.kernels.triton.runner import InterpretedRunner, TritonRunner
+
+    return InterpretedRunner if device == CPU else TritonRunner

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from tiga.compiler.kernel import LaunchSizes
 from tiga.tensors.tensor import Tensor
+from tiga.tensors.tracing import active_trace
 
 
 class TracedModule(torch.nn.Module):
@@ -31,6 +33,11 @@ class TracedModule(torch.nn.Module):
         )
 
     def forward(self, *inputs: Any) -> Any:
+        if trace := active_trace.get():
+            before = trace.launch_sizes
+            trace.launch_sizes = LaunchSizes(
+                self.block_e or before.edges, self.num_warps or before.warps
+            )
         if not self._joins or (len(inputs) == 1 and not isinstance(inputs[0], Tensor)):
             return self.module(*inputs)
         return self.module(torch.cat([x.unsqueeze(-1) if x.ndim == 1 else x for x in inputs], -1))
