@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from numbers import Integral
+from typing import TYPE_CHECKING, cast
 
 from tiga.compiler.ops.indexing import BoundsError
 from tiga.graphs.graph import Graph
+from tiga.tensors.creation import arange
+from tiga.tensors.tensor import Tensor
+
+if TYPE_CHECKING:
+    from tiga.graphs.placed import PlacedGraph
 
 Progress = Callable[[], object] | None
 
@@ -22,6 +28,18 @@ def node_count(graph: Graph, algorithm: str) -> int:
             f"and {graph.num_dst} destinations"
         )
     return graph.num_dst
+
+
+def own_rows(graph: Graph, algorithm: str) -> Tensor:
+    """The numbers of the rows that this process computes: all, unless the graph is placed."""
+    nodes = node_count(graph, algorithm)
+    span = cast("PlacedGraph", graph).owned_range() if graph.is_distributed else (0, nodes)
+    return arange(*span, device=graph.device)
+
+
+def total(graph: Graph, values: Tensor) -> Tensor:
+    """The sum over all rows, whichever ranks have them."""
+    return graph.all_reduce(values.sum())
 
 
 def checked_row(graph: Graph, source: object) -> int:

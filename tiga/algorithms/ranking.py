@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from tiga.algorithms.checks import Progress, node_count
+from tiga.algorithms.checks import Progress, node_count, total
 from tiga.dtypes import DType, as_dtype, float32
 from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
@@ -53,10 +53,10 @@ def pagerank(
     degree, spread = graph.out_degree().astype(dtype).checkpoint(), Spread()
     share = 1 / nodes / maximum(degree, 1)
     for _ in range(steps):
-        stranded = where(degree == 0, share, 0).sum()
+        stranded = total(graph, where(degree == 0, share, 0))
         old, base = share, (1 - damping + damping * stranded) / nodes
         share = spread(graph, {"share": old}, {"degree": degree}, base=base, damping=damping)
-        change = ((share - old).abs() * maximum(degree, 1)).sum().item()
+        change = total(graph, (share - old).abs() * maximum(degree, 1)).item()
         if progress:
             progress()
         if iterations is None and change < tolerance:

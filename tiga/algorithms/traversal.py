@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tiga.algorithms.checks import Progress, checked_row, node_count
+from tiga.algorithms.checks import Progress, checked_row, own_rows, total
 from tiga.dtypes import float32, float64
 from tiga.graphs.graph import Graph
 from tiga.messages import reducers
 from tiga.messages.passing import MessagePassing
-from tiga.tensors.creation import adopt, arange, full
+from tiga.tensors.creation import adopt, full
 from tiga.tensors.functions import minimum, where
 from tiga.tensors.tensor import Tensor
 
@@ -39,9 +39,9 @@ class Relax(MessagePassing):
 
 def bfs(graph: Graph, source: int, *, progress: Progress = None) -> Tensor:
     """The fewest edges on a path from row `source`; the largest int64 if there is none."""
-    rows, expand, level = arange(node_count(graph, "bfs")), Expand(), 0
+    rows, expand, level = own_rows(graph, "bfs"), Expand(), 0
     hops = where(rows == checked_row(graph, source), 0, UNREACHABLE)
-    while (hops == level).sum().item():
+    while total(graph, hops == level).item():
         level += 1
         hops = expand(graph=graph, src={"reached": hops < level}, dst={"hops": hops}, level=level)
         if progress:
@@ -54,20 +54,17 @@ def shortest_paths(
 ) -> Tensor:
     """The least total weight of a path from row `source`; infinity if there is none.
 
-    `weight` names a stored edge field, or is an array in the graph's edge order.
+    `weight` names a stored edge field, or is an array in the graph's edge order; on a placed
+    graph, with the owned edges.
     """
-    rows, weights, relax = (
-        arange(node_count(graph, "shortest_paths")),
-        _weights(graph, weight),
-        Relax(),
-    )
+    rows, weights, relax = own_rows(graph, "shortest_paths"), _weights(graph, weight), Relax()
     unreached = full((), math.inf, dtype=float32 if weights.dtype == float32 else float64)
     distance = where(rows == checked_row(graph, source), 0, unreached)
     improved = True
     while improved:
         old = distance
         distance = relax(graph=graph, ndata={"distance": old}, edge={"weight": weights})
-        improved = (distance < old).sum().item()
+        improved = total(graph, distance < old).item()
         if progress:
             progress()
     return distance
@@ -85,6 +82,7 @@ def _weights(graph: Graph, weight: Any) -> Tensor:
     weights = adopt(weight, "weight")
     if weights.ndim != 1 or weights.node.dtype.kind == "c":
         raise ValueError(f"shortest paths need one real weight for each edge, not a {weights.node}")
-    if len(weights) and not (lowest := weights.min().item()) >= 0:
+    least_here = weights.min() if len(weights) else full((), 0, dtype=weights.dtype)
+    if not (lowest := graph.all_reduce(least_here, "min").item()) >= 0:
         raise ValueError(f"shortest paths need weights that are not negative, but one is {lowest}")
     return weights

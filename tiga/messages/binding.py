@@ -5,18 +5,22 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from tiga.dtypes import DTYPES
+from tiga.compiler.ir import Node
+from tiga.dtypes import DTYPES, as_dtype
 from tiga.graphs.graph import ROLES, Graph
 from tiga.graphs.persistence import check_rows
 from tiga.messages.reducers import PlainReducer, Reducer, ReducerCall
 from tiga.tensors.operands import is_torch
 from tiga.tensors.tensor import Tensor
+
+if TYPE_CHECKING:
+    from tiga.graphs.placed import PlacedGraph
 
 Named = Mapping[str, Any]
 
@@ -53,12 +57,15 @@ class Binding:
     node_function: Callable[..., Any]
     edge_params: Named
     node_params: Named
-    recorded: Callable[[], AbstractContextManager[None]] = nullcontext  # wraps the call's execution
+    # On a placed graph: what brings the other ranks' source rows, and what times the execution.
+    with_ghosts: Callable[[Node], Node] | None = None
+    recorded: Callable[[], AbstractContextManager[None]] = nullcontext
 
     @property
     def uses_torch(self) -> bool:
         groups = (*self.fields.values(), self.edge_params, self.node_params)
-        return any(is_torch(value) for group in groups for value in group.values())
+        dtypes = (getattr(value, "dtype", None) for group in groups for value in group.values())
+        return any(type(dtype).__module__ == "torch" for dtype in dtypes)  # a program's values too
 
     def messages(self, fields: Mapping[str, Named]) -> tuple[Any, ...]:
         """Call the edge function on these stand-ins for the fields."""
@@ -94,6 +101,10 @@ def bind(
 ) -> Binding:
     if not isinstance(graph, Graph):
         raise TypeError(f"graph must be a tg.Graph, not {type(graph).__name__}")
+    if graph.is_distributed:
+        return _bind_on_all_ranks(
+            program, cast("PlacedGraph", graph), src, dst, edge, ndata, params
+        )
     if not isinstance(program.reducer, Reducer):
         raise TypeError(f"reducer must be an instance such as tg.sum(), not {program.reducer!r}")
     if ndata is not None:
@@ -118,6 +129,24 @@ def bind(
     return Binding(graph, program.reducer, fields, program.edge, program.node, for_edge, for_node)
 
 
+def _bind_on_all_ranks(program: Any, placed: PlacedGraph, *arguments: Any) -> Binding:
+    """The call on this rank's rows. What is wrong with one rank's call is an error on all."""
+    local = placed.local()
+    call = f"calling {type(program).__name__} with {local.shard.route.name}"
+    with local.runtime.team.together(call) as intent:
+        if (kind := placed.placement.mesh.device_type) != placed.device.type:
+            raise ValueError(
+                f"the mesh is of {kind!r} devices, but the graph is on {placed.device}"
+            )
+        binding = bind(program, local, *arguments)
+        intent.doing += "".join(
+            f", {role}.{name} of {as_dtype(x.dtype).name} rows of shape {tuple(x.shape[1:])}"
+            for role, named in binding.fields.items()
+            for name, x in named.items()
+        )
+    return replace(binding, with_ghosts=local.with_ghosts, recorded=local.runtime.recorded)
+
+
 def _check_fields(graph: Graph, role: str, named: Named) -> None:
     if not isinstance(named, Mapping):
         raise TypeError(f"{role} maps names to fields, but is a {type(named).__name__}")
@@ -136,7 +165,14 @@ def _check_fields(graph: Graph, role: str, named: Named) -> None:
             and getattr(value.dtype, "name", "") not in DTYPES
         ):
             raise TypeError(f"{what} is {value.dtype}; use one of {', '.join(DTYPES)}")
-        check_rows(graph, role, name, tuple(value.shape))
+        try:
+            check_rows(graph, role, name, tuple(value.shape))
+        except ValueError as error:
+            if graph.placement:
+                raise ValueError(
+                    f"{error} that the rank owns; graph.owned_range(rank, {role!r}) says which"
+                ) from None
+            raise
 
 
 def _accepted(method: Callable[..., Any], positional: int, params: Named) -> Named:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tiga.compiler.ir import TRACED_ROWS, Node, Nodes, argument, ordered, substitute
-from tiga.compiler.kernel import DST, EDGE, STATE, Fold, Kernel, Merge, Pruning
+from tiga.compiler.kernel import DST, EDGE, SRC, STATE, Fold, Kernel, Merge, Pruning
 from tiga.compiler.message import Traversal, message
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.elementwise import FLOAT32, Operand
@@ -42,6 +42,8 @@ def capture(binding: Binding, trace: Trace, traversal: Traversal, observer: obje
         result = {}
         for name, field in fields.items():
             outer = as_node(field)
+            if role == SRC and binding.with_ghosts:
+                outer = binding.with_ghosts(outer)
             traced = placeholder(outer.shape[1:], outer.dtype, role)
             region.bind(traced, inner := argument(outer.shape[1:], outer.dtype, role))
             values[inner], result[name] = outer, wrap(traced)
@@ -55,9 +57,11 @@ def capture(binding: Binding, trace: Trace, traversal: Traversal, observer: obje
         fields["edge"] |= graph.derived_edge_fields(geometry)
         messages = [_per_row(each, "edge()") for each in binding.messages(fields)]
     with trace.running(f"the reducer {reducer.name}"):
-        folds, packed = _folds(reducer, messages, region, graph.num_dst)
+        folds, packed = reducer_folds(reducer, messages, region, graph.num_dst)
     values |= {inner: outer for (outer, _), inner in region.inputs.items()}
-    kernel = Kernel((), folds=folds, pruning=_pruning(reducer, folds[0]))
+    kernel = Kernel(
+        (), folds=folds, pruning=_pruning(reducer, folds[0]), launch_sizes=trace.launch_sizes
+    )
     states = message(kernel, values, traversal, observer)
 
     rows: dict[Node, Node] = {}
@@ -127,7 +131,7 @@ def _rounded(aggregate: Any, reducer: Reducer, messages: Sequence[Node]) -> Any:
     return wrap(ew.cast(node, dtype)) if was_widened else aggregate
 
 
-def _folds(
+def reducer_folds(
     reducer: Reducer, messages: Sequence[Node], region: Rowwise, rows: int
 ) -> tuple[tuple[Fold, ...], Packer]:
     """The reducer's folds over one edge's `messages`, and what makes its state of their parts."""

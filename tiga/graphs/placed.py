@@ -1,0 +1,165 @@
+"""A graph whose rows are divided among ranks, and the part of it that one rank computes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from tiga.compiler.ir import Node
+from tiga.compiler.ops import indexing, reductions
+from tiga.distributed.operations import Stacked, all_reduce
+from tiga.distributed.placement import ByDestination, DeviceMesh, GraphPlacement, owned_ranges
+from tiga.distributed.runtime import active_runtime
+from tiga.distributed.shards import shard_of
+from tiga.graphs.graph import ROLES, Graph
+from tiga.paging.forest import spanning_forest
+from tiga.paging.relations import Relation
+from tiga.paging.routines import filled
+from tiga.storage.rows import Window
+from tiga.storage.scope import current_scope
+from tiga.tensors.creation import adopt
+from tiga.tensors.operands import is_torch
+from tiga.tensors.regions import is_staging, run_if_collective
+from tiga.tensors.tensor import Tensor, wrap
+from tiga.tensors.tracing import Trace
+
+Roles = Mapping[str, Mapping[str, Any]]
+
+_REDUCTIONS = {"sum": reductions.sum_, "min": reductions.min_, "max": reductions.max_}
+
+
+class PlacedGraph(Graph):
+    """What `graph.halo` returns. Its counts, ids and statistics are those of the whole graph.
+
+    Whatever has a value for each node or edge, going in or coming out, has the owned ones.
+    """
+
+    is_distributed = True
+    placement: GraphPlacement
+
+    def __init__(
+        self,
+        graph: Graph,
+        mesh: DeviceMesh,
+        partition: ByDestination | None,
+        depth: int | Literal["auto"],
+    ) -> None:
+        vars(self).update(vars(graph), provided_edge_fields=graph.provided_edge_fields)
+        self._whole: Graph = graph._whole if isinstance(graph, PlacedGraph) else graph
+        chosen = ByDestination() if partition is None else partition
+        self.placement = GraphPlacement(mesh, chosen, depth)
+
+    @property
+    def relation(self) -> Relation:
+        return self._whole.relation
+
+    @property
+    def num_edges(self) -> int | None:
+        return self._whole.num_edges
+
+    def owned_range(self, rank: int | None = None, role: str = "dst") -> tuple[int, int]:
+        """`(begin, end)` of the destinations that `rank` owns, or of its `"src"` or `"edge"` rows.
+
+        The default is this process's rank in the active runtime.
+        """
+        if role not in ROLES:
+            raise ValueError(f"a role is 'src', 'dst' or 'edge', not {role!r}")
+        rank = active_runtime().transport.rank if rank is None else rank
+        owned = owned_ranges(self.relation, self.placement, rank)[role]
+        return owned.start, owned.stop
+
+    def local(self) -> LocalGraph:
+        """This rank's rows. The first time, all ranks plan their halos together."""
+        return LocalGraph(self, self._whole)
+
+    def all_reduce(self, value: Any, op: str = "sum") -> Any:
+        """The `"sum"`, `"min"` or `"max"` of the ranks' native or Torch values, on every rank."""
+        runtime, trace = active_runtime(), Trace()
+        self.placement.check_world(runtime.transport.world_size)
+        if op not in _REDUCTIONS:
+            raise ValueError(f"op is 'sum', 'min' or 'max', not {op!r}")
+        node = trace.capture(value) if is_torch(value) else adopt(value, "all_reduce's value").node
+        ranks = self.placement.sharers(runtime.transport.rank)
+        total = all_reduce(node, _REDUCTIONS[op], ranks, runtime)
+        if not is_torch(value):
+            return _at_once(total)
+        if is_staging():
+            raise TypeError("a staged loop takes tg.Tensor values; wrap this with tg.from_torch")
+        from tiga.tensors.torch_bridge import run
+
+        return run([total], list(trace.captured.values()), current_scope())[0]
+
+    def fields(self, role: str, *, requires_grad: bool | None = None) -> dict[str, Tensor]:
+        """The owned rows of the fields stored with the graph, which stay on disk."""
+        begin, end = self.owned_range(role=role)
+        return {
+            name: self._tensor(
+                Window(rows, (end - begin, *rows.shape[1:]), begin * rows.row_size),
+                bool(requires_grad) and rows.dtype.kind in "fc",
+            )
+            for name, rows in self._paged("fields").fields[role].items()
+        }
+
+    def in_degree(self) -> Tensor:
+        return self.local().in_degree()
+
+    def out_degree(self) -> Tensor:
+        local = self.local()
+        counts = local.out_degree()
+        elsewhere = local.from_ghosts(counts.node, indexing.segment_sum)
+        return _at_once((counts[: local.num_src] + wrap(elsewhere)).node)
+
+    def transpose(self) -> Graph:
+        placement = self.placement
+        reverse = self._whole.to(self.device).transpose()
+        return PlacedGraph(reverse, placement.mesh, placement.partition, placement.halo_depth)
+
+    def explain(self) -> str:
+        return f"{super().explain()[:-1]}, placement={self.placement})"
+
+    __repr__ = explain
+
+
+class LocalGraph(Graph):
+    """It counts the owned sources. In its relation the ghosts follow them."""
+
+    def __init__(self, placed: PlacedGraph, whole: Graph) -> None:
+        self.runtime = active_runtime()
+        self.shard = shard_of(whole.relation, whole.store, placed.placement, self.runtime.team)
+        relation = self.shard.relation
+        schema = replace(whole.schema, num_src=self.shard.owned_sources, num_dst=relation.num_dst)
+        super().__init__(schema, relation, device=placed.device)
+        self.from_torch, self.provided_edge_fields = whole.from_torch, whole.provided_edge_fields
+        self.placement, self._placed, self._whole = placed.placement, placed, whole
+
+    def with_ghosts(self, owned: Node) -> Node:
+        return self.shard.with_ghosts(owned, self.runtime)
+
+    def from_ghosts(self, values: Node, combine: indexing.Segment) -> Node:
+        return self.shard.from_ghosts(values, combine, self.runtime)
+
+    def spanning_forest(self) -> Tensor:
+        """Of the owned nodes and the ghosts, which are rows without edges here."""
+        relation = self.relation
+        end = relation.offsets.rows(relation.num_dst, relation.num_dst + 1)
+        offsets = Stacked(relation.offsets, filled(end, (relation.num_src - relation.num_dst,)))
+        return self._tensor(spanning_forest(replace(relation, offsets=offsets, derived={})))
+
+    @property
+    def geometry(self) -> Roles:
+        return {
+            role: {
+                name: x[slice(*self._placed.owned_range(role=role))] for name, x in named.items()
+            }
+            for role, named in self._whole.geometry.items()
+        }
+
+    def derived_edge_fields(self, values: Roles) -> dict[str, Any]:
+        return self._whole.derived_edge_fields(values)
+
+
+def _at_once(node: Node) -> Tensor:
+    result = wrap(node)
+    run_if_collective([node])
+    return result
