@@ -102,6 +102,14 @@ def test_torch_tensors_get_torch_results_and_gradients():
     torch.testing.assert_close(found, problem.expected())
 
 
+def test_functions_may_be_written_in_torch_if_the_rhs_is_torchs():
+    a, b = (torch.tensor(each, requires_grad=True) for each in (matrix("bicgstab"), random(N)))
+    diagonal = a.diagonal()
+    x = solve(lambda v: a @ v, b, method="bicgstab", preconditioner=lambda r: r.div(diagonal))[0]
+    ours, theirs = (torch.autograd.grad(y.sum(), (a, b)) for y in (x, torch.linalg.solve(a, b)))
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_second_derivatives():
     a, b, t = matrix("bicgstab"), random(N), learned(np.array(0.3))
     x = solve(lambda v: dense(a)(v) + t * v, b, method="bicgstab", tolerance=1e-12).solution

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,7 +20,7 @@ from tiga.solvers.vectors import wide_dot
 from tiga.tensors.creation import adopt, zeros_like
 from tiga.tensors.operands import is_torch
 from tiga.tensors.regions import trace_regions
-from tiga.tensors.tensor import Tensor
+from tiga.tensors.tensor import Tensor, wrap
 from tiga.tensors.tracing import Trace
 
 Map = Callable[[Tensor], Tensor]
@@ -35,7 +36,7 @@ class Call:
     def __init__(self, rhs: Any, initial: Any, graph: Graph | None) -> None:
         if graph is not None and not isinstance(graph, Graph):
             raise TypeError(f"graph must be a tg.Graph, not {type(graph).__name__}")
-        self.graph, self.trace = graph, Trace()
+        self.graph, self.trace = graph, Trace(in_torch=is_torch(rhs))
         self.rhs = adopt(self._native(rhs), "rhs")
         if self.rhs.node.dtype.kind not in "fc":
             raise TypeError(f"rhs must be float or complex, not a {self.rhs.node}; use astype")
@@ -103,7 +104,13 @@ class Call:
         if not callable(function) or isinstance(function, type | MessagePassing):
             kinds = "a MessagePassing instance or " * (name == "operator")
             raise TypeError(f"{name} must be {kinds}a function of one tensor, not {function!r}")
-        return lambda v: [self._like_rhs(function(v), f"the result of the {name}").node]
+
+        def traced(v: Tensor) -> list[Node]:
+            with self.trace.running(f"the {name}") if self.trace.in_torch else nullcontext():
+                result = function(wrap(v.node))
+            return [self._like_rhs(result, f"the result of the {name}").node]
+
+        return traced
 
     def _like_rhs(self, value: object, what: str) -> Tensor:
         if not isinstance(value, Tensor):
