@@ -1,126 +1,262 @@
-"""The IR as text, in MLIR's generic form."""
+"""The IR of each stage as MLIR operations."""
 
 from __future__ import annotations
 
 import hashlib
-import itertools
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from tiga.compiler.ir import LEAF, RESULT, Bundle, Node, ordered
+from tiga.compiler.fusion import Step, schedule
+from tiga.compiler.ir import RESULT, Bundle, Node, Region, leaf, ordered
 from tiga.compiler.kernel import Kernel
-from tiga.compiler.message import Pass, message, result
+from tiga.compiler.message import Pass, Topology, Traversal, message
+from tiga.compiler.mlir import (
+    FUNCTION,
+    FUSED,
+    KERNEL,
+    LAUNCH,
+    PAGES,
+    RELATION,
+    Block,
+    Module,
+    Operation,
+    Symbol,
+    text,
+)
+from tiga.compiler.ops import indexing, reductions, views
 from tiga.dtypes import NumpyDType, Shape
 
+_ATTRIBUTES: dict[type, Callable[[Node], Mapping[str, Any]]] = {
+    views.Constant: lambda node: {"value": views.constant.element(node)},
+    views.Permute: lambda node: {"order": node.attr},
+    views.Slice: lambda node: {
+        "axis": node.attr[0],
+        "start": node.attr[1].start,
+        "step": node.attr[1].step,
+    },
+    views.Concat: lambda node: {"axis": node.attr},
+    views.Transfer: lambda node: {"device": node.attr},
+    reductions.Reduce: lambda node: {"axes": node.attr},
+    reductions.Cumsum: lambda node: {"axis": node.attr[0], "reverse": node.attr[1]},
+    indexing.Rank: lambda node: {"largest": node.attr},
+}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class _Counts:
+    """Stands for a relation. Two graphs of the same size stay two."""
+
     num_src: int
     num_dst: int
     num_edges: int
 
 
+class _Outlined(Bundle):
+    """Stands for a loop or a solve, whose own attribute would keep its graphs alive."""
+
+    def __init__(self, node: Node, op: Bundle, regions: Sequence[Region]) -> None:
+        self.name, self.differentiable = op.name, op.differentiable
+        self.dialect = op.dialect  # type: ignore[misc]
+        self._forms, self._regions, self._attributes = op.forms(node), regions, op.attributes(node)
+
+    def forms(self, node: Node) -> Sequence[tuple[Shape, NumpyDType]]:
+        return self._forms
+
+    def regions(self, node: Node) -> Sequence[Region]:
+        return self._regions
+
+    def attributes(self, node: Node) -> Mapping[str, Any]:
+        return self._attributes
+
+
 def outline(roots: Sequence[Node], is_input: Callable[[Node], bool]) -> list[Node]:
     """A copy of an expression that refers to no data, so that it can be kept and printed later."""
-    copies: dict[Node, Node] = {}
-    for node in ordered(roots, is_input):
-        if is_input(node):
-            copies[node] = Node(LEAF, (), node.shape, node.dtype)
-            continue
-        copy = copies[node] = node.with_args(tuple(copies[arg] for arg in node.args))
-        if node.op is message:
-            traversal, relation = node.attr.traversal, node.attr.traversal.relation
-            counts = _Counts(relation.num_src, relation.num_dst, relation.num_edges)
-            copy.attr = Pass(node.attr.kernel, replace(traversal, relation=counts))
-    return [copies[root] for root in roots]
+    counts: dict[Topology, _Counts] = {}
+
+    def copied(roots: Sequence[Node], is_input: Callable[[Node], bool]) -> list[Node]:
+        copies: dict[Node, Node] = {}
+        for node in ordered(roots, is_input):
+            if is_input(node):
+                copies[node] = leaf(node.shape, node.dtype, ..., node.requires_grad, node.device)
+                continue
+            copy = copies[node] = node.with_args(tuple(copies[arg] for arg in node.args))
+            if node.op is message:
+                traversal, old = node.attr.traversal, node.attr.traversal.relation
+                new = counts.setdefault(old, _Counts(old.num_src, old.num_dst, old.num_edges))
+                copy.attr = Pass(node.attr.kernel, replace(traversal, relation=new))
+            elif isinstance(node.op, Bundle):
+                regions = [copied_region(each) for each in node.op.regions(node)]
+                copy.op, copy.attr = _Outlined(node, node.op, regions), None
+        return [copies[root] for root in roots]
+
+    def copied_region(region: Region) -> Region:
+        nodes = copied([*region.arguments, *region.results], set(region.arguments).__contains__)
+        return Region(tuple(nodes[: len(region.arguments)]), tuple(nodes[len(region.arguments) :]))
+
+    return copied(roots, is_input)
 
 
-def tensor_type(shape: Shape, dtype: NumpyDType) -> str:
-    bits = dtype.itemsize * 8
-    names = {"b": "i1", "i": f"i{bits}", "f": f"f{bits}", "c": f"complex<f{bits // 2}>"}
-    return f"tensor<{''.join(f'{length}x' for length in shape)}{names[dtype.kind]}>"
+def module_text(expression: Sequence[Node]) -> str:
+    """An outline as it was traced."""
+    return text(_Traced().module(expression))
 
 
-def module_text(roots: Sequence[Node]) -> str:
-    printer = _Printer()
-    return "\n".join(printer.function("main", roots)) + "\n"
+def fused_text(expression: Sequence[Node], widest_row: int) -> str:
+    """An outline as the steps that fusion cuts it into."""
+    return text(_Fused(widest_row).module(expression))
+
+
+def task_text(expression: Sequence[Node], widest_row: int) -> str:
+    """Those steps as launches of named kernels, each waiting for its operands."""
+    return text(_Tasks(widest_row).module(expression))
 
 
 def kernel_text(kernel: Kernel) -> str:
-    return "\n".join(['"gf.kernel"() (', *_Printer().kernel(kernel), ") : () -> ()"]) + "\n"
+    return text([_kernel(KERNEL, kernel)])
 
 
-def semantic_hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+def iteration_text(kernel: Kernel, plan: Mapping[str, Any]) -> str:
+    """A kernel inside the loop over pages that the planner chose for it."""
+    return text([Operation(PAGES, (), (), plan, [Block((), [_kernel(KERNEL, kernel)], ())])])
 
 
-def _type(node: Node) -> str:
-    return tensor_type(node.shape, node.dtype)
+def semantic_hash(expression: Sequence[Node]) -> str:
+    return hashlib.sha256(module_text(expression).encode()).hexdigest()
 
 
-def _indented(lines: Iterable[str]) -> Iterator[str]:
-    return (f"  {line}" for line in lines)
+def block(arguments: Sequence[Node], results: Sequence[Node]) -> Block:
+    """The work for one row or one edge."""
+    return _Traced().block(arguments, results)
 
 
-class _Printer:
+def _kernel(name: str, kernel: Kernel, **attributes: Any) -> Operation:
+    """Regions for the start of a row, an edge and the end of a row; then merges and pruning."""
+    given = (*kernel.inputs, *kernel.states)
+    regions = [
+        block(kernel.inputs, [node for fold in kernel.folds for node in fold.initial]),
+        block(given, kernel.edge_roots),
+        block(given, kernel.row_roots),
+        *(block((*m.left, *m.right), m.merged) for fold in kernel.folds if (m := fold.merge)),
+    ]
+    attributes["roles"] = [node.attr for node in kernel.inputs]
+    attributes["folds"] = [
+        {
+            "kind": fold.kind,
+            "states": len(fold.state),
+            "associative": fold.merge is not None,
+            "commutative": fold.commutative,
+        }
+        for fold in kernel.folds
+    ]
+    attributes["totals"] = [
+        {"kind": total.reduce.name, "per_edge": total.per_edge, "axes": total.axes}
+        for total in kernel.totals
+    ]
+    attributes["reverse"] = kernel.reverse
+    if kernel.pruning:
+        regions.append(block(given, [kernel.pruning.score, kernel.pruning.maximum]))
+        attributes["prune_below"] = float(kernel.pruning.threshold)
+    return Operation(name, (), (), attributes, regions)
+
+
+def _in_order_of_use(roots: Sequence[Node], given: Iterable[Node]) -> Iterator[Node]:
+    """Depth first, so that the text does not depend on which branch was built first."""
+    done, pending = set(given), list(reversed(roots))
+    while pending:
+        if pending[-1] in done:
+            pending.pop()
+        elif missing := [arg for arg in pending[-1].args if arg not in done]:
+            pending += reversed(missing)
+        else:
+            done.add(pending[-1])
+            yield pending.pop()
+
+
+class _Traced:
+    """One operation for each node."""
+
     def __init__(self) -> None:
-        self._numbers = itertools.count()
+        self._symbols: list[Operation] = []
+        self._relations: dict[Topology, Symbol] = {}
 
-    def function(self, name: str, roots: Sequence[Node]) -> Iterator[str]:
-        inputs = [node for node in ordered(roots) if node.op is LEAF]
-        names = self._fresh(inputs)
-        parameters = ", ".join(f"{names[node]}: {_type(node)}" for node in inputs)
-        yield f"func.func @{name}({parameters}) -> ({', '.join(map(_type, roots))}) {{"
-        yield from _indented(self._body(roots, names, "func.return"))
-        yield "}"
+    def module(self, roots: Sequence[Node]) -> Module:
+        body = self.block([node for node in ordered(roots) if node.value is not None], roots)
+        return [*self._symbols, Operation(FUNCTION, (), (), {"sym_name": "main"}, [body])]
 
-    def region(self, arguments: Sequence[Node], results: Sequence[Node]) -> Iterator[str]:
-        names = self._fresh(arguments)
-        yield "{"
-        yield f"^entry({', '.join(f'{names[node]}: {_type(node)}' for node in arguments)}):"
-        yield from _indented(self._body(results, names, "gf.yield"))
-        yield "}"
+    def block(self, arguments: Sequence[Node], results: Sequence[Node]) -> Block:
+        operations, outputs = [], dict[Node, Sequence[Node]]()
 
-    def kernel(self, kernel: Kernel) -> Iterator[str]:
-        """Regions for the start of a row, an edge and the end of a row, then for each merge."""
-        initial = [node for fold in kernel.folds for node in fold.initial]
-        given = (*kernel.inputs, *kernel.states)
-        regions = [(kernel.inputs, initial), (given, kernel.edge_roots), (given, kernel.row_roots)]
-        merges = (fold.merge for fold in kernel.folds if fold.merge)
-        regions += [((*merge.left, *merge.right), merge.merged) for merge in merges]
-        for index, (arguments, results) in enumerate(regions):
-            lines = list(self.region(arguments, results))
-            yield from [*lines[:-1], lines[-1] + "," * (index < len(regions) - 1)]
+        def value(node: Node) -> Node:
+            return outputs[node.args[0]][node.attr] if node.op is RESULT else node
 
-    def _fresh(self, nodes: Iterable[Node]) -> dict[Node, str]:
-        return {node: f"%{next(self._numbers)}" for node in nodes}
+        for node in _in_order_of_use(results, arguments):
+            if node.op is not RESULT:
+                outputs[node] = node.op.results(node) if isinstance(node.op, Bundle) else [node]
+                operation = self._operation(node)
+                operands = [value(arg) for arg in node.args]
+                operations.append(replace(operation, operands=operands, results=outputs[node]))
+        return Block(arguments, operations, [value(node) for node in results])
 
-    def _body(self, roots: Sequence[Node], names: dict[Node, str], ending: str) -> Iterator[str]:
-        for node in self._in_order_of_use(roots, names):
-            if node.op is RESULT:
-                names[node] = f"{names[node.args[0]]}#{node.attr}"
+    def _operation(self, node: Node) -> Operation:
+        op, name = node.op, f"{node.op.dialect}.{node.op.name}"
+        if op is message:
+            return _kernel(name, node.attr.kernel, **self._traversal(node.attr.traversal))
+        regions = op.regions(node) if isinstance(op, Bundle) else ()
+        attributes = _ATTRIBUTES.get(type(op), op.attributes)(node)
+        return Operation(
+            name, (), (), attributes, [self.block(x.arguments, x.results) for x in regions]
+        )
+
+    def _traversal(self, traversal: Traversal) -> dict[str, Any]:
+        relation = traversal.relation
+        if relation not in self._relations:
+            name = f"graph{len(self._relations)}"
+            self._relations[relation] = Symbol(name)
+            self._symbols.append(Operation(RELATION, (), (), {"sym_name": name, **vars(relation)}))
+        return {
+            "relation": self._relations[relation],
+            "transposed": traversal.transposed,
+            "deterministic": traversal.deterministic,
+        }
+
+
+class _Fused(_Traced):
+    """One operation for each step."""
+
+    def __init__(self, widest_row: int) -> None:
+        super().__init__()
+        self._widest_row = widest_row
+
+    def block(self, arguments: Sequence[Node], results: Sequence[Node]) -> Block:
+        operations, same = [], dict[Node, Node]()
+        for step in schedule(results, self._widest_row, None):
+            first, outputs = step.outputs[0], step.outputs
+            if step.kernel:
+                operation = self._step(step, step.kernel)
+            elif step.bundle:
+                assert isinstance(step.bundle.op, Bundle)
+                operation, used = self._operation(step.bundle), {x.attr: x for x in outputs}
+                outputs = [used.get(x.attr, x) for x in step.bundle.op.results(step.bundle)]
+            elif first.op is RESULT:  # a second name for one
+                same[first] = step.inputs[0]
+                continue
             else:
-                yield from self._operation(node, names)
-        operands = ", ".join(names[root] for root in roots)
-        yield f'"{ending}"({operands}) : ({", ".join(map(_type, roots))}) -> ()'
+                operation = self._operation(first)
+            operands = [same.get(node, node) for node in step.inputs]
+            operations.append(replace(operation, operands=operands, results=outputs))
+        return Block(arguments, operations, [same.get(node, node) for node in results])
 
-    def _in_order_of_use(self, roots: Sequence[Node], names: dict[Node, str]) -> list[Node]:
-        return [node for node in ordered(roots, names.__contains__) if node not in names]
+    def _extent(self, step: Step) -> dict[str, Any]:
+        return self._traversal(step.traversal) if step.traversal else {"rows": step.rows}
 
-    def _operation(self, node: Node, names: dict[Node, str]) -> Iterator[str]:
-        names |= self._fresh([node])
-        operands = ", ".join(names[arg] for arg in node.args)
-        signature = f"({', '.join(map(_type, node.args))})"
-        if not isinstance(node.op, Bundle):
-            attribute = "" if node.attr is None else f" {{attr = {json.dumps(str(node.attr))}}}"
-            call = f'"gf_tensor.{node.op.name}"({operands}){attribute}'
-            yield f"{names[node]} = {call} : {signature} -> {_type(node)}"
-            return
-        kernel, traversal = node.attr.kernel, node.attr.traversal
-        types = [_type(result(node, index)) for index in range(len(kernel.results))]
-        roles = ", ".join(f'"{argument.attr}"' for argument in kernel.inputs)
-        yield f'{names[node]}:{len(types)} = "gf.message"({operands}) ('
-        yield from _indented(self.kernel(kernel))
-        attributes = f"roles = [{roles}], transposed = {str(traversal.transposed).lower()}"
-        yield f") {{{attributes}}} : {signature} -> ({', '.join(types)})"
+    def _step(self, step: Step, kernel: Kernel) -> Operation:
+        return _kernel(FUSED, kernel, **self._extent(step))
+
+
+class _Tasks(_Fused):
+    def _step(self, step: Step, kernel: Kernel) -> Operation:
+        name = f"kernel{sum(each.name == KERNEL for each in self._symbols)}"
+        attributes = {"kernel": Symbol(name), **self._extent(step)}
+        self._symbols.append(_kernel(KERNEL, kernel, sym_name=name))
+        return Operation(LAUNCH, (), (), attributes)

@@ -27,6 +27,8 @@ class ReducerCall:
 
 
 class OnlineSoftmaxItem(ReducerCall):
+    """The score and the value of one edge."""
+
     @property
     def score(self) -> Any:
         return self.messages[0]
@@ -65,9 +67,11 @@ class Reducer:
         return messages[0] if len(messages) == 1 else messages
 
     def combine(self, left: Any, right: Any) -> Any:
+        """The state of the edges of `left` followed by those of `right`."""
         raise TypeError(f"the reducer {self.name} needs a combine(left, right) method")
 
     def finalize(self, state: Any) -> Any:
+        """The row's result, from its last state."""
         return state
 
     def __call__(self, *messages: Any) -> ReducerCall:
@@ -75,6 +79,21 @@ class Reducer:
         if not messages:
             raise TypeError(f"the reducer {self.name} needs at least one message")
         return ReducerCall(self, messages)
+
+    def mlir(
+        self, *, message_dtypes: Sequence[DType] | None = None, symbol: str | None = None
+    ) -> str:
+        """The four functions as a verified `gf.reducer`, for one float32 message by default."""
+        from tiga.messages.algebra import reducer_text  # tracing is built on this module
+
+        dtypes = [float32] if message_dtypes is None else message_dtypes
+        if isinstance(dtypes, str) or not isinstance(dtypes, Sequence):
+            raise TypeError(f"message_dtypes is a sequence of dtypes, not {dtypes!r}")
+        if not dtypes or (isinstance(self, PlainReducer) and len(dtypes) > 1):
+            raise ValueError(f"the reducer {self.name} does not take {len(dtypes)} messages")
+        if symbol is not None and not (isinstance(symbol, str) and symbol):
+            raise ValueError(f"symbol must be a name, not {symbol!r}")
+        return reducer_text(self, [as_dtype(each).dtype for each in dtypes], symbol or self.name)
 
 
 class _BuiltIn(Reducer):
@@ -130,6 +149,8 @@ def _number(value: Any, name: str) -> Any:
 
 
 class SumReducer(PlainReducer):
+    """What `tg.sum` returns."""
+
     name = "sum"
     parts = (reductions.sum_,)
 
@@ -145,6 +166,8 @@ class SumReducer(PlainReducer):
 
 
 class MeanReducer(PlainReducer):
+    """What `tg.mean` returns."""
+
     name = "mean"
     parts = (reductions.sum_, reductions.sum_)
 
@@ -185,11 +208,15 @@ class _ExtremeReducer(PlainReducer):
 
 
 class MinReducer(_ExtremeReducer):
+    """What `tg.min` returns."""
+
     name = "min"
     extreme = reductions.min_
 
 
 class MaxReducer(_ExtremeReducer):
+    """What `tg.max` returns."""
+
     name = "max"
     extreme = reductions.max_
 

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
 from tiga.compiler.ir import Node
 from tiga.compiler.kernel import BLOCK_EDGES
-from tiga.compiler.printing import kernel_text, module_text
 from tiga.kernels.runner import BAND_ROWS, Layout
+from tiga.messages.artifacts import Artifacts
 from tiga.paging.executor import forecast
 from tiga.paging.reports import PassReport
 from tiga.storage.budgets import format_bytes
 
 _MOST_PASSES = 16  # kept for one call, whose backward may run any number of times
+_PROVIDERS = {"cpu-c": "cc", "cuda-triton": "triton", "python-oracle": "numpy"}
 
 
 @dataclass(frozen=True)
 class AnalysisFinding:
+    """One thing that the planner decided or measured. `explain()` prints these."""
+
     stage: str
     disposition: Literal["accepted", "rejected", "warning", "unknown", "remark"]
     message: str
@@ -36,6 +39,8 @@ class AnalysisFinding:
 
 @dataclass(frozen=True)
 class MachineSchedule:
+    """How one pass was divided: its layout, the size of its tiles, its threads and read-ahead."""
+
     family: str
     row_tile: int
     neighbor_tile: int
@@ -86,7 +91,7 @@ class CompiledVariant:
 
     @property
     def provider(self) -> str:
-        return {"cpu-c": "cc", "python-oracle": "numpy"}.get(self.backend, self.backend)
+        return _PROVIDERS.get(self.backend, self.backend)
 
     @property
     def lowering(self) -> str:
@@ -99,25 +104,21 @@ class CompiledVariant:
     @property
     def artifacts(self) -> Mapping[str, str]:
         """The text of each stage of the forward pass."""
-        stages = {"domain": module_text(self.expression)}
-        for _, report in self._reports[:1]:
-            stages |= {"kernel": kernel_text(report.kernel), "cpu_loop": kernel_text(report.kernel)}
-            stages |= {"gf_tensor": stages["domain"], **report.build.code}
-        return stages
+        return Artifacts(self.expression, [report for _, report in self._reports[:1]])
 
     @property
     def diagnostics(self) -> tuple[AnalysisFinding, ...]:
-        return tuple(each for stage, report in self._reports for each in _findings(stage, report))
+        return tuple(each for stage, report in self._reports for each in findings_of(stage, report))
 
     @property
     def schedules(self) -> tuple[MachineSchedule, ...]:
-        return tuple(_schedule(report) for _, report in self._reports)
+        return tuple(each for _, report in self._reports for each in _schedules(report))
 
     def explain(self) -> str:
         return "\n".join([f"{self.name} on {self.graph}", *(f"  {x}" for x in self.diagnostics)])
 
 
-def _findings(stage: str, report: PassReport) -> list[AnalysisFinding]:
+def findings_of(stage: str, report: PassReport) -> list[AnalysisFinding]:
     choice, size, build, note = (
         report.choice,
         report.size,
@@ -172,10 +173,11 @@ def _findings(stage: str, report: PassReport) -> list[AnalysisFinding]:
     return findings
 
 
-def _schedule(report: PassReport) -> MachineSchedule:
+def _schedules(report: PassReport) -> list[MachineSchedule]:
+    """That of the pass or, on a GPU, one for each kernel that it launched."""
     reads_ahead = report.size.slots > 1
     is_vector = math.prod(node.size for node in report.kernel.states) > 1
-    return MachineSchedule(
+    whole = MachineSchedule(
         family=report.layout.value,
         row_tile=BAND_ROWS if report.layout is Layout.BAND else report.size.rows,
         neighbor_tile=BLOCK_EDGES,
@@ -188,3 +190,7 @@ def _schedule(report: PassReport) -> MachineSchedule:
         handoffs=(("reader", "kernel"),) * reads_ahead,
         instruction_classes=("scalar", "simd") if is_vector else ("scalar",),
     )
+    return [
+        replace(whole, family=x.family, row_tile=x.rows, neighbor_tile=x.edges, subgroups=x.warps)
+        for x in report.build.schedules
+    ] or [whole]

@@ -9,10 +9,13 @@ from typing import Any, Literal
 
 from tiga.compiler.autodiff import gradients
 from tiga.compiler.fusion import has_value, schedule
-from tiga.compiler.ir import ordered
+from tiga.compiler.ir import ARGUMENT, Node, Op, ordered
 from tiga.compiler.ops import views
-from tiga.paging.executor import realize, widest_row
+from tiga.compiler.printing import module_text, outline
+from tiga.paging.executor import realize
+from tiga.paging.steps import widest_row
 from tiga.storage.budgets import format_bytes
+from tiga.tensors.regions import run_if_collective
 from tiga.tensors.tensor import Tensor, wrap
 
 Policy = Literal["auto", "save", "recompute"]
@@ -32,6 +35,26 @@ def grad(
     only those marked by `Tensor.checkpoint`, and `"auto"` those that are not element-wise.
     """
     targets = list(inputs) if isinstance(inputs, Sequence) else [inputs]
+    found, plan = gradients(
+        [_seed(output, targets, grad_output)], [x.node for x in targets], checkpoint
+    )
+    if None in found and not allow_unused:
+        raise ValueError(
+            f"the output does not depend on input {found.index(None)}; "
+            "pass allow_unused=True to get None for it"
+        )
+    results = tuple(None if each is None else wrap(each) for each in found)
+    for result in results:
+        if result is not None:
+            result.checkpoint_plan = plan
+    run_if_collective([each for each in found if each is not None])
+    return results if isinstance(inputs, Sequence) else results[0]
+
+
+def _seed(
+    output: Tensor, targets: Sequence[Tensor], grad_output: Tensor | None
+) -> tuple[Node, Node]:
+    """The output and its cotangent, once the request is found to make sense."""
     for value in (output, *targets, *([] if grad_output is None else [grad_output])):
         if not isinstance(value, Tensor):
             raise TypeError(
@@ -47,17 +70,36 @@ def grad(
     cotangent = views.full_like(node, 1) if grad_output is None else grad_output.node
     if (cotangent.shape, cotangent.dtype) != (node.shape, node.dtype):
         raise ValueError(f"grad_output is a {cotangent}, but the output is a {node}")
-    found, plan = gradients([(node, cotangent)], [target.node for target in targets], checkpoint)
-    if None in found and not allow_unused:
-        raise ValueError(
-            f"the output does not depend on input {found.index(None)}; "
-            "pass allow_unused=True to get None for it"
-        )
-    results = tuple(None if each is None else wrap(each) for each in found)
-    for result in results:
-        if result is not None:
-            result.checkpoint_plan = plan
-    return results if isinstance(inputs, Sequence) else results[0]
+    return node, cotangent
+
+
+class _Request(Op):
+    """The gradient of an output for an input, before it is worked out. It is only printed."""
+
+    def __call__(self, output: Node, target: Node, cotangent: Node) -> Node:
+        if (cotangent.shape, cotangent.dtype) != (output.shape, output.dtype):
+            raise ValueError(f"the cotangent is a {cotangent}, but the output is a {output}")
+        return Node(self, (output, target, cotangent), target.shape, target.dtype)
+
+
+_vjp = _Request("vjp")
+
+
+def grad_mlir(
+    output: Tensor, input: Tensor, *, grad_output: Tensor | None = None, lower: bool = True
+) -> str:
+    """The gradient's IR as MLIR text or, without `lower`, the request for it: `gf_tensor.vjp`."""
+    node, cotangent = _seed(output, [input], grad_output)
+    (gradient,), _ = gradients([(node, cotangent)], [input.node])
+    if gradient is None:
+        raise ValueError("the output does not depend on the input")
+    root = gradient if lower else _vjp(node, input.node, cotangent)
+
+    def is_input(node: Node) -> bool:
+        has_history = node.requires_grad and node.args
+        return node is input.node or node.op is ARGUMENT or (has_value(node) and not has_history)
+
+    return module_text(outline([root], is_input))
 
 
 def value_and_grad(
@@ -95,10 +137,12 @@ class JointAutogradPlan:
         )
 
     def run(self) -> tuple[Tensor, Any]:
+        """Compute both, and return `(output, gradients)`."""
         realize([tensor.node for tensor in self._tensors])
         return self.output, self.gradients
 
     def explain(self) -> str:
+        """The steps that are left to run, and what is saved."""
         scope, plan = self.output.node.scope, self._tensors[-1].checkpoint_plan
         steps = schedule([tensor.node for tensor in self._tensors], widest_row(scope), scope)
         lines = [f"joint forward and backward plan: {len(steps)} steps left to run"]
@@ -113,7 +157,7 @@ class JointAutogradPlan:
                 if step.traversal
                 else "kernel"
                 if step.kernel
-                else step.outputs[0].op
+                else (step.bundle or step.outputs[0]).op
             )
             lines.append(f"{number}. {kind} -> {', '.join(map(str, step.outputs))}")
         return "\n".join(lines)

@@ -7,13 +7,26 @@ from typing import Any
 
 from tiga.compiler.autodiff import CheckpointPlan
 from tiga.compiler.fusion import has_value
-from tiga.compiler.ir import Node
+from tiga.compiler.ir import ARGUMENT, Node
 from tiga.compiler.printing import kernel_text, module_text, outline, semantic_hash
-from tiga.paging.executor import Run
+from tiga.extras import require
+from tiga.paging.steps import Run
 
 
 def expression(node: Node) -> str:
-    return module_text(outline([node], has_value))
+    return module_text(outline([node], lambda each: has_value(each) or each.op is ARGUMENT))
+
+
+def mlir(node: Node, verify: bool) -> str:
+    """A computed value has let go of its expression, so it gives that of the run that made it."""
+    run: Run | None = node.report
+    text = module_text(run.expression) if run and has_value(node) else expression(node)
+    if verify:
+        require("xdsl", "verify=True")
+        from tiga.compiler import dialects
+
+        dialects.verify(text)
+    return text
 
 
 def execution(node: Node, plan: CheckpointPlan | None) -> dict[str, Any] | None:
@@ -23,7 +36,7 @@ def execution(node: Node, plan: CheckpointPlan | None) -> dict[str, Any] | None:
     compile_ms = sum(each.build.compile_ms for each in run.passes)
     return {
         "backend": run.backend,
-        "semantic_hash": semantic_hash(module_text(run.expression)),
+        "semantic_hash": semantic_hash(run.expression),
         "cache_hit": all(each.build.cache_hit for each in run.passes),
         "compile_ms": compile_ms,
         "launch_ms": 1e3 * sum(each.seconds["computing"] for each in run.passes),
@@ -39,9 +52,13 @@ def generated_code(node: Node, kind: str | None) -> str | None:
     run: Run | None = node.report
     if run is None:
         return None
-    stages = {"gf_tensor": [module_text(run.expression)]}
-    for each in run.passes:
-        for name, text in {"cpu_loop": kernel_text(each.kernel), **each.build.code}.items():
-            stages.setdefault(name, []).append(text)
-    texts = stages.get(kind or list(stages)[-1])
-    return "\n".join(dict.fromkeys(texts)) if texts else None
+    codes = [each.build.code for each in run.passes]
+    kinds = ["gf_tensor", *["cpu_loop"] * bool(codes), *(name for code in codes for name in code)]
+    kind = kind or kinds[-1]
+    if kind == "gf_tensor":
+        return module_text(run.expression)
+    if kind == "cpu_loop":
+        texts = [kernel_text(each.kernel) for each in run.passes]
+    else:
+        texts = [code[kind] for code in codes if kind in code]
+    return "\n".join(dict.fromkeys(texts)) or None
