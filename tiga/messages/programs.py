@@ -1,0 +1,319 @@
+"""`GraphProgram`: several calls whose results are computed together, and so can share a pass.
+
+Values are lazy already, and fusion joins whatever is realized at once. A program only has to hold
+back Torch results, and to name its other outputs when one of them is needed.
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+from tiga.compiler.fusion import Step, has_value, schedule
+from tiga.compiler.ir import Node, next_serial, ordered
+from tiga.compiler.message import Pass, message
+from tiga.compiler.printing import outline, semantic_hash
+from tiga.graphs.graph import Graph
+from tiga.messages import nests
+from tiga.messages.artifacts import Artifacts
+from tiga.messages.binding import Named
+from tiga.messages.capture import Captured
+from tiga.messages.passing import MessagePassing, collector
+from tiga.messages.variants import Observer, findings_of
+from tiga.paging.executor import forecast, realize
+from tiga.paging.reports import PassReport
+from tiga.paging.steps import widest_row
+from tiga.tensors.regions import is_staging, run_if_collective
+from tiga.tensors.tensor import Tensor, wrap
+from tiga.tensors.traced import TracedTensor
+from tiga.tensors.tracing import Trace, active_trace
+
+if TYPE_CHECKING:
+    import torch
+
+_composing: ContextVar[GraphProgram | None] = ContextVar("composing", default=None)
+_composers: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+
+# Shared by all programs, so that gradients reach Torch through another program's value too.
+_torch_inputs: weakref.WeakKeyDictionary[Node, torch.Tensor] = weakref.WeakKeyDictionary()
+
+
+class ProgramValue(Tensor):
+    """A lazy result of a `GraphProgram`. Looking at it computes all of the program's outputs."""
+
+    def __init__(self, node: Node, program: GraphProgram) -> None:
+        super().__init__(node)
+        self.program = program
+
+    def materialize(self) -> Any:
+        """Run the program. Gives a Torch tensor if the program uses any, or else a `tg.Tensor`."""
+        return self.program._computed([self.node])[0]
+
+    def ir(self, stage: str = "domain") -> str:
+        """The IR of the whole program."""
+        return self.program.ir(stage)
+
+
+class _TorchValue(ProgramValue, TracedTensor):
+    """A value of a program that uses Torch. Inside a program it is written as Torch's are."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if active_trace.get():
+            return super().__torch_function__(function, types, args, kwargs)
+        args, kwargs = nests.mapped(
+            lambda x: x.materialize() if isinstance(x, cls) else x, (args, kwargs or {})
+        )
+        return function(*args, **kwargs)
+
+
+class _Companions:
+    """What a program's nodes know of it. They do not keep it, and so its outputs, alive."""
+
+    def __init__(self, program: GraphProgram) -> None:
+        self._program = weakref.ref(program)
+
+    def __call__(self) -> Sequence[Node]:
+        program = self._program()
+        return program._outputs_to_compute() if program else ()
+
+
+class GraphProgram:
+    """A composition of `MessagePassing` calls. Independent calls on a graph share one pass."""
+
+    def __init__(self) -> None:
+        self._calls: list[Observer] = []
+        self._applied: list[Node] = []
+        self._handed_out: list[weakref.ref[ProgramValue]] = []
+        self._selected: list[Node] | None = None
+        self._outline: list[Node] | None = None
+        self._results: dict[Node, Any] = {}
+        self._torch: Trace | None = None
+        self._companions = _Companions(self)
+
+    def apply(
+        self,
+        kernel: MessagePassing,
+        *,
+        graph: Graph,
+        src: Named | None = None,
+        dst: Named | None = None,
+        edge: Named | None = None,
+        **params: Any,
+    ) -> Any:
+        """Add a call, and return its `ProgramValue`, or a tuple if its `node` returns one."""
+        if not isinstance(kernel, MessagePassing):
+            raise TypeError(f"kernel must be an instance of a tg.MessagePassing, not {kernel!r}")
+        with self._composed():
+            result = kernel(graph=graph, src=src, dst=dst, edge=edge, **params)
+        self._applied += [value.node for value in nests.leaves(result)]
+        return result
+
+    def outputs(self, *values: Tensor) -> GraphProgram:
+        """Choose what `run` returns: results of `apply`, or expressions of them."""
+        if not values:
+            raise ValueError("a program needs at least one output")
+        for position, value in enumerate(values):
+            if not isinstance(value, Tensor):
+                raise TypeError(f"an output is a ProgramValue or tg.Tensor, not {type(value)}")
+            if not self._owns(value):
+                raise ValueError(f"output {position} is not a result of this program's calls alone")
+        self._select([value.node for value in values])
+        return self
+
+    def run(self) -> Any:
+        """The outputs, or without a choice each call's results; a tuple if there are several."""
+        self._check_has_outputs()
+        results = self._computed(self._roots)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def ir(self, stage: str = "domain") -> str:
+        """MLIR text at the stage `"domain"`, `"fused"`, `"iter"`, `"kernel"` or `"task"`."""
+        return Artifacts(self._expression, self._passes())[stage.removeprefix("gf.")]
+
+    def code(self, kind: str = "ptx") -> str | dict[int, str]:
+        """A back end's code, such as `"c"`; if there are several passes, by the call's number."""
+        passes = self._passes()
+        if len(passes) < 2:
+            return Artifacts(self._expression, passes)[kind]
+        reports = self._reports().items()
+        return {call: Artifacts(self._expression, [report])[kind] for call, report in reports}
+
+    @property
+    def semantic_hash(self) -> str:
+        """A digest of the `"domain"` IR, which is the same in every process."""
+        return semantic_hash(self._expression)
+
+    def explain(self) -> str:
+        """How many calls share how many passes, and the plan of each pass."""
+        passes = self._passes()
+        counts = f"applies={len(self._reports())}, passes after fusion={len(passes)}"
+        lines = [f"GraphProgram: {counts}, semantic_hash={self.semantic_hash}"]
+        for number, report in enumerate(passes, 1):
+            lines += [f"  {finding}" for finding in findings_of(f"pass {number}", report)]
+        return "\n".join(lines)
+
+    # Composing.
+
+    @contextmanager
+    def _composed(self) -> Iterator[None]:
+        composing, collecting = _composing.set(self), collector.set(self._collect)
+        tracing = active_trace.set(self._torch or active_trace.get())
+        try:
+            yield
+        finally:
+            active_trace.reset(tracing)
+            collector.reset(collecting)
+            _composing.reset(composing)
+            if self._torch:
+                _note_torch_inputs(self._torch)
+
+    def _admit_torch(self) -> None:
+        """From here on the program's code may mix Torch tensors and functions with its values."""
+        self._torch = self._torch or Trace(in_torch=True)
+        active_trace.set(self._torch)
+
+    def _collect(self, captured: Captured, trace: Trace, in_torch: bool) -> tuple[Any, ...]:
+        if in_torch:
+            self._admit_torch()
+            _note_torch_inputs(trace)
+        self._calls.append(captured.message.attr.observer)
+        if is_staging():  # the call is part of a loop's body
+            return tuple(map(wrap, captured.roots))
+        captured.message.companions = self._companions
+        values = tuple(map(self._value, captured.roots))
+        self._handed_out += map(weakref.ref, values)
+        self._outline = None
+        return values
+
+    def _value(self, node: Node) -> ProgramValue:
+        return (_TorchValue if self._torch else ProgramValue)(node, self)
+
+    def _owns(self, value: Tensor) -> bool:
+        if isinstance(value, ProgramValue):
+            return value.program is self
+        nodes = ordered([value.node], lambda node: node.companions is not None)
+        owners = {node.companions for node in nodes if node.companions}
+        return owners == {self._companions}
+
+    def _select(self, roots: list[Node]) -> None:
+        self._selected, self._outline = roots, None
+        for root in roots:
+            root.companions = root.companions or self._companions
+
+    # Running.
+
+    @property
+    def _roots(self) -> list[Node]:
+        """Until outputs are chosen: what `apply` gave, or the results that are still in use."""
+        in_use = (value.node for each in self._handed_out if (value := each()) is not None)
+        return self._selected or self._applied or list(in_use)
+
+    def _check_has_outputs(self) -> None:
+        if not self._roots:
+            raise ValueError("the program is empty; add a call with apply()")
+
+    @property
+    def _expression(self) -> list[Node]:
+        self._check_has_outputs()
+        self._outline = self._outline or outline(self._roots, has_value)
+        return self._outline
+
+    def _outputs_to_compute(self) -> list[Node]:
+        roots = self._roots
+        self._outline = self._outline or outline(roots, has_value)  # while they have expressions
+        return [root for root in roots if root not in self._results]
+
+    def _computed(self, wanted: Sequence[Node]) -> list[Any]:
+        if missing := [root for root in wanted if root not in self._results]:
+            roots = list(dict.fromkeys([*self._outputs_to_compute(), *missing]))
+            inputs = [(_torch_inputs[x], x) for x in ordered(roots) if x in _torch_inputs]
+            if self._torch or inputs:
+                from tiga.tensors import torch_bridge
+
+                results: Sequence[Any] = torch_bridge.run(roots, inputs, roots[0].scope)
+            else:
+                realize(roots)
+                results = [Tensor(root) for root in roots]
+            self._results |= zip(roots, results, strict=True)
+        return [self._results[root] for root in wanted]
+
+    def _reports(self) -> Mapping[int, PassReport]:
+        """The pass of each call by its number, as it ran or as it would be planned now."""
+        reports = {call: call.reports[0][1] for call in self._calls if call.reports}
+        if pending := self._outputs_to_compute():
+            scope = pending[0].scope
+            for step in schedule(pending, widest_row(scope), scope):
+                if step.observers and step.observers[0] not in reports:
+                    reports |= dict.fromkeys(step.observers, _forecast(step))
+        return {number: reports[x] for number, x in enumerate(self._calls) if x in reports}
+
+    def _passes(self) -> list[PassReport]:
+        return list({id(report): report for report in self._reports().values()}.values())
+
+
+def _forecast(step: Step) -> PassReport:
+    assert step.kernel and step.traversal
+    attr = Pass(step.kernel, step.traversal)
+    node = Node(message, tuple(step.inputs), (), step.outputs[0].dtype, attr)
+    node.scope = step.scope
+    return forecast(node)
+
+
+def _note_torch_inputs(trace: Trace) -> None:
+    _torch_inputs.update({leaf: tensor for tensor, leaf in trace.captured.values()})
+
+
+def admit_torch() -> None:
+    """Let the program that is being composed, if there is one, take Torch tensors."""
+    if composition := _composing.get():
+        composition._admit_torch()
+
+
+def program(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make the calls in `function` one `GraphProgram`, whose outputs are the tensors it returns.
+
+    The function runs as ordinary Python. `tg.jit` does the same, and stages its loops too.
+    """
+    if not callable(function):
+        raise TypeError(f"tg.program decorates a function, not {function!r}")
+
+    @wraps(function)
+    def composed(*args: Any, **kwargs: Any) -> Any:
+        if _composing.get() or is_staging() or active_trace.get():
+            return function(*args, **kwargs)  # it is part of something larger
+        composition, started = GraphProgram(), next_serial()
+        with composition._composed():
+            if any(isinstance(each, _TorchValue) for each in nests.leaves((args, kwargs))):
+                composition._admit_torch()
+            result = function(*args, **kwargs)
+        if not composition._calls and not composition._torch:
+            return result
+        roots: list[Node] = []
+
+        def output(value: Any) -> Any:
+            if not isinstance(value, Tensor) or value.node.serial < started:
+                return value
+            roots.append(value.node)
+            is_plain = type(value) in (Tensor, TracedTensor)
+            return composition._value(value.node) if is_plain else value
+
+        result = nests.mapped(output, result)
+        composition._select(roots)
+        run_if_collective(roots)
+        return result
+
+    _composers.add(composed)
+    return composed
+
+
+def undecorated(function: Any) -> Any:
+    """`function` without the `program` decorators around it."""
+    return inspect.unwrap(function, stop=lambda each: each not in _composers)
