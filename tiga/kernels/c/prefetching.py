@@ -12,6 +12,20 @@ _CACHE_LINE = 64
 _MOST_LINES = 16  # of one row; the hardware fetches those after them
 _LINES_IN_FLIGHT = 64
 _FEWEST_EDGES_AHEAD = 8
+_STREAM_BYTES_AHEAD = 2048
+_ROWS_BETWEEN_SAMPLES = 1024
+
+
+def row_prefetches(kernel: Kernel) -> Iterator[str]:
+    """The statements for one row of CSR. The hardware does not look far enough ahead."""
+    streams = [(f"in{i}", x.nbytes) for i, x in enumerate(kernel.inputs) if x.attr == EDGE]
+    for name, nbytes in [("columns", "sizeof *columns")] * kernel.reads_sources + streams:
+        yield f"PREFETCH({name}, first * {nbytes} + {_STREAM_BYTES_AHEAD}, KEEP);"
+    widest = max((x.nbytes for x in kernel.inputs if x.attr == SRC), default=0)
+    if 0 < widest < _CACHE_LINE:  # a prefetch then costs as much as the edge's own work
+        middle = f"offsets[(row + minimum_i64(row + {_ROWS_BETWEEN_SAMPLES}, end)) / 2]"
+        sample = f"IS_SCATTERED(columns, {middle}, edges, {_CACHE_LINE // widest})"
+        yield f"if ((row - begin) % {_ROWS_BETWEEN_SAMPLES} == 0) scattered = {sample};"
 
 
 def prefetches(kernel: Kernel, layout: Layout, column_ahead: str) -> Iterator[str]:

@@ -21,7 +21,7 @@ from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, PARAM, SRC, Fold, Kerne
 from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.dtypes import NumpyDType, Shape
 from tiga.kernels.c.emitter import Emitter, Variable
-from tiga.kernels.c.prefetching import prefetches
+from tiga.kernels.c.prefetching import prefetches, row_prefetches
 from tiga.kernels.c.scalars import c_type, is_computed, literal, stored_type
 from tiga.kernels.runner import BAND_ROWS, Layout, tile_state_dtypes
 
@@ -160,13 +160,16 @@ class _Renderer(Emitter):
                 self.accumulate(target, ["0"] * len(target.shape), total.reduce, lane.load(index))
 
     def _csr(self) -> None:
+        self.line("int scattered = 1;")
         with self.block("for (i64 row = begin; row < end; row++)"):
             self.line("i64 first = offsets[row], count = offsets[row + 1] - first;")
+            for statement in row_prefetches(self.kernel):
+                self.line(statement)
             self._start_row()
             with self.block(
                 f"if (__builtin_expect(count <= {BLOCK_EDGES} && !resume && !suspend, 1))"
             ):
-                self._edges("0", "count")
+                self._edges("0", "count", guard="if (scattered)")
             with self.block("else"):
                 self._long_row()
             self._finish_row()
@@ -337,12 +340,13 @@ class _Renderer(Emitter):
                 self.prepare(fold.merge.merged)
                 self.update(targets, fold.merge.merged)
 
-    def _edges(self, begin: str, end: str) -> None:
+    def _edges(self, begin: str, end: str, guard: str = "") -> None:
         kernel = self.kernel
         with self.block(f"for (i64 n = {begin}, stop = {end}; n < stop; n++)"):
             self._start_edge()
-            for statement in prefetches(kernel, self.layout, self._column("ahead")):
-                self.line(statement)
+            with self.block(guard):
+                for statement in prefetches(kernel, self.layout, self._column("ahead")):
+                    self.line(statement)
             self.prepare(kernel.edge_roots)
             for position, node in enumerate(kernel.edge_outputs, len(kernel.row_outputs)):
                 self.assign(_row_of(f"out{position}", "place", node), node)
