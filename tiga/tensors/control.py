@@ -16,7 +16,7 @@ Carried = Tensor | Sequence[Tensor]
 
 def repeat(initial: Carried, body: Callable[..., Carried], *, iterations: int) -> Any:
     """`body` applied `iterations` times. It takes and returns one tensor for each of `initial`."""
-    values, count = _nodes(initial), _count(iterations, "iterations")
+    values, count = _nodes(initial), step_count(iterations, "iterations")
     (region,), outer = trace_regions(values, _checked_body(body, values))
     return _like(initial, control.repeat(control.Steps(region, None, count), (*values, *outer)))
 
@@ -29,7 +29,7 @@ def while_loop(
     max_iterations: int,
 ) -> Any:
     """`body` applied while `condition` gives a true bool scalar, at most `max_iterations` times."""
-    values, limit = _nodes(initial), _count(max_iterations, "max_iterations")
+    values, limit = _nodes(initial), step_count(max_iterations, "max_iterations")
     (test, region), outer = trace_regions(
         values, _checked_condition(condition), _checked_body(body, values)
     )
@@ -79,7 +79,7 @@ def _nodes(initial: Carried) -> list[Node]:
     return [value.node for value in values]
 
 
-def _count(value: object, name: str) -> int:
+def step_count(value: object, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if not 0 <= int(value) < 1 << 63:
@@ -97,11 +97,11 @@ def _checked_body(body: Callable[..., Carried], before: list[Node]) -> Callable[
     def checked(*state: Tensor) -> list[Node]:
         after = _parts(body(*state))
         if not all(isinstance(each, Tensor) for each in after):
-            raise TypeError(f"a loop's body must return tg.Tensor values{_defined_at(body)}")
+            raise TypeError(f"a loop's body must return tg.Tensor values{defined_at(body)}")
         if len(after) != len(before):
             raise ValueError(
                 f"the loop carries {len(before)} values, but its body returns {len(after)}"
-                + _defined_at(body)
+                + defined_at(body)
             )
         nodes = [each.node for each in after]
         for position, (old, new) in enumerate(zip(before, nodes, strict=True)):
@@ -111,7 +111,7 @@ def _checked_body(body: Callable[..., Carried], before: list[Node]) -> Callable[
                 raise ValueError(
                     f"carried value {position} is a {old}{places[0]} before a step and a "
                     f"{new}{places[1]} after it; it must keep its shape, dtype and device"
-                    + _defined_at(body)
+                    + defined_at(body)
                 )
         return nodes
 
@@ -125,13 +125,13 @@ def _checked_condition(condition: Callable[..., Tensor]) -> Callable[..., list[N
             found = test.node if isinstance(test, Tensor) else type(test).__name__
             raise TypeError(
                 f"a loop's condition must be a bool tg.Tensor without axes, not a {found}"
-                + _defined_at(condition)
+                + defined_at(condition)
             )
         return [test.node]
 
     return checked
 
 
-def _defined_at(function: Callable[..., Any]) -> str:
+def defined_at(function: Callable[..., Any]) -> str:
     code = getattr(function, "__code__", None)
     return f'\n  File "{code.co_filename}", line {code.co_firstlineno}' if code else ""
