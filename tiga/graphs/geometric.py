@@ -266,7 +266,9 @@ def _fingerprint(value: Any) -> int | None:
     """
     import xxhash
 
-    array = value.numpy(force=True) if is_torch(value) else value
+    array = value
+    if is_torch(value):
+        array = value.numpy(force=True) if value.is_cpu else adopt(value, "a field").to_numpy()
     if not isinstance(array, np.ndarray):
         return None
     digest = xxhash.xxh3_64()

@@ -18,7 +18,9 @@ from tiga.tensors.tensor import Tensor
 
 
 def _in_torch(value: Any) -> Any:
-    return torch.as_tensor(np.asarray(value)) if isinstance(value, Tensor | np.ndarray) else value
+    if isinstance(value, Tensor):
+        return value.to_torch(copy=True)
+    return torch.as_tensor(value) if isinstance(value, np.ndarray) else value
 
 
 def _all_in_torch(named: Named) -> dict[str, Any]:
@@ -33,7 +35,9 @@ def evaluate(binding: Binding) -> Any:
         node_params=_all_in_torch(binding.node_params),
     )
     offsets, sources = (_in_torch(each).long() for each in graph.resolve_csr())
-    rows = torch.repeat_interleave(torch.arange(graph.num_dst), offsets.diff())
+    rows = torch.repeat_interleave(
+        torch.arange(graph.num_dst, device=offsets.device), offsets.diff()
+    )
     places = {"src": sources, "dst": rows, "edge": slice(None)}
 
     def on_edges(fields: Mapping[str, Named]) -> dict[str, dict[str, Any]]:
@@ -44,7 +48,7 @@ def evaluate(binding: Binding) -> Any:
 
     fields = on_edges(binding.fields)
     fields["edge"] |= graph.derived_edge_fields(on_edges(graph.geometry))
-    messages = [torch.as_tensor(each) for each in binding.messages(fields)]
+    messages = [torch.as_tensor(each, device=rows.device) for each in binding.messages(fields)]
     messages = [each if each.ndim else each.expand(len(rows)) for each in messages]
     wide = [each.float() if each.dtype == torch.float16 else each for each in messages]
     aggregate = _reduce(binding.reducer, wide, rows, offsets)

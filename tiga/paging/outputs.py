@@ -6,9 +6,11 @@ import math
 from dataclasses import dataclass
 
 from tiga.dtypes import CPU, Device, NumpyDType, Shape
-from tiga.storage.device_blocks import new_block
+from tiga.storage.blocks import Block
+from tiga.storage.device_blocks import DeviceBlock, is_on, new_block
 from tiga.storage.rows import RowSink, RowSource
 from tiga.storage.scope import current_scope
+from tiga.storage.strided import copy_rows
 
 
 @dataclass
@@ -28,6 +30,16 @@ class Output:
         if not self.held or self.sink or current_scope().memory.lru:
             return 0
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def adopt(self, value: RowSource) -> RowSource:
+        """A finished value as this held result: itself if the policy allows, or else a copy."""
+        may_stay = current_scope().memory.lru or is_on(value, self.device)
+        if isinstance(value, Block | DeviceBlock) and value.device == self.device and may_stay:
+            value.held = True
+            with value.pin() if self.device is CPU else value.pin_on(self.device):
+                return value  # pinning tells its tier that it may have to stay
+        copy_rows(value, self.open())
+        return self.value or value
 
     def open(self, room: int | None = None, in_order: bool = True) -> RowSink:
         """Start writing. A new block is in memory if it takes at most `room`."""

@@ -6,21 +6,31 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import cast
 
 from tiga.compiler.ir import Node
 from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, SRC, Kernel
-from tiga.dtypes import NumpyDType, Shape
+from tiga.dtypes import CPU, Device, NumpyDType, Shape
 from tiga.kernels.runner import BAND_ROWS, Layout, tile_state_dtypes
 from tiga.paging.gathering import UNIQUE_BYTES, Coalescer, coalesced_cost
 from tiga.paging.relations import INT64, Relation
-from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize, Paging, size_pages
+from tiga.paging.sizing import (
+    LARGEST_DEVICE_PAGE,
+    LARGEST_PAGE,
+    PageCost,
+    PageSize,
+    Paging,
+    size_pages,
+)
 from tiga.paging.streams import Stream
 from tiga.storage.budgets import KiB, MiB, format_bytes
-from tiga.storage.buffers import BufferManager
+from tiga.storage.buffers import UNLIMITED, BufferManager, Tier
+from tiga.storage.device_blocks import OnDevice, is_on
+from tiga.storage.device_memory import DeviceMemory
 from tiga.storage.rows import RowSource
 from tiga.storage.scope import PAGE_ROWS, current_scope
+from tiga.storage.strided import underlying
 
-_LARGEST_SOURCE_BLOCK = 16 * MiB
 _LARGEST_STRIPE = (1 << 31) - 1
 _MOST_WORK = 1 << 29  # for one launch, which may be a single task, so that Ctrl-C is noticed
 _BAND_TILES = 16  # in a page, for the threads to share
@@ -37,6 +47,20 @@ class Job:
     relation: Relation | None = None
     paging: Paging | None = None
     deterministic: bool = False
+    device: Device = CPU
+
+    @property
+    def memory(self) -> BufferManager | DeviceMemory:
+        """The tier that its pages are in."""
+        return current_scope().memory.of(self.device)
+
+    @property
+    def largest_page(self) -> int:
+        return LARGEST_PAGE if self.device is CPU else LARGEST_DEVICE_PAGE
+
+    def in_its_tier(self, cost: PageCost) -> PageCost:
+        """A page's fixed costs are for reading, which takes RAM."""
+        return cost if self.device is CPU else replace(cost, fixed=0)
 
     @property
     def whole_page(self) -> PageSize:
@@ -67,7 +91,7 @@ class Job:
     def cost(self) -> PageCost:
         """Of a page, if nothing is pinned."""
         streams = [*self.reads().values(), *self.writes(), self.columns(Layout.CSR)]
-        return PageCost.of(filter(None, streams), self.relation)
+        return self.in_its_tier(PageCost.of(filter(None, streams), self.relation))
 
     def columns(self, layout: Layout) -> Stream | None:
         """The stream that says where each edge's source is, if the kernel reads any."""
@@ -101,10 +125,10 @@ class Choice:
 _WHOLE = Choice(Strategy.RESIDENT, "the source fields fit, and all is in memory", whole=True)
 
 
-def source_block_rows(sources: Sequence[RowSource], available: int) -> int:
+def source_block_rows(job: Job, available: int) -> int:
     """A power of two, so that a shift finds a column's block."""
-    row_bytes = max(1, sum(source.row_bytes for source in sources))
-    rows = max(1, min(available // 10, _LARGEST_SOURCE_BLOCK) // row_bytes)
+    row_bytes = max(1, sum(source.row_bytes for source in job.with_role(SRC).values()))
+    rows = max(1, min(available // 10, 2 * job.largest_page) // row_bytes)
     return 1 << rows.bit_length() - 1
 
 
@@ -150,10 +174,14 @@ def choose_layout(job: Job, strategy: Strategy) -> Layout:
 
 def choose_size(job: Job, layout: Layout, cost: PageCost, is_reading: bool) -> PageSize:
     """The pages for the memory that is available now."""
-    memory = current_scope().memory
+    memory, cost = job.memory, job.in_its_tier(cost)
     available, least = memory.available(), cost.least(job.relation)
     if layout is Layout.TILE:
         slots, room, max_rows, most = 1, available * 15 // 16, _LARGEST_STRIPE, _LARGEST_STRIPE
+    elif job.device is not CPU:  # launches do not keep the host, and the longer the better
+        slots, most = 1 + (job.paging or Paging.resolve()).prefetch_depth, UNLIMITED
+        room = min(available * 3 // 4, slots * job.largest_page)
+        max_rows = job.paging.page_rows if _bounds_pages(job) and job.paging else most
     else:
         most = max(_MOST_WORK // job.kernel.cost, BLOCK_EDGES)
         if layout is Layout.BAND and job.relation and job.relation.num_src * BAND_ROWS <= 4 * most:
@@ -165,7 +193,44 @@ def choose_size(job: Job, layout: Layout, cost: PageCost, is_reading: bool) -> P
     room = max(room, min(2 * least * slots, available * 3 // 4), min(least, available))
     if size := size_pages(cost, job.rows, job.relation, room, max_rows, slots):
         return replace(size, edges=min(size.edges, most))
-    raise memory.ram.shortage(least, "the smallest page of this pass")
+    raise memory.ledger.shortage(least, "the smallest page of this pass")
+
+
+def fit_host(
+    job: Job, strategy: Strategy, size: PageSize, streams: Sequence[Stream], fixed: int
+) -> PageSize:
+    """A device's pages, made smaller if what the host does for them would not fit in RAM."""
+    cost = PageCost.of(streams, job.relation) + strategy_cost(job, strategy)
+    states = state_cost(job.kernel).row if strategy is Strategy.STRIPES else 0
+    # Finding a page's longest row takes a temporary of its offsets' size.
+    cost = PageCost(cost.row - states + 8 * bool(job.relation), cost.edge, fixed)
+    memory = current_scope().memory
+    room = memory.available() * 3 // 4
+    if host := size_pages(cost, job.rows, job.relation, room, size.rows, size.slots):
+        is_tight = room < size.slots * cost.at(size.rows, size.edges)
+        return replace(host, edges=min(host.edges, size.edges)) if is_tight else size
+    raise memory.ram.shortage(cost.least(job.relation), "reading a page for the device")
+
+
+def _bounds_pages(job: Job) -> bool:
+    """Whether the user has asked for pages smaller than the whole."""
+    return job.paging is not None and PAGE_ROWS != job.paging.page_rows < job.rows
+
+
+def _fits_on_its_device(job: Job) -> bool:
+    """Whether the inputs are there, with room for the relation and the results beside them."""
+    kernel, relation, available = job.kernel, job.relation, job.memory.available()
+    needed, arrays = job.rows * sum(x.nbytes for x in kernel.row_outputs), list(job.inputs)
+    small = min(_LARGEST_COPY, available // 64)
+    if _bounds_pages(job) or not all(x.nbytes <= small or is_on(x, job.device) for x in arrays):
+        return False
+    if relation:
+        needed += relation.num_edges * sum(x.nbytes for x in kernel.edge_outputs) + 8 * job.rows
+        if columns := job.columns(choose_layout(job, Strategy.RESIDENT)):
+            arrays.append(cast(RowSource, columns.store))
+    # What is available counts Tiga's own idle values, which are about to be pinned.
+    needed += sum(x.nbytes for x in arrays if not isinstance(underlying(x), OnDevice))
+    return needed <= available // 2
 
 
 def _needs_no_pages(job: Job) -> bool:
@@ -180,7 +245,7 @@ def _needs_no_pages(job: Job) -> bool:
             return False
         needed += relation.num_edges * sum(x.nbytes for x in kernel.edge_outputs)
         needed += relation.columns.nbytes + 4 * relation.offsets.nbytes
-    if job.paging and job.paging.page_rows < job.rows and job.paging.page_rows != PAGE_ROWS:
+    if _bounds_pages(job):
         return False
     for source in job.inputs:
         if not source.resident and source.nbytes > min(_LARGEST_COPY, available // 64):
@@ -191,14 +256,15 @@ def _needs_no_pages(job: Job) -> bool:
 
 def choose_strategy(job: Job, held_bytes: int = 0) -> Choice:
     """Keep the source fields in memory if they fit; else take the plan that reads the least."""
-    if _needs_no_pages(job):
+    if _needs_no_pages(job) if job.device is CPU else _fits_on_its_device(job):
         return _WHOLE
     if job.relation is None or not job.kernel.reads_sources:
         return Choice(Strategy.RESIDENT, "there are no source fields")
-    memory, sources = current_scope().memory, job.with_role(SRC).values()
+    memory, sources = job.memory, job.with_role(SRC).values()
     total, least = sum(source.nbytes for source in sources), job.cost().least(job.relation)
     with memory.workspace("planning") as trial:
-        missing = sum(s.nbytes + s.read_scratch for s in sources if trial.pin(s) is None)
+        absent = [source for source in sources if trial.pin(source) is None]
+        missing = sum(s.nbytes + s.read_scratch * (job.device is CPU) for s in absent)
         available = memory.available() - held_bytes
     for_pages = max(2 * least, min(available // 8, LARGEST_PAGE)) if missing else least
     if missing + for_pages <= available or not total:
@@ -208,9 +274,11 @@ def choose_strategy(job: Job, held_bytes: int = 0) -> Choice:
     too_large = f"the source fields ({format_bytes(total)}) do not fit"
     costs = _streaming_costs(job, job.relation, memory.available() - held_bytes)
     if not costs:
-        least += min(missing, strategy_cost(job, Strategy.COALESCED).least(job.relation))
+        least += min(
+            missing, job.in_its_tier(strategy_cost(job, Strategy.COALESCED)).least(job.relation)
+        )
         advice = f"Raise the budget; with {enough} the source fields stay in memory"
-        raise memory.ram.shortage(least + held_bytes, "the smallest plan for this pass", advice)
+        raise memory.ledger.shortage(least + held_bytes, "the smallest plan for this pass", advice)
     best = min(costs, key=costs.__getitem__)
     if best is Strategy.COALESCED:
         return Choice(best, f"{too_large}; pages touch few of them", costs[best])
@@ -218,7 +286,8 @@ def choose_strategy(job: Job, held_bytes: int = 0) -> Choice:
         return Choice(best, f"{too_large}, and pages touch them all over", costs[best])
     why = "deterministic" if job.deterministic else "not associative and commutative"
     reason = f"{too_large}, and the reducer is {why}, which rules out streaming source blocks"
-    advice = f"A RAM budget of {enough} would keep the source fields in memory"
+    tier = "RAM" if job.device is CPU else "device"
+    advice = f"A {tier} budget of {enough} would keep the source fields in memory"
     if Strategy.COALESCED not in costs:
         raise MemoryError(f"{reason}, the only plan that fits. {advice}")
     return Choice(Strategy.COALESCED, reason, costs[Strategy.COALESCED], advice)
@@ -229,22 +298,22 @@ def _streaming_costs(job: Job, relation: Relation, available: int) -> dict[Strat
     sources, costs = list(job.with_role(SRC).values()), {}
 
     def size(strategy: Strategy, room: int, slots: int) -> PageSize | None:
-        cost = job.cost() + strategy_cost(job, strategy)
+        cost = job.cost() + job.in_its_tier(strategy_cost(job, strategy))
         return size_pages(cost, job.rows, relation, max(room, 0), job.rows, slots)
 
-    usual = size(Strategy.COALESCED, min(available // 2, 3 * LARGEST_PAGE), 3)
+    usual = size(Strategy.COALESCED, min(available // 2, 3 * job.largest_page), 3)
     if page := usual or size(Strategy.COALESCED, available, 1):
         costs[Strategy.COALESCED] = coalesced_cost(sources, relation.columns, page.edges)
-    blocks = 2 * source_block_rows(sources, available) * sum(s.row_bytes for s in sources)
+    blocks = 2 * source_block_rows(job, available) * sum(s.row_bytes for s in sources)
     if stripe := size(Strategy.STRIPES, available - blocks, 1):
         stripes = max(job.rows / stripe.rows, relation.num_edges / max(stripe.edges, 1))
         costs[Strategy.STRIPES] = math.ceil(stripes) * sum(s.nbytes for s in sources)
     return costs
 
 
-def _enough(memory: BufferManager, shortfall: int, total: int) -> str:
+def _enough(memory: Tier, shortfall: int, total: int) -> str:
     """A budget under which the source fields would stay in memory, as `tg.execution` takes it."""
-    needed = (memory.ram.limit or 0) + max(shortfall, 0)
+    needed = (memory.ledger.limit or 0) + max(shortfall, 0)
     needed += min(needed // 6, LARGEST_PAGE) + total // 64
     needed += needed // 20
     return f"{-(-needed // MiB)}MiB" if needed > 8 * MiB else f"{-(-needed // KiB)}KiB"

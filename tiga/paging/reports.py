@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from tiga.compiler.kernel import DST, Kernel
+from tiga.dtypes import CPU
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.runner import Build, Layout
 from tiga.kernels.threads import thread_count
@@ -20,6 +21,7 @@ from tiga.paging.planner import (
 )
 from tiga.paging.sizing import PageCost, PageSize
 from tiga.paging.streams import Stream
+from tiga.storage.device_blocks import is_on
 from tiga.storage.rows import RowSource
 
 
@@ -51,7 +53,7 @@ def bytes_moved(
     for stream in buffered:
         length = job.rows if stream.role == DST or relation is None else relation.num_edges
         moved[stream.is_input] += length * stream.row_bytes
-    if relation and reads_offsets and not relation.offsets.resident:
+    if relation and reads_offsets and not (job.device is CPU and relation.offsets.resident):
         moved[True] += relation.offsets.nbytes
     return moved[True], moved[False]
 
@@ -62,10 +64,10 @@ def forecast_pass(job: Job) -> PassReport:
     assert relation is not None
     layout = choose_layout(job, choice.strategy)
     streams = filter(None, [*job.reads().values(), job.columns(layout)])
-    buffered = [stream for stream in streams if not cast(RowSource, stream.store).resident]
+    buffered = [each for each in streams if not is_on(cast(RowSource, each.store), job.device)]
     cost = PageCost.of(buffered, relation) + strategy_cost(job, choice.strategy)
     size = job.whole_page if choice.whole else choose_size(job, layout, cost, bool(buffered))
-    build = chosen_backend()(job.kernel, layout, job.index_dtype(layout)).build
+    build = chosen_backend(job.device)(job.kernel, layout, job.index_dtype(layout)).build
     pages = max(-(-job.rows // max(size.rows, 1)), -(-relation.num_edges // max(size.edges, 1)))
     read, written = bytes_moved(job, choice, buffered)
     return PassReport(job.kernel, layout, choice, build, size, read, written, thread_count(), pages)

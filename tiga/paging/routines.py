@@ -16,8 +16,8 @@ from tiga.compiler.kernel import BLOCK_EDGES, EDGE, SRC, Fold, Kernel
 from tiga.compiler.ops import indexing, reductions, views
 from tiga.compiler.ops.indexing import Segment, check_bounds
 from tiga.compiler.ops.reductions import Reduce, widest
-from tiga.dtypes import Array
-from tiga.paging import blas, gathering, relations
+from tiga.dtypes import CPU, Array
+from tiga.paging import blas, device_routines, gathering, relations
 from tiga.paging.building import layout_room, sorted_relation
 from tiga.paging.outputs import Output
 from tiga.paging.passes import run_pass
@@ -25,6 +25,7 @@ from tiga.paging.planner import Job
 from tiga.paging.relations import INT64, Relation
 from tiga.paging.reports import PassReport
 from tiga.paging.sorting import Sorter
+from tiga.storage.device_blocks import is_on, packed_on
 from tiga.storage.rows import InMemory, RowSource, Window, front, spans
 from tiga.storage.scope import current_scope
 from tiga.storage.strided import (
@@ -49,6 +50,8 @@ def filled(element: Array, shape: tuple[int, ...]) -> RowSource:
 
 def in_reading_order(source: RowSource) -> RowSource:
     """`source`, or a copy if it is a transpose of something on disk, or a deep pile of views."""
+    if source.device is not CPU:
+        source = packed_on(source, source.device)
     is_scattered = isinstance(source, Strided) and source.is_scattered
     if not source.size or not (is_scattered or nesting(source) > _DEEPEST_VIEW):
         return source
@@ -74,7 +77,8 @@ VIEWS: dict[Op, Callable[[Node, Sources], RowSource]] = {
 
 def _concat(node: Node, parts: Sources, output: Output) -> None:
     lines, memory = math.prod(node.shape[: node.attr]), current_scope().memory
-    if lines > 1 and node.nbytes // lines <= page_bytes(memory):
+    is_on_device = output.device is not CPU and all(is_on(x, output.device) for x in parts)
+    if lines > 1 and node.nbytes // lines <= page_bytes(memory) and not is_on_device:
         _concat_lines(lines, parts, output)
         return
     in_order = lines == 1
@@ -116,8 +120,16 @@ def _wide_reduction(node: Node, inputs: Sources, output: Output) -> PassReport:
     )
 
 
+def _matmul(node: Node, inputs: Sources, output: Output) -> None:
+    a, b = inputs
+    if not device_routines.matmul(a, b, output):
+        blas.matmul(a, b, output)
+
+
 def _gather(node: Node, inputs: Sources, output: Output) -> None:
     x, index = map(in_reading_order, inputs)
+    if device_routines.gather(x, index, output):
+        return
     memory = current_scope().memory
     if x.row_bytes <= page_bytes(memory) // 2:
         gathering.gather(x, index, output.open)
@@ -150,7 +162,7 @@ def _segment(node: Node, inputs: Sources, output: Output) -> PassReport:
         return _fold_segments(node.op, x, relation, output)
     rows, sink = Strided.of(x.reshape((count, x.row_size))), output.open(in_order=False)
     for begin, end in spans(x.row_size, width):
-        strip = Output((node.shape[0], end - begin), node.dtype)
+        strip = Output((node.shape[0], end - begin), node.dtype, device=output.device)
         report = _fold_segments(node.op, rows.sliced(1, range(begin, end)), relation, strip)
         assert strip.value
         copy_tiles(strip.value, sink, (node.shape[0], x.row_size), (0, begin))
@@ -158,7 +170,7 @@ def _segment(node: Node, inputs: Sources, output: Output) -> PassReport:
 
 
 def _fold_segments(op: Segment, x: RowSource, relation: Relation, output: Output) -> PassReport:
-    if gathering.fits_in_memory(x):
+    if gathering.fits_in_memory(x) if output.device is CPU else is_on(x, output.device):
         return _fold_rows(op.reduce, x, SRC, relation, output)
     with current_scope().memory.workspace(op.name) as work:
         grouped = gathering.reordered(x, relation.columns, work)
@@ -171,7 +183,9 @@ def _fold_rows(
     value = argument(values.shape[1:], values.dtype, role)
     fold = Fold.of(reduce, value)
     kernel = Kernel((value,), fold.state, folds=(fold,))
-    return run_pass(Job(kernel, [values], relation.num_dst, relation), [output])
+    return run_pass(
+        Job(kernel, [values], relation.num_dst, relation, device=output.device), [output]
+    )
 
 
 def _cumsum(node: Node, inputs: Sources, output: Output) -> None:
@@ -235,7 +249,7 @@ ROUTINES: dict[Op, Callable[[Node, Sources, Output], PassReport | None]] = {
     views.concat: _concat,
     views.transfer: lambda node, x, output: copy_rows(in_reading_order(x[0]), output.open()),
     reductions.cumsum: _cumsum,
-    reductions.matmul: lambda node, x, output: blas.matmul(x[0], x[1], output),
+    reductions.matmul: _matmul,
     indexing.gather: _gather,
     indexing.rank: _rank,
     **dict.fromkeys((reductions.sum_, reductions.max_, reductions.min_), _wide_reduction),

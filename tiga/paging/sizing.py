@@ -19,6 +19,7 @@ from tiga.storage.scope import (
 )
 
 LARGEST_PAGE = 8 * MiB  # larger ones gain nothing, and fall out of the cache before they are used
+LARGEST_DEVICE_PAGE = 128 * MiB  # copying it takes longer than the host spends on a page
 _OFFSET_BYTES = 17  # for each row: the cutter's window, its check, and the page's own copy
 
 

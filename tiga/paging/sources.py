@@ -9,12 +9,12 @@ from functools import partial
 
 import numpy as np
 
-from tiga.compiler.kernel import Kernel
+from tiga.compiler.kernel import SRC, Kernel
 from tiga.dtypes import Array
 from tiga.kernels.runner import Page, Runner, tile_state_dtypes
 from tiga.paging.gathering import UNIQUE_BYTES, Coalescer
-from tiga.paging.planner import source_block_rows, state_hosts
-from tiga.paging.prefetch import prefetched
+from tiga.paging.overlap import arriving
+from tiga.paging.planner import Job, source_block_rows, state_hosts
 from tiga.paging.relations import INT32, INT64
 from tiga.paging.sizing import PageSize
 from tiga.paging.tiling import Bucketer
@@ -27,7 +27,7 @@ _GATHERS_FOR_HUGE_PAGES = 8  # of each row; they repay moving it once
 
 def load_for_gathering(source: RowSource, work: Workspace, edges: int) -> Array:
     array = work.load(source)
-    if edges >= _GATHERS_FOR_HUGE_PAGES * len(array):
+    if work is work.host and edges >= _GATHERS_FOR_HUGE_PAGES * len(array):
         use_huge_pages(array)
     return array
 
@@ -35,8 +35,8 @@ def load_for_gathering(source: RowSource, work: Workspace, edges: int) -> Array:
 class SourcePlan:
     """`sources` has the source fields by their place among the inputs."""
 
-    def __init__(self, sources: Mapping[int, RowSource], work: Workspace, edges: int) -> None:
-        self.sources, self.work = sources, work
+    def __init__(self, job: Job, work: Workspace) -> None:
+        self.job, self.sources, self.work = job, job.with_role(SRC), work
 
     def allocate(self, size: PageSize, runner: Runner, prefetch: bool) -> None:
         """Take the memory that grows with a page."""
@@ -53,9 +53,10 @@ class SourcePlan:
 class ResidentSources(SourcePlan):
     """Keeps the source fields in memory."""
 
-    def __init__(self, sources: Mapping[int, RowSource], work: Workspace, edges: int) -> None:
-        super().__init__(sources, work, edges)
-        self._arrays = {i: load_for_gathering(x, work, edges) for i, x in sources.items()}
+    def __init__(self, job: Job, work: Workspace) -> None:
+        super().__init__(job, work)
+        edges = job.whole_page.edges
+        self._arrays = {i: load_for_gathering(x, work, edges) for i, x in self.sources.items()}
 
     def attach(self, page: Page, slot: int) -> Page:
         return _with_inputs(page, self._arrays)
@@ -75,50 +76,65 @@ class TiledSources(ResidentSources):
 class CoalescedReads(SourcePlan):
     """Reads each page's distinct source rows, and renumbers its columns to match."""
 
-    def __init__(self, sources: Mapping[int, RowSource], work: Workspace, edges: int) -> None:
-        super().__init__(sources, work, edges)
-        self._readers = {index: Coalescer(source) for index, source in sources.items()}
+    def __init__(self, job: Job, work: Workspace) -> None:
+        super().__init__(job, work)
+        self._readers = {index: Coalescer(source) for index, source in self.sources.items()}
 
     def allocate(self, size: PageSize, runner: Runner, prefetch: bool) -> None:
         self.runner = runner
         scratch = sum(reader.scratch_bytes for reader in self._readers.values())
         self.work.reserve(size.slots * (scratch + size.edges * UNIQUE_BYTES))
-        self._slots = [_buffers(self.sources, size.edges, self.work) for _ in range(size.slots)]
+        work, slots, dtype = self.work, range(size.slots), runner.index_dtype
+        self._slots = [_buffers(self.sources, size.edges, work.host) for _ in slots]
+        self._send_columns = [work.sender((size.edges,), dtype) for _ in slots]
+        self._send_rows = [
+            {index: work.sender(x.shape, x.dtype) for index, x in buffers.items()}
+            for buffers in self._slots
+        ]
 
     def attach(self, page: Page, slot: int) -> Page:
         assert page.columns is not None
         rows, columns = np.unique(page.columns, return_inverse=True)
+        arrays = {}
         for index, reader in self._readers.items():
-            reader.read(rows, self._slots[slot][index])
-        page = replace(page, columns=columns.astype(page.columns.dtype, copy=False))
-        return _with_inputs(page, self._slots[slot])
+            reader.read(rows, buffer := self._slots[slot][index][: len(rows)])
+            arrays[index] = self._send_rows[slot][index](buffer)
+        columns = self._send_columns[slot](columns.astype(page.columns.dtype, copy=False))
+        return _with_inputs(replace(page, columns=columns), arrays)
 
 
 class SourceBlocks(SourcePlan):
     """Keeps a stripe of rows and their states in memory, and streams the sources past it."""
 
-    def __init__(self, sources: Mapping[int, RowSource], work: Workspace, edges: int) -> None:
-        super().__init__(sources, work, edges)
+    def __init__(self, job: Job, work: Workspace) -> None:
+        super().__init__(job, work)
+        sources = self.sources
         self._count = next(iter(sources.values())).shape[0]
-        self._block_rows = source_block_rows(list(sources.values()), work.manager.available())
+        self._block_rows = source_block_rows(job, work.manager.available())
         self._blocks = [_buffers(sources, self._block_rows, work) for _ in range(2)]
-        self._bucketer = Bucketer(self._count, self._block_rows.bit_length() - 1, work)
+        self._bucketer = Bucketer(self._count, self._block_rows.bit_length() - 1, work.host)
         work.reserve(2 * sum(source.read_scratch for source in sources.values()))
 
     def allocate(self, size: PageSize, runner: Runner, prefetch: bool) -> None:
         self.runner, self._depth, kernel = runner, int(prefetch), runner.kernel
-        self._states, self._entries = (
-            _States(kernel, size.rows, self.work),
-            self.work.array(size.edges, INT64),
-        )
-        self._positions = self.work.array(size.edges, INT32) if kernel.has_edge_values else None
+        work, self._positions = self.work, None
+        self._states = _States(kernel, size.rows, work)
+        self._entries = work.host.array(size.edges, INT64)
+        self._send_entries = work.sender((size.edges,), INT64)
+        if kernel.has_edge_values:
+            self._positions = work.host.array(size.edges, INT32)
+            self._send_positions = work.sender((size.edges,), INT32)
 
     def launch(self, page: Page) -> None:
         assert page.offsets is not None and page.columns is not None
         tile = self._bucketer.tile(page.offsets, page.columns, self._entries, self._positions)
         tile = replace(tile, states=self._states.of(page))
-        stripe = replace(page, columns=self._entries, positions=self._positions, tile=tile)
-        with closing(prefetched(self._loads(stripe, tile.bounds), self._depth)) as launches:
+        edges = len(page.columns)
+        stripe = replace(page, columns=self._send_entries(self._entries[:edges]), tile=tile)
+        if self._positions is not None:
+            stripe.positions = self._send_positions(self._positions[:edges])
+        loads = self._loads(stripe, tile.bounds)
+        with closing(arriving(loads, self._depth, self.work)) as launches:
             for each in launches:
                 self.runner.launch(each)
 
@@ -131,7 +147,7 @@ class SourceBlocks(SourcePlan):
         assert stripe.tile is not None
         first, buffers = block * self._block_rows, self._blocks[turn % 2]
         for index, source in self.sources.items():
-            source.rows(first, min(first + self._block_rows, self._count), buffers[index])
+            self.work.read(source, first * source.row_size, buffers[index][: self._count - first])
         bounds = stripe.tile.bounds[block : block + 2]
         tile = replace(stripe.tile, bounds=bounds, opens=turn == 0, closes=is_last)
         return _with_inputs(replace(stripe, tile=tile), buffers)

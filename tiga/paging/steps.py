@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
@@ -13,7 +14,10 @@ from tiga.compiler.ir import Node, Op
 from tiga.compiler.kernel import EDGE, Kernel
 from tiga.compiler.message import Traversal
 from tiga.compiler.ops import reductions
+from tiga.dtypes import CPU, Device
+from tiga.paging import device_routines
 from tiga.paging.building import transposed
+from tiga.paging.device_relations import part_on
 from tiga.paging.gathering import reordered
 from tiga.paging.outputs import Output
 from tiga.paging.passes import run_pass
@@ -22,6 +26,8 @@ from tiga.paging.relations import Relation
 from tiga.paging.reports import PassReport
 from tiga.paging.routines import ROUTINES, VIEWS, filled, in_reading_order
 from tiga.storage.blocks import Block
+from tiga.storage.buffers import Workspace
+from tiga.storage.device_blocks import DeviceBlock, packed_on
 from tiga.storage.rows import RowSource
 from tiga.storage.scope import ExecutionScope, current_scope
 from tiga.storage.strided import copy_rows, underlying
@@ -73,9 +79,12 @@ def view(step: Step, inputs: list[RowSource]) -> RowSource:
 
 
 def compute(step: Step, inputs: list[RowSource], outputs: list[Output]) -> PassReport | None:
-    first, inputs = step.outputs[0], [_warmed(source) for source in inputs]
+    first, device = step.outputs[0], step.device
+    inputs = [_warmed(source, device) for source in inputs]
     if step.kernel is not None:
-        return _run_kernel(step, step.kernel, list(map(in_reading_order, inputs)), outputs)
+        if device is not CPU:
+            inputs = [packed_on(source, device) for source in inputs]
+        return _run_kernel(step, step.kernel, list(map(in_reading_order, inputs)), outputs, device)
     is_zero = not first.size or (first.op in _EMPTY_SUMS and not inputs[0].size)
     if is_zero and not first.op.is_collective:
         copy_rows(filled(np.zeros((), first.dtype), first.shape), outputs[0].open())
@@ -83,9 +92,13 @@ def compute(step: Step, inputs: list[RowSource], outputs: list[Output]) -> PassR
     return ROUTINES[first.op](first, inputs, outputs[0])
 
 
-def _warmed(source: RowSource) -> RowSource:
-    """Bring a spilled value back into RAM if it is small, since it is in use again."""
+def _warmed(source: RowSource, device: Device) -> RowSource:
+    """Bring a spilled value back into memory if it is small, since it is in use again."""
     block = underlying(source)
+    if device is not CPU:
+        if isinstance(block, DeviceBlock) and block.memory is current_scope().memory.on(device):
+            block.warm(4)
+        return source
     if not isinstance(block, Block) or block.resident or not block.held:
         return source
     memory = current_scope().memory
@@ -98,15 +111,16 @@ def _warmed(source: RowSource) -> RowSource:
 def job_of(
     kernel: Kernel, inputs: list[RowSource], relation: Relation, traversal: Traversal
 ) -> Job:
-    return Job(kernel, inputs, traversal.rows, relation, traversal.paging, traversal.deterministic)
+    options = traversal.paging, traversal.deterministic, traversal.device
+    return Job(kernel, inputs, traversal.rows, relation, *options)
 
 
 def _run_kernel(
-    step: Step, kernel: Kernel, inputs: list[RowSource], outputs: list[Output]
+    step: Step, kernel: Kernel, inputs: list[RowSource], outputs: list[Output], device: Device
 ) -> PassReport:
     traversal = step.traversal
     if traversal is None or not kernel.has_edges:
-        return run_pass(Job(kernel, inputs, step.rows), outputs)
+        return run_pass(Job(kernel, inputs, step.rows, device=device), outputs)
     relation = traversal.relation
     assert isinstance(relation, Relation)
     with current_scope().memory.workspace("edge fields in transposed order") as work:
@@ -114,13 +128,25 @@ def _run_kernel(
             on_edges = [index for index, node in enumerate(kernel.inputs) if node.attr == EDGE]
             relation = transposed(relation, with_order=bool(on_edges))
             for index in on_edges:
-                assert relation.order is not None
-                inputs[index] = reordered(inputs[index], relation.order, work)
+                inputs[index] = _in_order_of(relation, inputs[index], device, work)
         report = run_pass(job_of(kernel, inputs, relation, traversal), outputs)
     written = outputs[len(kernel.row_outputs) :][: len(kernel.edge_outputs)]
     scratch = [output.value for output in written if not output.held and output.sink is None]
     if traversal.transposed:
         scratch += [relation.columns, relation.order, *(inputs[index] for index in on_edges)]
     report.transposed = traversal.transposed
-    report.edge_scratch += sum(each.nbytes for each in scratch if isinstance(each, Block))
+    report.edge_scratch += sum(
+        each.nbytes for each in scratch if isinstance(each, Block | DeviceBlock)
+    )
     return report
+
+
+def _in_order_of(
+    relation: Relation, values: RowSource, device: Device, work: Workspace
+) -> RowSource:
+    assert relation.order is not None
+    if device is not CPU:
+        output = Output(values.shape, values.dtype, device=device)
+        if device_routines.gather(values, part_on(relation, "order", device), output, trusted=True):
+            return cast(RowSource, output.value)
+    return reordered(values, relation.order, work)

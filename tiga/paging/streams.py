@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 from tiga.compiler.kernel import DST
 from tiga.dtypes import Array, NumpyDType, Shape
 from tiga.paging.pages import Extent
+from tiga.storage.buffers import Workspace
 from tiga.storage.rows import RowSink, RowSource
 
 
@@ -24,6 +25,7 @@ class Stream:
     is_input: bool = True
     array: Array | None = None
     buffers: Sequence[Array] = ()
+    work: Workspace = field(init=False)  # that has the array or the buffers
 
     @property
     def row_size(self) -> int:
@@ -47,13 +49,15 @@ class Stream:
 
     def load(self, extent: Extent, slot: int) -> Array:
         page = self.place(extent, slot)
-        if self.array is None and page.size:
-            cast(RowSource, self.store).read(self._span(extent).start * self.row_size, page)
+        if self.array is None and len(page) * self.row_size:
+            start = self._span(extent).start * self.row_size
+            self.work.read(cast(RowSource, self.store), start, page)
         return page
 
     def flush(self, extent: Extent, page: Array) -> None:
         if self.array is None and not (self.role == DST and extent.suspend):
-            cast(RowSink, self.store).write(self._span(extent).start * self.row_size, page)
+            start = self._span(extent).start * self.row_size
+            self.work.write(cast(RowSink, self.store), start, page)
 
     def _span(self, extent: Extent) -> range:
         return extent.rows if self.role == DST else extent.edges

@@ -8,22 +8,32 @@ from collections.abc import Sequence
 import numpy as np
 
 from tiga.compiler.kernel import SRC
-from tiga.dtypes import Array
+from tiga.dtypes import CPU, Array
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.runner import Layout, Page, Runner
+from tiga.paging.device_relations import degrees_of, part_on
 from tiga.paging.outputs import Output
-from tiga.paging.planner import Choice, Job
+from tiga.paging.planner import Choice, Job, choose_layout
 from tiga.paging.relations import INT64, Relation
 from tiga.paging.reports import PassReport
 from tiga.paging.sources import load_for_gathering
 from tiga.storage.buffers import Workspace
+from tiga.storage.device_blocks import is_on
 from tiga.storage.rows import RowSink
 
 
 def run_whole(job: Job, choice: Choice, outputs: Sequence[Output], work: Workspace) -> PassReport:
     kernel, relation, size, started = job.kernel, job.relation, job.whole_page, time.perf_counter()
     page = Page(job.rows, [], [])
-    if relation:
+    layout = Layout.CSR if relation else Layout.ROWS
+    if relation and job.device is not CPU:
+        layout = choose_layout(job, choice.strategy)
+        page.degrees = degrees_of(relation)
+        page.offsets = work.load(part_on(relation, "offsets", job.device, share=1))
+        if kernel.reads_sources:
+            part = "first_sources" if layout is Layout.BAND else "columns"
+            page.columns = work.load(part_on(relation, part, job.device, share=1))
+    elif relation:
         page.offsets = _offsets(relation, work)
         if kernel.reads_sources:
             page.columns = work.load(relation.columns)
@@ -36,17 +46,14 @@ def run_whole(job: Job, choice: Choice, outputs: Sequence[Output], work: Workspa
     ]
     sinks = [output.open(work.manager.available()) for output in outputs]
     written = len(outputs) - len(kernel.totals)
-    in_place = [work.enter_context(sink.pin()) for sink in sinks[:written]]
+    in_place = [work.pin(sink) for sink in sinks[:written]]
     shapes = [(job.rows, *x.shape) for x in kernel.row_outputs]
     shapes += [(size.edges, *x.shape) for x in kernel.edge_outputs]
     page.outputs = [
         work.array(shape, output.dtype) if array is None else array.reshape(shape)
         for array, shape, output in zip(in_place, shapes, outputs, strict=False)
     ]
-    layout = Layout.CSR if relation else Layout.ROWS
-    runner = chosen_backend()(
-        kernel, layout, page.columns.dtype if page.columns is not None else INT64
-    )
+    runner = chosen_backend(job.device)(kernel, layout, job.index_dtype(layout))
     runner.start(work)
     loaded = time.perf_counter()
     if job.rows:
@@ -55,10 +62,10 @@ def run_whole(job: Job, choice: Choice, outputs: Sequence[Output], work: Workspa
     report = PassReport(kernel, layout, choice, runner.build, size, 0, 0, runner.threads, pages=1)
     for sink, array, values in zip(sinks, in_place, page.outputs, strict=False):
         if array is None:
-            sink.write(0, values)
+            work.write(sink, 0, values)
             report.bytes_to_write += values.nbytes
     write_totals(runner, sinks[written:])
-    report.bytes_to_read = sum(source.nbytes for source in job.inputs if not source.resident)
+    report.bytes_to_read = sum(x.nbytes for x in job.inputs if not is_on(x, job.device))
     report.seconds = {
         "waiting": loaded - started - runner.build.compile_ms / 1e3,
         "computing": computed - loaded,

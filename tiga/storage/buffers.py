@@ -22,8 +22,6 @@ from tiga.storage.scratch import ScratchFile
 if TYPE_CHECKING:
     from tiga.storage.device_memory import DeviceMemory
 
-Check = Callable[[Array, int], None]  # of some elements, and the position of the first
-
 UNLIMITED = 1 << 60
 _POOL_SLACK = 64 * MiB
 
@@ -48,6 +46,10 @@ class Tier:
         # The sizes of those that may be evicted, and their sum: there may be very many.
         self._idle: dict[int, int] = {}
         self.idle_bytes = 0
+
+    def reserve(self, nbytes: int, what: str) -> Reservation:
+        """Room for memory that another library allocates. `what` names it in errors."""
+        return Reservation(self.ledger, nbytes, what)
 
     def touch(self, block: Evictable) -> None:
         """Note that a resident block was used, or that its `evictable` changed."""
@@ -112,10 +114,6 @@ class BufferManager(Tier):
             return UNLIMITED
         with lock:
             return self.ram.limit - self.ram.used + self.idle_bytes
-
-    def reserve(self, nbytes: int, what: str) -> Reservation:
-        """Room for memory that another library allocates. `what` names it in errors."""
-        return Reservation(self.ram, nbytes, what)
 
     def workspace(self, what: str) -> Workspace:
         return Workspace(self, what)
@@ -200,7 +198,7 @@ class Workspace(ExitStack):
         if nbytes:
             self.enter_context(self.manager.reserve(nbytes, self.what))
 
-    def pin(self, source: RowSource) -> Array | None:
+    def pin(self, source: RowSource | RowSink) -> Array | None:
         return self.enter_context(self._pinning(source))
 
     def pin_leaving(self, store: RowSource | RowSink, free: int) -> Array | None:
@@ -225,14 +223,16 @@ class Workspace(ExitStack):
     def prepare_copies(self, readers: int) -> None:
         """Take what `write`, and `read` on that many threads, need. RAM needs nothing."""
 
-    def read(self, source: RowSource, start: int, out: Array, check: Check | None = None) -> None:
-        """Fill one of this workspace's arrays. `check` sees the elements before any kernel does."""
+    def read(self, source: RowSource, start: int, out: Array) -> None:
+        """Fill one of this workspace's arrays."""
         source.read(start, out)
-        if check:
-            check(out, start)
 
     def write(self, sink: RowSink, start: int, values: Array) -> None:
         sink.write(start, values)
+
+    def sender(self, shape: Shape, dtype: DTypeLike) -> Callable[[Array], Array]:
+        """What brings rows from RAM to where kernels work, until it is called again."""
+        return lambda rows: rows
 
     def _pinning(self, store: RowSource | RowSink) -> AbstractContextManager[Array | None]:
         return store.pin()

@@ -12,11 +12,11 @@ from tiga.dtypes import CPU, Array, Device, DeviceArray, NumpyDType, Shape, as_d
 from tiga.storage.accelerator import accelerator
 from tiga.storage.blocks import TOO_LARGE_TO_HOLD, Block
 from tiga.storage.budgets import MiB
-from tiga.storage.device_memory import DeviceMemory
+from tiga.storage.device_memory import DeviceMemory, contiguous_on
 from tiga.storage.ledger import Reservation, lock
 from tiga.storage.rows import InMemory, RowSource, spans
 from tiga.storage.scope import current_scope
-from tiga.storage.strided import copy_rows, underlying
+from tiga.storage.strided import Strided, copy_rows
 
 _CONVERSION_BYTES = MiB
 
@@ -228,13 +228,23 @@ def placed(source: RowSource, device: Device) -> RowSource:
     return DeviceBlock(memory, source.shape, source.dtype, held=True, host=source)
 
 
-def ready_on(source: RowSource, device: Device) -> RowSource:
-    """`source`, whole and contiguous on `device` if that leaves most of the room there is."""
-    memory, base = current_scope().memory.on(device), underlying(source)
-    if isinstance(base, DeviceBlock) and base.memory is memory:
-        base.warm(4)
+def is_on(source: RowSource, device: Device) -> bool:
+    """Whether a kernel for `device` can use it where it is."""
+    if device is CPU:
+        return source.resident
+    with contiguous_on(source, device) as array:
+        return array is not None
+
+
+def packed_on(source: RowSource, device: Device) -> RowSource:
+    """`source`, or a copy that the device makes if it is a small enough view of values there."""
+    if source.size == 1 and source.device is CPU:
+        source = Strided(source, source.shape, (1,) * len(source.shape))  # it goes as a constant
+    if not isinstance(source, Strided):
+        return source
+    memory = current_scope().memory.on(device)
     with source.pin_on(device) as array:
-        if array is None or array.is_contiguous() or source.nbytes > memory.available() // 4:
+        if array is None or source.nbytes > memory.available() // 4:
             return source
         block = DeviceBlock.create(memory, source.shape, source.dtype)
         copy_rows(source, block)

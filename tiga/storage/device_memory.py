@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -17,9 +17,9 @@ from numpy.typing import DTypeLike
 from tiga.dtypes import Array, Device, DeviceArray, NumpyDType, Shape, as_dtype
 from tiga.storage.accelerator import Event, accelerator
 from tiga.storage.budgets import MiB, format_bytes
-from tiga.storage.buffers import BufferManager, Check, Tier, Workspace
+from tiga.storage.buffers import BufferManager, Tier, Workspace
 from tiga.storage.ledger import Ledger, Reservation, lock
-from tiga.storage.rows import RowSink, RowSource, spans
+from tiga.storage.rows import InMemory, RowSink, RowSource, spans
 
 _HEADROOM = 512 * MiB  # for kernels' code, and for the libraries' own scratch
 _MEASURE_EVERY = 0.25  # seconds; asking the driver takes longer than a small pass
@@ -64,12 +64,13 @@ class DeviceMemory(Tier):
     def reserved_array(
         self, shape: Shape, dtype: NumpyDType, what: str
     ) -> tuple[DeviceArray, Reservation]:
+        """One that the device refuses leaves no trace in the account, not even in its peak."""
         nbytes = math.prod(shape) * dtype.itemsize
         with lock:
             self._make_room(nbytes)
             if not self.ledger.fits(nbytes):
                 raise self.ledger.shortage(nbytes, what)
-            return self.allocate(shape, dtype, what), Reservation(self.ledger, nbytes, what)
+            return self.allocate(shape, dtype, what), self.reserve(nbytes, what)
 
     def _ceiling(self) -> int:
         if time.monotonic() - self._measured > _MEASURE_EVERY:
@@ -126,7 +127,7 @@ class DeviceWorkspace(Workspace):
         array = self.pin(source)
         if array is None:
             array = self.array(source.shape, source.dtype)
-            self.prepare_copies(1)
+            self.prepare_copies(readers=1)
             with self.manager.host.reserve(source.read_scratch, self.what):
                 self.read(source, 0, array)
         return array
@@ -148,9 +149,7 @@ class DeviceWorkspace(Workspace):
         for slot in slots:
             self._slots.put(slot)
 
-    def read(
-        self, source: RowSource, start: int, out: DeviceArray, check: Check | None = None
-    ) -> None:
+    def read(self, source: RowSource, start: int, out: DeviceArray) -> None:
         """While one slot is on its way to the device, the next is being read."""
         assert self._slots is not None
         flat = out.view(-1)
@@ -159,8 +158,6 @@ class DeviceWorkspace(Workspace):
             try:
                 piece = slot.memory.view(source.dtype)[: end - begin]
                 source.read(start + begin, piece)
-                if check:
-                    check(piece, start + begin)
                 self.accelerator.copy(flat[begin:end], piece)
                 slot.busy_until = self.accelerator.record()
             finally:
@@ -168,6 +165,7 @@ class DeviceWorkspace(Workspace):
 
     def write(self, sink: RowSink, start: int, values: DeviceArray) -> None:
         """While one slot is being written, the next is on its way from the device."""
+        self.prepare_copies(readers=0)
         assert self._slots is not None
         flat, dtype = values.view(-1), as_dtype(values.dtype).dtype
         coming: deque[tuple[_Slot, int, Array]] = deque()
@@ -186,6 +184,15 @@ class DeviceWorkspace(Workspace):
         finally:
             for slot, _, _ in coming:
                 self._slots.put(slot)
+
+    def sender(self, shape: Shape, dtype: DTypeLike) -> Callable[[Array], DeviceArray]:
+        buffer = self.array(shape, dtype)
+
+        def send(rows: Array) -> DeviceArray:
+            self.read(InMemory(rows), 0, part := buffer[: len(rows)])
+            return part
+
+        return send
 
     def _idle_slot(self) -> _Slot:
         slot = cast("SimpleQueue[_Slot]", self._slots).get()

@@ -142,8 +142,8 @@ class Strided(RowSource):
 
 def underlying(source: RowSource) -> RowSource:
     """What `source` is a view of, or itself."""
-    while isinstance(source, Window | Strided):
-        source = source.base
+    while (base := getattr(source, "base", None)) is not None:
+        source = base
     return source
 
 

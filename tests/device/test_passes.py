@@ -1,0 +1,158 @@
+"""Message passing on a device, by every plan, forward and backward, against eager Torch."""
+
+import numpy as np
+import pytest
+import torch
+
+import tiga as tg
+from tests.device.support import assert_close, get, gradients, live, native, on_disk, put
+from tests.messages.support import (
+    BLOCKS,
+    COALESCED,
+    PLANS,
+    REDUCERS,
+    RESIDENT,
+    call_of,
+    every_role,
+    graph_named,
+    inputs_for,
+    normal,
+    plan_of,
+    program,
+    take_plan,
+)
+
+pytestmark = pytest.mark.usefixtures("card")
+
+KiB = 1024
+
+
+def expected_of(layer, graph):
+    inputs, cotangent = inputs_for(graph), normal(graph.num_dst, 3, seed=9).detach()
+    result = layer.reference(**call_of(graph, *inputs))
+    return inputs, cotangent, [result, *torch.autograd.grad(result, inputs, cotangent)]
+
+
+def natively(layer, graph, leaves, cotangent, **options):
+    result = layer(**call_of(graph.to("cuda"), *leaves), **options)
+    return [result, *tg.autograd.grad(result, leaves, grad_output=native(cotangent))]
+
+
+@pytest.mark.parametrize("name", ["sum", "softmax", "recurrence"])
+@pytest.mark.parametrize("plan", PLANS)
+def test_every_plan_with_many_pages_and_split_rows(name, plan, monkeypatch):
+    layer, graph = every_role(REDUCERS[name]()), graph_named("split row")
+    inputs, cotangent, expected = expected_of(layer, graph)
+    take_plan(monkeypatch, plan)
+    assert_close(natively(layer, graph, list(map(native, inputs)), cotangent), expected)
+    assert plan_of(layer) == (COALESCED if (name, plan) == ("recurrence", BLOCKS) else plan)
+
+
+@pytest.mark.parametrize("edges", ["empty rows", "no edges", "no nodes", "rectangular"])
+def test_torch_tensors_go_in_and_come_out(edges):
+    layer, graph = every_role(REDUCERS["sum"]()), graph_named(edges)
+    inputs, cotangent, expected = expected_of(layer, graph)
+    graph = tg.Graph.from_csr(*map(put, graph.resolve_csr()), num_src=graph.num_src)
+    leaves = list(map(put, inputs))
+    result = layer(**call_of(graph, *leaves))
+    assert isinstance(result, torch.Tensor)
+    assert_close([result, *gradients(result, leaves, put(cotangent))], expected)
+
+
+SOURCES, ROWS = 20_000, 4000
+
+
+def spread_graph(reach):
+    dst = np.arange(ROWS).repeat(4)
+    src = (dst + np.random.default_rng(0).integers(reach, size=len(dst))) % SOURCES
+    return tg.Graph.from_coo(src, dst, num_src=SOURCES, num_dst=ROWS)
+
+
+@pytest.mark.parametrize(
+    ("plan", "reach", "budget"),
+    [(RESIDENT, SOURCES, 640 * KiB), (COALESCED, 20, 400 * KiB), (BLOCKS, SOURCES, 400 * KiB)],
+)
+def test_the_planner_pages_from_disk_within_every_budget(plan, reach, budget, card, tmp_path):
+    """The source field has 469 KiB, and so has its gradient, which streams back."""
+    layer, graph = every_role(REDUCERS["sum"]()), spread_graph(reach)
+    inputs, cotangent, expected = expected_of(layer, graph)
+    budgets = {"device": budget, "host-pinned": 128 * KiB, "ram": 2048 * KiB}
+    with tg.execution(memory=budgets, eviction="lru", spill_dir=tmp_path) as scope:
+        files = [on_disk(x, tmp_path / f"{index}.npy") for index, x in enumerate(inputs)]
+        assert_close(natively(layer, graph, files, cotangent), expected)
+    assert plan_of(layer) == plan
+    peaks = scope.memory_report()["peak_bytes"]
+    assert all(0 < peaks[tier] <= most for tier, most in budgets.items())
+    assert getattr(card, "peak", 0) <= budget
+    assert getattr(card, "pinned_peak", 0) <= budgets["host-pinned"]
+    assert live(scope)["host-pinned"] == 0
+
+
+def test_a_store_and_its_fields_open_on_the_device(tmp_path):
+    pytest.importorskip("xxhash")
+    layer, graph = every_role(REDUCERS["sum"]()), spread_graph(20)
+    (x, y, w, scale), _, (expected, *_) = expected_of(layer, graph)
+    tg.save(graph, tmp_path / "g.gfg", fields={"src": {"x": x}, "edge": {"w": w}})
+    for memory in ({}, {"device": 256 * KiB}):
+        with tg.execution(memory=memory, eviction="lru", spill_dir=tmp_path):
+            stored = tg.load(tmp_path / "g.gfg", device="cuda")
+            x, w = stored.fields("src")["x"], stored.fields("edge")["w"]
+            assert_close([layer(**call_of(stored, x, native(y), w, native(scale)))], [expected])
+    assert str(stored.transpose().fields("edge")["w"].device) == "cuda:0"
+
+
+@pytest.mark.parametrize("options", [{}, {"page_rows": 7}, {"page_rows": 7, "prefetch": False}])
+def test_a_triangular_graph_needs_no_columns(options):
+    layer, graph = every_role(REDUCERS["sum"]()), tg.Graph.triangular(20)
+    inputs, cotangent, expected = expected_of(layer, graph)
+    assert_close(natively(layer, graph, list(map(native, inputs)), cotangent, **options), expected)
+    assert layer.schedules[0].family != "csr"
+
+
+def test_each_constructor_puts_its_graph_on_the_device():
+    ends, points = put(torch.tensor([0, 1, 3])), put(normal(5, 2).detach())
+    ring = tg.Graph.regular(4, 2, device="cuda")
+    with tg.execution(device="cuda"):
+        in_scope = tg.Graph.dense(3), tg.Graph.triangular(3)
+    graphs = {
+        ring: [2] * 4,
+        ring.transpose(): [2] * 4,
+        tg.Graph.cat([ring, in_scope[0]]): [2] * 4 + [3] * 3,
+        in_scope[1]: [1, 2, 3],
+        tg.Graph.stencil([3], device="cuda"): [2, 3, 2],
+        tg.Graph.from_coo(ends, ends): [1, 1, 0, 1],
+        tg.Graph.cu_seqlens(ends): [1, 1, 2],
+    }
+    count = program(lambda src, dst, edge: 1.0)
+    for graph, degrees in graphs.items():
+        assert get(count(graph, {}, {})).tolist() == get(graph.in_degree()).tolist() == degrees
+        assert {str(x.device) for x in (graph, graph.edge_order, *graph.resolve_csr())} == {
+            "cuda:0"
+        }
+    pytest.importorskip("scipy"), pytest.importorskip("xxhash")
+    lengths = program(lambda src, dst, edge: edge.distance)
+    expected = lengths(tg.Graph.radius(get(points), 1.5, periodic=[4, 4]), {}, {})
+    assert_close([lengths(tg.Graph.radius(points, 1.5, periodic=[4, 4]), {}, {})], [expected])
+
+
+def test_a_graph_and_its_fields_share_a_device():
+    here, there = tg.Graph.regular(3, 1), tg.Graph.regular(3, 1, device="cuda")
+    layer, ends = program(lambda src, dst, edge: src.x), torch.tensor([0, 1])
+    with pytest.raises(ValueError, match="'x' is on cpu, but the graph is on cuda:0"):
+        layer(there, {"x": tg.tensor([1.0, 2.0, 3.0])}, {})
+    with pytest.raises(ValueError, match="src is on cuda:0 but dst is on cpu"):
+        tg.Graph.from_coo(put(ends), ends)
+    with pytest.raises(ValueError, match="on one device, not cpu and cuda:0"):
+        tg.Graph.cat([here, there])
+    assert layer(there.to("cpu"), {"x": tg.tensor([1.0, 2.0, 3.0])}, {}).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("move", [put, lambda x: x], ids=["on the device", "on the host"])
+@pytest.mark.parametrize("budget", [{}, {"device": 16 * KiB}])
+def test_no_kernel_follows_a_bad_column(move, budget):
+    offsets, columns = torch.arange(0, 4001, 1000), torch.zeros(4000, dtype=torch.int64)
+    columns[3500] = 4
+    graph = tg.Graph.from_csr(move(offsets), move(columns), num_src=4).to("cuda")
+    with tg.execution(memory=budget) as scope, pytest.raises(ValueError, match="4 at edge 3500"):
+        program(lambda src, dst, edge: src.x)(graph, {"x": put(torch.ones(4))}, {})
+    assert live(scope)["host-pinned"] == 0

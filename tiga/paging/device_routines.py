@@ -1,0 +1,71 @@
+"""The routines that Torch has for a GPU. Each says whether it ran; if not, the host's runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tiga.compiler.ops.indexing import check_bounds
+from tiga.dtypes import CPU, Array, DeviceArray, as_dtype
+from tiga.paging.outputs import Output
+from tiga.storage.device_blocks import OnDevice
+from tiga.storage.device_memory import DeviceWorkspace
+from tiga.storage.rows import RowSource
+from tiga.storage.scope import current_scope
+from tiga.storage.strided import Strided, copy_rows
+
+
+def matmul(a: RowSource, b: RowSource, output: Output) -> bool:
+    """cuBLAS has no integers."""
+    return a.dtype.kind in "fc" and _run("matmul", [a, b], output, lambda work, x: x)
+
+
+def gather(source: RowSource, index: RowSource, output: Output, trusted: bool = False) -> bool:
+    def arguments(work: DeviceWorkspace, x: Sequence[DeviceArray]) -> Sequence[object]:
+        if not trusted:  # on the device, a bad index would end every later use of it
+            check_bounds(extremes(x[1], work), source.shape[0], "gather")
+        return x[0], 0, x[1]
+
+    return _run("index_select", [source, index], output, arguments)
+
+
+def extremes(vector: DeviceArray, work: DeviceWorkspace) -> Array:
+    """The smallest and the largest element, if there are any. The host waits for them."""
+    if not len(vector):
+        return np.empty(0, np.int64)
+    pair = work.array(2, as_dtype(vector.dtype).dtype)
+    work.accelerator.call("amin", vector, 0, out=pair[0])
+    work.accelerator.call("amax", vector, 0, out=pair[1])
+    return OnDevice(pair, work.manager.device).whole()
+
+
+def _run(
+    function: str,
+    operands: Sequence[RowSource],
+    output: Output,
+    arguments: Callable[[DeviceWorkspace, Sequence[DeviceArray]], Sequence[object]],
+) -> bool:
+    if (device := output.device) is CPU:
+        return False
+    memory = current_scope().memory.on(device)
+    with memory.workspace(function) as work:
+        arrays = [work.enter_context(x.pin_on(device)) for x in operands]
+        absent = [x for x, array in zip(operands, arrays, strict=True) if array is None]
+        needed = sum(x.nbytes for x in absent)
+        if not (output.bytes_to_hold or isinstance(output.sink, OnDevice)):
+            needed += math.prod(output.shape) * output.dtype.itemsize
+        is_scattered = any(isinstance(x, Strided) and x.is_scattered for x in absent)
+        if is_scattered or needed > (memory.available() - output.bytes_to_hold) * 3 // 4:
+            return False
+        arrays = [work.load(x) if y is None else y for x, y in zip(operands, arrays, strict=True)]
+        args, sink = arguments(work, arrays), output.open(memory.available())
+        if (target := work.pin(sink)) is not None:
+            work.accelerator.call(function, *args, out=target.view(output.shape))
+        else:
+            work.accelerator.call(
+                function, *args, out=(result := work.array(output.shape, output.dtype))
+            )
+            copy_rows(OnDevice(result, device), sink)
+    return True

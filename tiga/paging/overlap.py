@@ -1,0 +1,70 @@
+"""Reading, copying and computing at once. On the CPU there is nothing to copy.
+
+Kernels run on the caller's stream. Each slot of a pass has a stream for the pages that go to the
+device, and one more stream brings results back. Events put them in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from itertools import cycle
+from typing import TypeVar
+
+from tiga.paging.prefetch import prefetched
+from tiga.storage.accelerator import Accelerator, Event, Stream
+from tiga.storage.buffers import Workspace
+from tiga.storage.device_memory import DeviceWorkspace
+
+T = TypeVar("T")
+
+
+def arriving(loads: Iterable[Callable[[], T]], depth: int, work: Workspace) -> Generator[T]:
+    """`prefetched`, for loads into arrays of `work`. Launch on a page before taking the next."""
+    if isinstance(work, DeviceWorkspace):
+        return _arriving(iter(loads), depth, work.accelerator)
+    return prefetched(loads, depth)
+
+
+def _arriving(loads: Iterator[Callable[[], T]], depth: int, device: Accelerator) -> Generator[T]:
+    def upload(load: Callable[[], T], stream: Stream, slot_is_free: Event) -> tuple[T, Event]:
+        with device.using(stream):
+            device.after(slot_is_free)
+            return load(), device.record()
+
+    # A load is taken only after the launch on the last page in its slot, which the event follows.
+    streams = cycle([device.new_stream() for _ in range(depth + 1)])
+    uploads = (partial(upload, load, next(streams), device.record()) for load in loads)
+    with closing(prefetched(uploads, depth)) as pages:
+        for page, has_arrived in pages:
+            device.after(has_arrived)
+            yield page
+
+
+class Departures:
+    """Writes the results of each page: on a device, while the kernel of the next one runs."""
+
+    def __init__(self, work: Workspace, slots: int) -> None:
+        self._device = work.accelerator if isinstance(work, DeviceWorkspace) else None
+        self._stream = self._device and self._device.new_stream()
+        self._lags = slots > 1
+        self._waiting: tuple[Callable[[], None], Event] | None = None
+
+    def add(self, write: Callable[[], None]) -> None:
+        """`write` reads what the latest launch computes."""
+        if self._device is None:
+            write()
+            return
+        latest = write, self._device.record()
+        self.finish()
+        self._waiting = latest
+        if not self._lags:
+            self.finish()
+
+    def finish(self) -> None:
+        if self._device and self._waiting:
+            (write, is_computed), self._waiting = self._waiting, None
+            with self._device.using(self._stream):
+                self._device.after(is_computed)
+                write()

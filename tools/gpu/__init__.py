@@ -1,0 +1,1 @@
+"""What `tools/gpu_check` runs. It imports only Torch, Triton, NumPy, psutil and pytest."""

@@ -1,0 +1,169 @@
+"""The three benchmarks. Run as `python -m gpu.timings FOLDER DEVICE`; on the CPU they are tiny."""
+
+import statistics
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from functools import cached_property, partial
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+from benchmarks.graphs import Workload
+from benchmarks.kernels import HEADS, Attention, WeightedSum
+
+import tiga as tg
+from gpu.records import note
+from tiga.storage.budgets import KiB, MiB, format_bytes
+
+PAGED_DEGREE = 64
+READERS = 8  # one thread cannot read the page cache as fast as the GPU copies
+
+
+@dataclass
+class Bench:
+    folder: Path
+    device: str
+    scale: int
+    widths: tuple
+    budget: int
+    repeats: int
+
+    def seconds(self, *contenders):
+        """The median of each, taken in turn. The host's own time is part of it."""
+        times = [[] for _ in contenders]
+        for _ in range(self.repeats):
+            for run, mine in zip(contenders, times, strict=True):
+                self.synchronize()
+                started = time.perf_counter()
+                run()
+                self.synchronize()
+                mine.append(time.perf_counter() - started)
+        return [statistics.median(each) for each in times]
+
+    def synchronize(self):
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
+    def random(self, *shape, **options):
+        return torch.randn(*shape, device=self.device, **options)
+
+    @cached_property
+    def rmat(self):
+        """The offsets, and each edge's source and destination. No pair occurs twice."""
+        nodes = 1 << self.scale
+        chunks = Workload("rmat", self.scale, 16 * nodes, self.folder).chunks()
+        ends = torch.from_numpy(np.concatenate([np.stack(chunk) for chunk in chunks], 1))
+        sources, rows = ends.to(self.device).long()
+        pairs = torch.unique(rows * nodes + sources)
+        sources, rows = pairs % nodes, pairs // nodes
+        return torch.searchsorted(rows, torch.arange(nodes + 1, device=self.device)), sources, rows
+
+    @cached_property
+    def graph(self):
+        offsets, sources, _ = self.rmat
+        return tg.Graph.from_csr(offsets.int(), sources.int(), num_src=len(offsets) - 1)
+
+
+def agree(ours, theirs):
+    for actual, expected in zip(ours, theirs, strict=True):
+        scale = float(expected.abs().mean())
+        if not torch.allclose(actual, expected, rtol=2e-3, atol=1e-3 * scale):
+            worst = float((actual - expected).abs().max())
+            raise AssertionError(f"the results differ by {worst:g}; a typical one is {scale:g}")
+
+
+def weighted_sum(bench, width):
+    (offsets, sources, _), nodes, program = bench.rmat, 1 << bench.scale, WeightedSum()
+    x, weight = bench.random(nodes, width), bench.random(len(sources))
+    matrix = torch.sparse_csr_tensor(offsets.int(), sources.int(), weight, (nodes, nodes))
+    ours = partial(program, bench.graph, {"x": x}, {}, {"weight": weight})
+    agree([ours()], [matrix @ x])
+    return "torch.sparse", 1.2, bench.seconds(ours, lambda: matrix @ x)
+
+
+def attention(bench, width=64):
+    (_, sources, rows), nodes, program = bench.rmat, 1 << bench.scale, Attention()
+    shapes = (HEADS,), (HEADS,), (HEADS, width // HEADS)
+    a, b, x = leaves = [bench.random(nodes, *shape, requires_grad=True) for shape in shapes]
+    cotangent = bench.random(x.shape)
+
+    def scatter_sum(values):
+        index = rows.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
+        return values.new_zeros(nodes, *values.shape[1:]).scatter_add_(0, index, values)
+
+    def gathered():
+        """The steps of PyG's GATConv and its softmax, which are these Torch calls."""
+        score = a.index_select(0, sources) + b.index_select(0, rows)
+        score = torch.nn.functional.leaky_relu(score, 0.2)
+        top = score.new_zeros(a.shape).scatter_reduce_(
+            0, rows[:, None].expand_as(score), score.detach(), "amax", include_self=False
+        )
+        weight = (score - top.index_select(0, rows)).exp()
+        weight = weight / (scatter_sum(weight) + 1e-16).index_select(0, rows)
+        return scatter_sum(weight[..., None] * x.index_select(0, sources))
+
+    def both_ways(forward):
+        return (out := forward()).detach(), *torch.autograd.grad(out, leaves, cotangent)
+
+    ours = partial(both_ways, partial(program, bench.graph, {"a": a, "x": x}, {"b": b}))
+    peer = partial(both_ways, gathered)
+    agree(ours(), peer())
+    return "gather and scatter, as in PyG", 4, bench.seconds(ours, peer)
+
+
+def paged(bench):
+    """Columns and weights in `.npy` files that the system has cached; features on the device."""
+    edges, random = bench.budget, np.random.default_rng(0)  # 8 bytes each: 8 times the budget
+    nodes, paths = edges // PAGED_DEGREE, [bench.folder / f"{name}.npy" for name in "cw"]
+    columns, weight = random.integers(nodes, size=edges, dtype="i4"), random.random(edges, "f4")
+    np.save(paths[0], columns)
+    np.save(paths[1], weight)
+    x, budget = bench.random(nodes, 1), {"device": bench.budget}
+    last = slice(-16 * PAGED_DEGREE, None)
+    expected = (weight[last] * x.cpu().numpy()[columns[last], 0]).reshape(16, -1).sum(1)
+
+    piece = torch.empty(bench.budget, dtype=torch.uint8, pin_memory=bench.device == "cuda")
+    target = torch.empty_like(piece, device=bench.device)
+
+    def copy():
+        for _ in range(8):
+            target.copy_(piece, non_blocking=True)
+
+    with tg.execution(device=bench.device, memory=budget) as scope:
+        offsets = tg.from_numpy(np.arange(nodes + 1) * PAGED_DEGREE)
+        graph = tg.Graph.from_csr(offsets, tg.open_array(paths[0], device="cpu"), num_src=nodes)
+        fields = {"x": x}, {}, {"weight": tg.open_array(paths[1])}
+        ours = partial(WeightedSum(), graph.to(bench.device), *fields, prefetch_depth=READERS)
+        agree([ours()[-16:, 0].cpu()], [torch.from_numpy(expected)])
+        seconds = bench.seconds(ours, copy)
+    assert scope.memory_report()["peak_bytes"]["device"] <= bench.budget
+    return f"copying {format_bytes(8 * edges)} from pinned RAM", 0.7, seconds
+
+
+def main(folder, device):
+    torch.manual_seed(0)
+    if device == "cuda":
+        bench = Bench(Path(folder), device, 20, (32, 64, 128), 256 * MiB, 9)
+        name = torch.cuda.get_device_name()
+    else:
+        bench, name = Bench(Path(folder), device, 6, (8,), 64 * KiB, 1), "CPU"
+    note(machine=f"{name}, Torch {torch.__version__}, Triton {version('triton')}.")
+    graph = f"R-MAT of 2^{bench.scale} nodes"
+    works = {
+        f"Weighted sum, width {w}, {graph}": partial(weighted_sum, width=w) for w in bench.widths
+    }
+    works[f"GAT attention, forward and backward, {graph}"] = attention
+    works[f"Paged graph, 8 times a budget of {format_bytes(bench.budget)}"] = paged
+    for work, measure in works.items():
+        try:
+            peer, aim, (ours, theirs) = measure(bench)
+            note(work=work, peer=peer, aim=aim, ours=ours, theirs=theirs, ratio=theirs / ours)
+        except Exception:
+            note(work=work, outcome="failed", detail=traceback.format_exc())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
