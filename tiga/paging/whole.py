@@ -65,6 +65,7 @@ def run_whole(job: Job, choice: Choice, outputs: Sequence[Output], work: Workspa
             work.write(sink, 0, values)
             report.bytes_to_write += values.nbytes
     write_totals(runner, sinks[written:])
+    report.pruned_tiles = runner.pruned_tiles
     report.bytes_to_read = sum(x.nbytes for x in job.inputs if not is_on(x, job.device))
     report.seconds = {
         "waiting": loaded - started - runner.build.compile_ms / 1e3,
@@ -87,7 +88,8 @@ def _offsets(relation: Relation, work: Workspace) -> Array:
 
 
 def write_totals(runner: Runner, sinks: Sequence[RowSink]) -> None:
-    if sinks:
+    """Asking for them also counts the tiles that a GPU pruned."""
+    if sinks or runner.kernel.pruning:
         with np.errstate(all="ignore"):
             for total, value, sink in zip(
                 runner.kernel.totals, runner.totals(), sinks, strict=True

@@ -13,7 +13,7 @@ from gpu.report import Report
 from tiga.storage.accelerator import usable_device
 
 ROOT = Path(__file__).resolve().parents[2]
-TESTS = ("tests/kernels/test_triton*.py", "tests/device/test_*.py")
+TESTS = ("tests/kernels/triton/test_*.py", "tests/device/test_*.py")
 REHEARSED_TESTS = ("tests/device/test_errors.py",)
 TESTS_SHARE = 0.65  # of the time
 MOST_SHARDS = 12  # most of a test's time goes to compiling, on one CPU
