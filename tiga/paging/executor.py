@@ -19,7 +19,6 @@ from tiga.paging.outputs import Output
 from tiga.paging.reports import PassReport, forecast_pass
 from tiga.paging.routines import filled, in_reading_order
 from tiga.paging.steps import BUNDLES, Run, compute, is_view, job_of, view, widest_row
-from tiga.storage.blocks import Block
 from tiga.storage.ledger import lock
 from tiga.storage.rows import RowSink, RowSource
 from tiga.storage.scope import ExecutionScope, current_scope
@@ -145,7 +144,7 @@ class _Realization:
         results = BUNDLES[bundle.op](bundle, self._inputs(step), self.report)
         for node in step.outputs:
             if node in self.held:
-                results[node.attr] = _held(results[node.attr], self._output(node))
+                results[node.attr] = self._output(node).adopt(results[node.attr])
         with lock:  # the other results may be asked for later, and would take as long again
             bundle.saved = dict(enumerate(results))
             if not any(arg.requires_grad for arg in bundle.args):
@@ -172,14 +171,3 @@ def _viewed(node: Node, only: object = None) -> list[Node]:
     while not has_value(node) and (node.op is only if only else node.op.is_view):
         chain.append(node := node.args[0])
     return chain
-
-
-def _held(value: RowSource, output: Output) -> RowSource:
-    """A finished value as a result that the user asked for, under the eviction policy."""
-    if isinstance(value, Block) and (value.resident or value.manager.lru):
-        value.held = True
-        if value.resident:
-            value.manager.touch(value)
-        return value
-    copy_rows(value, output.open())
-    return output.value or value

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from tiga.compiler import control
-from tiga.compiler.ir import Node, communicates
+from tiga.compiler.ir import Node, Region, communicates
+from tiga.paging.invariants import looping_with
 from tiga.paging.replay import replay
 from tiga.paging.steps import BUNDLES, Run
 from tiga.storage.rows import InMemory, RowSource
@@ -15,59 +17,72 @@ from tiga.storage.scope import current_scope
 
 State = list[RowSource]
 
+_CHECKPOINT_OVERHEAD = 4096  # bytes of Python objects, which count when states are tiny
+
 
 def _forward(node: Node, inputs: State, run: Run) -> State:
     steps: control.Steps = node.attr
     state, fixed, count = inputs[: steps.carried], inputs[steps.carried :], 0
-    is_tested = steps.condition is not None
-    test = replay(steps.condition)(state + fixed, run) if steps.condition else []
-    body = replay(steps.body_and_condition if is_tested else steps.body)
-    while count < steps.limit and all(each.whole() for each in test):
-        state += fixed
-        state, count = body(state, run), count + 1
-        test = [state.pop()] if is_tested else []
+    with looping_with(fixed):
+        test = replay(steps.condition)(state + fixed, run) if steps.condition else []
+        body = replay(steps.body_and_condition if steps.condition else steps.body)
+        while count < steps.limit and all(each.whole() for each in test):
+            state += fixed
+            state, count = body(state, run), count + 1
+            test = [state.pop()] if steps.condition else []
     return [*state, InMemory(np.array(count, np.int64))]
 
 
 def _reverse(node: Node, inputs: State, run: Run) -> State:
-    """Griewank's binomial checkpointing, which repeats the fewest steps for the states it keeps."""
     steps: control.StepsBack = node.attr
     carried, arguments = steps.forward.carried, len(steps.forward.body.arguments)
-    left, given, cotangents = int(inputs[0].whole()), inputs[1:][:arguments], inputs[1:][arguments:]
-    advance, retreat, fixed = replay(steps.forward.body), replay(steps.step), given[carried:]
-    if not retreat.reads_any(steps.step.arguments[:carried]):  # a linear body needs no states
-        for _ in range(left):
-            cotangents[:0] = given
-            cotangents = retreat(cotangents, run)
-        return cotangents
-    slots = _checkpoint_slots(sum(each.nbytes for each in given[:carried]), left)
-    if communicates(steps.forward.body.results):  # all ranks must repeat the same steps
-        slots = max(4 * left.bit_length(), 1)
-    checkpoints = [(0, given[:carried])]
+    count, given, cotangents = (
+        int(inputs[0].whole()),
+        inputs[1:][:arguments],
+        inputs[1:][arguments:],
+    )
+    start, fixed, retreat = given[:carried], given[carried:], replay(steps.step)
+    if retreat.reads_any(steps.step.arguments[:carried]):
+        states = _last_to_first(steps.forward.body, start, fixed, count, run)
+    else:  # the body is linear, so any state will do
+        states = (list(start) for _ in range(count))
+    with looping_with(fixed):
+        for state in states:
+            state += fixed + cotangents
+            cotangents.clear()
+            cotangents = retreat(state, run)
+    return cotangents
+
+
+def _last_to_first(
+    body: Region, start: State, fixed: State, left: int, run: Run
+) -> Iterator[State]:
+    """The state before each step. Griewank's binomial rule repeats the fewest steps for them."""
+    advance, checkpoints = replay(body), [(0, list(start))]
+    if communicates(body.results):  # all ranks must repeat the same steps
+        slots = 4 * left.bit_length()
+    else:
+        slots = _checkpoint_slots(sum(each.nbytes for each in start), left)
     while left:
-        position, state = checkpoints[-1][0], list(checkpoints[-1][1])
+        position = checkpoints[-1][0]
         if position == left - 1:
-            checkpoints.pop()
-            cotangents[:0] = state + fixed
-            state.clear()
-            cotangents, left = retreat(cotangents, run), position
+            left, state = checkpoints.pop()
+            yield state
             continue
         distance = next_checkpoint(left - position, slots + 1 - len(checkpoints))
+        state = list(checkpoints[-1][1])
         for _ in range(distance):
             state += fixed
             state = advance(state, run)
         checkpoints.append((position + distance, state))
-    return cotangents
 
 
 def _checkpoint_slots(state_bytes: int, count: int) -> int:
     """As many as fit in RAM. Too few would repeat each step many times, so some may go to disk."""
-    memory, size = current_scope().memory, max(state_bytes, 1)
-    on_disk = count.bit_length()
+    memory, on_disk = current_scope().memory, count.bit_length()
     if memory.disk.limit is not None:
-        on_disk = min(on_disk, (memory.disk.limit - memory.disk.used) // 2 // size)
-    # Python's own objects for a checkpoint count too, when states are tiny and steps very many.
-    return max(memory.available() // 2 // (size + 4096), on_disk, 1)
+        on_disk = min(on_disk, (memory.disk.limit - memory.disk.used) // 2 // max(state_bytes, 1))
+    return max(memory.available() // 2 // (state_bytes + _CHECKPOINT_OVERHEAD), on_disk, 1)
 
 
 def next_checkpoint(steps: int, slots: int) -> int:
