@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 
 from tiga.dtypes import Array
-from tiga.paging.building import layout_room
 from tiga.paging.relations import INT64, Relation, index_dtype
 from tiga.storage.blocks import Block
 from tiga.storage.buffers import Workspace
@@ -36,9 +35,10 @@ class _Renumbering:
     def __init__(self, relation: Relation, owned: Mapping[str, range], work: Workspace) -> None:
         self.relation, self.work, memory = relation, work, work.manager
         self.sources, self.rows, self.edges = owned["src"], owned["dst"], owned["edge"]
-        room, dtype = layout_room(relation.columns.resident), index_dtype(relation.num_src + 1)
-        shape = (len(self.rows) + 1,)
-        self.offsets = Block.create(memory, shape, index_dtype(len(self.edges) + 1), room=room)
+        dtype = index_dtype(relation.num_src + 1)
+        nbytes = INT64.itemsize * (len(self.rows) + 1) + dtype.itemsize * len(self.edges)
+        room = nbytes if nbytes <= memory.available() // 4 else 0  # in RAM whole, or not at all
+        self.offsets = Block.create(memory, (len(self.rows) + 1,), INT64, room=room)
         self.columns = Block.create(memory, (len(self.edges),), dtype, room=room)
         longest = max(len(self.edges), len(self.rows), 64)
         self.step = max(1, min(longest, 2 * page_bytes(memory) // _TEMPORARY_BYTES))

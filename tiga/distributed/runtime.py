@@ -45,8 +45,6 @@ class DistributedRuntime:
 
     def __enter__(self) -> Self:
         self._check_open()
-        if _active.get() is not None:
-            raise RuntimeError("distributed runtimes do not nest; leave the outer one first")
         self._cleanup.callback(_active.reset, _active.set(self))
         return self
 
@@ -79,6 +77,11 @@ class DistributedRuntime:
         self._latest = [self._threads.submit(exchange, self._latest)]
         return self._latest[0]
 
+    def barrier(self) -> None:
+        """Wait until every rank has called this."""
+        with self.team.collective("waiting at a barrier"):
+            pass
+
     @property
     def last_execution_trace(self) -> dict[str, Any] | None:
         """The times and the traffic of the latest call on a placed graph; None before the first."""
@@ -86,7 +89,7 @@ class DistributedRuntime:
 
     @property
     def traffic(self) -> dict[str, int]:
-        """`bytes_sent`, `bytes_received` and `messages_sent` so far, for plans and gradients too."""
+        """`bytes_sent`, `bytes_received` and `messages_sent` so far, with plans and gradients."""
         return self._team.flow._asdict()
 
     @property

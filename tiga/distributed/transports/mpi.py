@@ -25,7 +25,7 @@ class MpiTransport:
     """Messages with `tag` on `communicator`, by default `MPI.COMM_WORLD`."""
 
     def __init__(self, *, communicator: Any = None, tag: int = 0, timeout: float = TIMEOUT) -> None:
-        self._timeout = checked_timeout(timeout)
+        self.timeout = checked_timeout(timeout)
         self._mpi = mpi = require("mpi4py.MPI", "the transport 'mpi'")
         self._communicator = mpi.COMM_WORLD if communicator is None else communicator
         if not isinstance(self._communicator, mpi.Intracomm):
@@ -61,8 +61,8 @@ class MpiTransport:
             try:
                 while not request.Test(status):
                     waited = time.monotonic() - started
-                    if waited > self._timeout:
-                        raise timed_out(self.rank, [peer], self._timeout)
+                    if waited > self.timeout:
+                        raise timed_out(self.rank, [peer], self.timeout)
                     if waited < _SPIN:
                         os.sched_yield()
                     else:

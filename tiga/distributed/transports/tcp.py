@@ -49,51 +49,58 @@ class TcpTransport:
         check_rank(rank, world_size)
         if not is_count(port) or not 0 < port < 1 << 16:
             raise ValueError(f"port must be an integer from 1 to 65535, not {port!r}")
-        self.rank, self.world_size, self._timeout = rank, world_size, checked_timeout(timeout)
-        self._deadline = time.monotonic() + self._timeout
+        self.rank, self.world_size, self.timeout = rank, world_size, checked_timeout(timeout)
+        self._bind, self._deadline = bind, time.monotonic() + self.timeout
         self._sockets: dict[int, socket.socket] = {}
         with ExitStack() as undo:
             undo.callback(self.close)
+            # Rank 0 is reached first, or this rank's own listener might be given that port.
+            first = undo.enter_context(self._dial(0, host or _LOOPBACK, port)) if rank else None
             address = (bind or _LOOPBACK, 0 if rank else port)
             with socket.create_server(address, backlog=world_size) as listener:
                 self._hello = _HELLO.pack(_MAGIC, rank, world_size, listener.getsockname()[1])
-                self._meet(listener, (host or _LOOPBACK, port), bind)
+                table = np.zeros((world_size, _ADDRESS.size), np.uint8)
+                if first:
+                    self._meet_lower_ranks(first, table)
+                self._meet_higher_ranks(listener, table)
+            if not rank:
+                self.exchange(dict.fromkeys(self._sockets, table.reshape(-1)), {})
             undo.pop_all()
 
-    def _meet(self, listener: socket.socket, first: tuple[str, int], bind: str) -> None:
-        """Connect to each lower rank, and accept each higher one."""
-        table = np.zeros((self.world_size, _ADDRESS.size), np.uint8)
-        if self.rank:
-            self._connect(0, first, bind)
-            self.exchange({}, {0: table.reshape(-1)})
-            for peer in range(1, self.rank):
-                packed, port = _ADDRESS.unpack(table[peer].data)
-                self._connect(peer, (socket.inet_ntoa(packed), port), bind)
+    def _meet_lower_ranks(self, first: socket.socket, addresses: Array) -> None:
+        self._greet(first, {0})
+        self.exchange({}, {0: addresses.reshape(-1)})
+        for peer in range(1, self.rank):
+            packed, port = _ADDRESS.unpack(addresses[peer].data)
+            self._greet(self._dial(peer, socket.inet_ntoa(packed), port), {peer})
+
+    def _meet_higher_ranks(self, listener: socket.socket, addresses: Array) -> None:
         while missing := set(range(self.world_size)) - {self.rank, *self._sockets}:
             try:
                 listener.settimeout(self._time_left())
                 connection, (host, _) = listener.accept()
             except TimeoutError:
-                raise timed_out(self.rank, missing, self._timeout) from None
+                raise timed_out(self.rank, missing, self.timeout) from None
             with suppress(OSError):  # it was not a rank
                 peer, port = self._greet(connection, missing)
-                _ADDRESS.pack_into(table[peer].data, 0, socket.inet_aton(host), port)
-        if not self.rank:
-            self.exchange(dict.fromkeys(self._sockets, table.reshape(-1)), {})
+                _ADDRESS.pack_into(addresses[peer].data, 0, socket.inet_aton(host), port)
 
-    def _connect(self, peer: int, address: tuple[str, int], bind: str) -> None:
+    def _dial(self, peer: int, host: str, port: int) -> socket.socket:
+        source = (self._bind, 0) if self._bind else None
         while True:
             try:
-                connection = socket.create_connection(address, self._time_left(), (bind, 0))
-                self._greet(connection, {peer})
-                return
+                connection = socket.create_connection((host, port), self._time_left(), source)
             except ConnectionRefusedError:  # it has not started yet
                 time.sleep(_RETRY)
+                continue
             except TimeoutError:
                 raise TimeoutError(
-                    f"rank {self.rank} did not reach rank {peer} at {address[0]}:{address[1]} in "
-                    f"{self._timeout:g} s. Between machines, give each rank its address as bind"
+                    f"rank {self.rank} did not reach rank {peer} at {host}:{port} in "
+                    f"{self.timeout:g} s. Between machines, give each rank its address as bind"
                 ) from None
+            if connection.getsockname() != connection.getpeername():
+                return connection
+            connection.close()  # TCP can connect a socket to itself while nothing listens
 
     def _greet(self, connection: socket.socket, expected: set[int]) -> tuple[int, int]:
         """Keep the connection if it is to one of these ranks. Returns that rank and its port."""
@@ -130,8 +137,8 @@ class TcpTransport:
             for peer, _ in tasks:
                 events = (each for each in (select.POLLIN, select.POLLOUT) if (peer, each) in tasks)
                 poll.register(self._sockets[peer], sum(events))
-            if not poll.poll(min(1000 * self._timeout, (1 << 31) - 1)):
-                raise timed_out(self.rank, (peer for peer, _ in tasks), self._timeout)
+            if not poll.poll(min(1000 * self.timeout, (1 << 31) - 1)):
+                raise timed_out(self.rank, (peer for peer, _ in tasks), self.timeout)
 
     def _send(self, peer: int, data: Array) -> Iterator[bool]:
         for part in (memoryview(_LENGTH.pack(data.nbytes)), data.data):

@@ -24,7 +24,7 @@ class TorchTransport:
     def __init__(
         self, *, rank: int | None = None, world_size: int | None = None, timeout: float = TIMEOUT
     ) -> None:
-        self._timeout = timedelta(seconds=checked_timeout(timeout))
+        self.timeout = checked_timeout(timeout)
         self._dist = dist = require("torch.distributed", f"the {self._backend} transport")
         if not dist.is_initialized():
             self._start(rank, world_size)
@@ -35,7 +35,7 @@ class TorchTransport:
                 f"torch.distributed has this process as rank {self.rank} of {self.world_size}, "
                 f"not as rank {rank} of {world_size}"
             )
-        self._group = dist.new_group(backend=self._backend, timeout=self._timeout)
+        self._group = dist.new_group(backend=self._backend, timeout=timedelta(seconds=self.timeout))
 
     def _start(self, rank: int | None, world_size: int | None) -> None:
         """The default group lasts until exit, since Torch cannot reliably start it twice."""
@@ -49,7 +49,7 @@ class TorchTransport:
                 "start the program with torchrun, or call torch.distributed.init_process_group"
             )
         given = {name: value for name, value in options.items() if value is not None}
-        dist.init_process_group(self._backend, timeout=self._timeout, **given)
+        dist.init_process_group(self._backend, timeout=timedelta(seconds=self.timeout), **given)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
@@ -65,13 +65,11 @@ class TorchTransport:
         ]
         try:
             for work in dist.batch_isend_irecv(operations) if operations else ():
-                work.wait(self._timeout)
+                work.wait(timedelta(seconds=self.timeout))
         except RuntimeError as error:
-            peers, seconds = [*receives, *sends], self._timeout.total_seconds()
-            is_late = time.monotonic() - started >= seconds
-            raise (
-                timed_out(self.rank, peers, seconds) if is_late else lost(self.rank, peers)
-            ) from error
+            if time.monotonic() - started >= self.timeout:
+                raise timed_out(self.rank, [*receives, *sends], self.timeout) from error
+            raise lost(self.rank, [*receives, *sends]) from error
         for peer, host in hosts.items():
             host.copy_(buffers[peer])  # nothing to do if they are the same
 
