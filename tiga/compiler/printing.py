@@ -27,6 +27,8 @@ from tiga.compiler.mlir import (
 from tiga.compiler.ops import indexing, reductions, views
 from tiga.dtypes import NumpyDType, Shape
 
+_ELSEWHERE = object()  # the value of an outline's input
+
 _ATTRIBUTES: dict[type, Callable[[Node], Mapping[str, Any]]] = {
     views.Constant: lambda node: {"value": views.constant.element(node)},
     views.Permute: lambda node: {"order": node.attr},
@@ -72,29 +74,32 @@ class _Outlined(Bundle):
 
 def outline(roots: Sequence[Node], is_input: Callable[[Node], bool]) -> list[Node]:
     """A copy of an expression that refers to no data, so that it can be kept and printed later."""
-    counts: dict[Topology, _Counts] = {}
+    return _copied(roots, is_input, {})
 
-    def copied(roots: Sequence[Node], is_input: Callable[[Node], bool]) -> list[Node]:
-        copies: dict[Node, Node] = {}
-        for node in ordered(roots, is_input):
-            if is_input(node):
-                copies[node] = leaf(node.shape, node.dtype, ..., node.requires_grad, node.device)
-                continue
-            copy = copies[node] = node.with_args(tuple(copies[arg] for arg in node.args))
-            if node.op is message:
-                traversal, old = node.attr.traversal, node.attr.traversal.relation
-                new = counts.setdefault(old, _Counts(old.num_src, old.num_dst, old.num_edges))
-                copy.attr = Pass(node.attr.kernel, replace(traversal, relation=new))
-            elif isinstance(node.op, Bundle):
-                regions = [copied_region(each) for each in node.op.regions(node)]
-                copy.op, copy.attr = _Outlined(node, node.op, regions), None
-        return [copies[root] for root in roots]
 
-    def copied_region(region: Region) -> Region:
-        nodes = copied([*region.arguments, *region.results], set(region.arguments).__contains__)
-        return Region(tuple(nodes[: len(region.arguments)]), tuple(nodes[len(region.arguments) :]))
+def _copied(
+    roots: Sequence[Node], is_input: Callable[[Node], bool], counts: dict[Topology, _Counts]
+) -> list[Node]:
+    copies: dict[Node, Node] = {}
+    for node in ordered(roots, is_input):
+        if is_input(node):
+            copies[node] = leaf(node.shape, node.dtype, _ELSEWHERE, node.requires_grad, node.device)
+            continue
+        copy = copies[node] = node.with_args(tuple(copies[arg] for arg in node.args))
+        if node.op is message:
+            traversal, old = node.attr.traversal, node.attr.traversal.relation
+            new = counts.setdefault(old, _Counts(old.num_src, old.num_dst, old.num_edges))
+            copy.attr = Pass(node.attr.kernel, replace(traversal, relation=new))
+        elif isinstance(node.op, Bundle):
+            regions = [_copied_region(each, counts) for each in node.op.regions(node)]
+            copy.op, copy.attr = _Outlined(node, node.op, regions), None
+    return [copies[root] for root in roots]
 
-    return copied(roots, is_input)
+
+def _copied_region(region: Region, counts: dict[Topology, _Counts]) -> Region:
+    given = region.arguments
+    nodes = _copied([*given, *region.results], set(given).__contains__, counts)
+    return Region(tuple(nodes[: len(given)]), tuple(nodes[len(given) :]))
 
 
 def module_text(expression: Sequence[Node]) -> str:
