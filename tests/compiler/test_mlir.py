@@ -1,6 +1,5 @@
 """The printed IR: xdsl accepts it, refuses it when damaged, and it tells computations apart."""
 
-import gc
 import os
 import re
 import subprocess
@@ -159,9 +158,8 @@ def test_a_computed_value_still_has_its_ir_and_keeps_no_graph_alive():
     before, relation = y.mlir(), weakref.ref(graph.relation)
     assert y.tolist() == [4] * 6
     del graph
-    gc.collect()
-    assert y.mlir(verify=True) == before
     assert relation() is None
+    assert y.mlir(verify=True) == before
 
 
 def test_grad_mlir_gives_the_request_or_the_gradient():
@@ -216,6 +214,11 @@ def test_the_regions_of_a_reducer_are_its_functions():
         {"mul", "add"},
         {"log"},
     ]
+
+
+def test_a_reducer_of_complex_or_integer_messages():
+    assert "tensor<complex<f32>>" in tg.prod().mlir(message_dtypes=[tg.complex64])
+    assert "{value = -2147483648 : i32}" in tg.max().mlir(message_dtypes=[tg.int32])
 
 
 def test_bad_arguments_of_a_reducers_mlir():

@@ -309,6 +309,24 @@ def test_a_loop_carries_torch_tensors_and_their_gradients():
     assert_same(tg.jit(decay)(x).materialize(), decay(x), [x])
 
 
+def test_a_torch_module_with_a_loop():
+    class Propagate(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(2, 2).double()
+            self.w = torch.nn.Parameter(normal(30, 1))
+
+        def forward(self, x):
+            start, penalty = self.linear(x), 0
+            for i in range(1, 4):
+                penalty = penalty + (self.w / i).sum()
+                x = self.linear(spread(GRAPH, {"x": x}, {}, {"w": self.w})).tanh() + start
+            return x.log_softmax(dim=-1) + penalty
+
+    model, x = Propagate(), normal(14, 2)
+    assert_same(tg.jit(model.forward)(x).materialize(), model(x), [x, *model.parameters()])
+
+
 def test_a_traceback_names_the_users_line():
     @tg.jit
     def run(x):

@@ -83,7 +83,7 @@ def _verify_operation(operation: Operation, symbols: Mapping[Any, Operation]) ->
 _APPLICATIONS: dict[type, Callable[..., Node]] = {
     ew.Cast: lambda op, y, x: op(x, y.dtype),
     views.Constant: lambda op, y, value: op(
-        complex(*value) if y.dtype.kind == "c" else value, y.shape, y.dtype
+        complex(*value) if isinstance(value, list) else value, y.shape, y.dtype
     ),
     views.Positions: lambda op, y: op(*y.shape),
     views.Reshape: lambda op, y, x: op(x, y.shape),

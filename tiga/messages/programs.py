@@ -28,8 +28,9 @@ from tiga.messages.variants import Observer, findings_of
 from tiga.paging.executor import forecast, realize
 from tiga.paging.reports import PassReport
 from tiga.paging.steps import widest_row
+from tiga.tensors.operands import is_torch
 from tiga.tensors.regions import is_staging, run_if_collective
-from tiga.tensors.tensor import Tensor, wrap
+from tiga.tensors.tensor import Tensor, as_node, wrap
 from tiga.tensors.traced import TracedTensor
 from tiga.tensors.tracing import Trace, active_trace
 
@@ -271,10 +272,11 @@ def _note_torch_inputs(trace: Trace) -> None:
     _torch_inputs.update({leaf: tensor for tensor, leaf in trace.captured.values()})
 
 
-def admit_torch() -> None:
-    """Let the program that is being composed, if there is one, take Torch tensors."""
-    if composition := _composing.get():
+def taken(value: object) -> Node:
+    """Any operand as a node. A Torch tensor becomes an input of the program being composed."""
+    if is_torch(value) and (composition := _composing.get()):
         composition._admit_torch()
+    return as_node(value)
 
 
 def program(function: Callable[..., Any]) -> Callable[..., Any]:

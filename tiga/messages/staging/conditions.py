@@ -6,9 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from tiga.messages.programs import taken
 from tiga.messages.staging.numbers import Number
 from tiga.tensors.operands import is_torch
-from tiga.tensors.tensor import Tensor, as_node
+from tiga.tensors.tensor import Tensor
 from tiga.tensors.tracing import UntraceableError
 
 Condition = Tensor | bool
@@ -17,7 +18,7 @@ Condition = Tensor | bool
 def truth(value: Any) -> Condition:
     if not isinstance(value, Tensor) and not is_torch(value):
         return bool(value)
-    node = as_node(value != 0 if isinstance(value, Number) else value)
+    node = taken(value != 0 if isinstance(value, Number) else value)
     if node.shape or node.dtype.kind != "b":
         raise UntraceableError(f"a condition must be a bool tensor without axes, not a {node}")
     return Tensor(node)

@@ -13,7 +13,7 @@ import numpy as np
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.views import full_like
 from tiga.messages import nests
-from tiga.messages.programs import admit_torch
+from tiga.messages.programs import taken
 from tiga.messages.staging.conditions import Condition
 from tiga.messages.staging.liveness import Variables
 from tiga.messages.staging.numbers import SCALARS, Number, as_number, example
@@ -215,9 +215,7 @@ def _tensors(nest: Any) -> list[Tensor]:
 def _carried(value: Any) -> Any:
     if isinstance(value, SCALARS):
         return as_number(value)
-    if is_torch(value):
-        admit_torch()
-    return wrap(as_node(value)) if is_torch(value) or isinstance(value, np.ndarray) else value
+    return wrap(taken(value)) if is_torch(value) or isinstance(value, np.ndarray) else value
 
 
 def _zeros_like(value: Any) -> Any:

@@ -10,8 +10,9 @@ import numpy as np
 
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import elementwise as ew
+from tiga.messages.programs import taken
 from tiga.tensors.regions import is_staging
-from tiga.tensors.tensor import Tensor, as_node, is_operand, wrap
+from tiga.tensors.tensor import Tensor, is_operand, wrap
 from tiga.tensors.torch_functions import call
 from tiga.tensors.tracing import UntraceableError
 
@@ -34,35 +35,32 @@ def as_number(value: Any) -> Number:
 
 def _arithmetic(op: Callable[..., Any], on_tensors: Callable[..., Any] | None = None) -> Any:
     """The method and its reflection."""
+    apply = on_tensors or op
 
     def method(a: Any, b: Any) -> Any:
         if not is_operand(a) or not is_operand(b):
             return NotImplemented
-        is_python = all(isinstance(x, (Number, *SCALARS)) for x in (a, b))
-        if is_python:
-            known = [example(x.node) if isinstance(x, Number) else x for x in (a, b)]
-            dtype = np.result_type(*(example(as_number(x).node) for x in known))
-            if op is operator.truediv or (op is operator.pow and not _is_natural(b)):
-                dtype = np.promote_types(dtype, np.float64)
-            elif op in (operator.add, operator.sub, operator.mul):
-                dtype = np.promote_types(dtype, np.int64)
-            nodes = [ew.cast(as_number(x).node, dtype) for x in (a, b)]
-        else:
-            weak = [example(x.node) if isinstance(x, Number) else as_node(x) for x in (a, b)]
-            tensor = next(x for x in weak if isinstance(x, Node))
-            dtype = ew.common_dtype(weak)
-            nodes = [
-                tensor if x is tensor else ew.cast(y.node, dtype)
-                for x, y in zip(weak, (a, b), strict=True)
-            ]
-        result = (on_tensors or op)(*map(Tensor, nodes))
-        return Number(result.node) if is_python else wrap(result.node)
+        if all(isinstance(x, (Number, *SCALARS)) for x in (a, b)):
+            return Number(apply(*_as_in_python(op, a, b)).node)
+        return wrap(apply(*_as_with_a_scalar(a, b)).node)
 
     return method, lambda self, other: method(other, self)
 
 
-def _is_natural(value: Any) -> bool:
-    return isinstance(value, int) and value >= 0
+def _as_in_python(op: Callable[..., Any], a: Any, b: Any) -> list[Tensor]:
+    nodes = [as_number(x).node for x in (a, b)]
+    is_fraction = op is operator.truediv or (
+        op is operator.pow and not (isinstance(b, int) and b >= 0)
+    )
+    dtype = np.result_type(ew.FLOAT64 if is_fraction else ew.INT64, *(x.dtype for x in nodes))
+    return [Tensor(ew.cast(x, dtype)) for x in nodes]
+
+
+def _as_with_a_scalar(a: Any, b: Any) -> list[Tensor]:
+    dtype = ew.common_dtype(
+        [example(x.node) if isinstance(x, Number) else taken(x) for x in (a, b)]
+    )
+    return [Tensor(ew.cast(taken(x), dtype)) for x in (a, b)]
 
 
 class Number(Tensor):
