@@ -110,11 +110,11 @@ class Runner(ABC):
 
     backend: ClassVar[str]
     build: Build
+    pruned_tiles = 0
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         self.kernel, self.layout, self.index_dtype = kernel, layout, index_dtype
         self.threads = 1
-        self.pruned_tiles = 0
 
     @abstractmethod
     def start(self, workspace: Workspace) -> None:

@@ -13,7 +13,7 @@ _MOST_ROWS_PER_WARP = 256
 _MOST_EDGES_PER_WARP = 64  # each also takes registers for its 64-bit addresses
 _MOST_LANES = 8
 _MOST_WARPS = 8
-_PRODUCT_EDGES = 32  # that share each slab of a matrix
+_PRODUCT_ELEMENTS = 2048  # in a tile whose edges share each slab of a matrix
 _WIDE_PROGRAM = 4  # warps
 
 
@@ -36,20 +36,20 @@ def choose_geometry(kernel: Kernel, layout: Layout, width: int) -> Geometry:
     Only `lanes` affects the order in which a row is folded. It depends on neither the page nor
     the user's sizes, so the bits of a row do not either.
     """
-    has_lanes = kernel.takes_edges_in_any_order and all(f.kind != "scan" for f in kernel.folds)
     most = _MOST_ROWS_PER_WARP if layout is Layout.ROWS else _MOST_EDGES_PER_WARP
-    per_warp = _clamped(_ELEMENTS_PER_WARP // width, most)
-    lanes = min(per_warp, _MOST_LANES) if has_lanes and layout is not Layout.ROWS else 1
+    edges, least_warps = _clamped(_ELEMENTS_PER_WARP // width, most), 1
     # The warps of a program wait for its longest row, and for each other at every exchange. One
-    # warp is best, unless rows are all alike or share what they read.
-    edges = per_warp * (_WIDE_PROGRAM if layout in (Layout.ROWS, Layout.BAND) else 1)
-    least_warps = 1
+    # warp is best, unless the rows are all alike or share what they read.
     if any(map(product, kernel.nodes)) or any(map(outer_products, kernel.totals)):
-        edges, least_warps = max(edges, _PRODUCT_EDGES), _WIDE_PROGRAM
+        edges, least_warps = max(_clamped(_PRODUCT_ELEMENTS // width, 64), 16), _WIDE_PROGRAM
+    elif layout in (Layout.ROWS, Layout.BAND):
+        edges *= _WIDE_PROGRAM
+    has_lanes = kernel.takes_edges_in_any_order and all(f.kind != "scan" for f in kernel.folds)
+    lanes = min(edges, _MOST_LANES) if has_lanes and layout is not Layout.ROWS else 1
     asked = kernel.launch_sizes
     rows = BAND_ROWS if prunes(kernel, layout) else (asked.edges or edges) // lanes
-    needed = max(rows * lanes * width // _ELEMENTS_PER_WARP, rows * lanes // most)
-    return Geometry(rows, lanes, asked.warps or max(_clamped(needed, _MOST_WARPS), least_warps))
+    needed = max(rows * lanes * width // _ELEMENTS_PER_WARP, rows * lanes // most, least_warps)
+    return Geometry(rows, lanes, asked.warps or min(needed, _MOST_WARPS))
 
 
 def _clamped(count: int, most: int) -> int:

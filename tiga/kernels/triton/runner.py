@@ -158,9 +158,11 @@ class TritonRunner(Runner):
             self._programs_used = max(self._programs_used, programs)
             self._submit(programs, arguments | {"items": items})
 
+    @property
+    def pruned_tiles(self) -> int:  # type: ignore[override]
+        return 0 if self._pruned is None else int(_on_host(self._pruned).sum())
+
     def totals(self) -> list[Array]:
-        if self._pruned is not None:
-            self.pruned_tiles = int(self._pruned.sum())
         used = [_on_host(slots[: self._programs_used]) for slots in self._totals]
         with np.errstate(all="ignore"):
             return [

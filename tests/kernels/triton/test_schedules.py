@@ -1,0 +1,81 @@
+"""Short rows, long rows, and what a program reports of them."""
+
+import numpy as np
+import pytest
+import torch
+
+import tiga as tg
+from tests.kernels.triton.support import DEVICE, assert_conforms, backend, by_triton, graph_of
+from tests.kernels.triton.test_messages import of_sources
+from tests.messages.support import PLANS, normal, program, take_plan
+from tiga.kernels.runner import Degrees, Layout, Page
+from tiga.kernels.triton import runner
+
+HUBS = graph_of([2, 128, 0, 700, 129, 5, 256, 127], num_src=50)
+
+
+@pytest.fixture
+def block_edges():
+    return 128
+
+
+def summing(**options):
+    return program(lambda src, dst, edge: src.x, tg.sum(**options))
+
+
+def families(layer):
+    return [schedule.family for schedule in layer.schedules]
+
+
+def test_only_a_graph_with_a_hub_takes_the_schedule_for_long_rows(monkeypatch):
+    layer, x = summing(), normal(50, 4, dtype=torch.float32).detach()
+    assert_conforms(of_sources(layer), HUBS, [x], rtol=1e-5, atol=1e-4)
+    by_triton(of_sources(layer), HUBS, [x])
+    assert families(layer) == ["short rows", "long rows"]
+    monkeypatch.setattr(runner, "_TILES_TO_FILL_A_GPU", 0)
+    for degrees, expected in [([3, 128], 1), ([200, 190], 1), ([200, 1, 1, 1, 1], 2)]:
+        by_triton(of_sources(layer), graph_of(degrees, num_src=50), [x])
+        assert len(layer.schedules) == expected
+
+
+def test_deterministic_bits_depend_on_neither_pages_nor_the_schedule(monkeypatch):
+    function, inputs = of_sources(summing(deterministic=True)), [normal(50, 4, dtype=torch.float32)]
+    expected = by_triton(function, HUBS, inputs)
+    changes = [
+        lambda patch: take_plan(patch, PLANS[1]),
+        lambda patch: patch.setattr(runner.TritonRunner, "_should_spread", lambda *_: False),
+        lambda patch: patch.setattr(runner, "_MOST_PROGRAMS", 1),
+    ]
+    for change in changes:
+        with monkeypatch.context() as patch:
+            change(patch)
+            actual = by_triton(function, HUBS, inputs, page_rows=5)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("room", [0, 1, 3])
+def test_a_hub_with_more_blocks_than_there_is_room_for(room, monkeypatch):
+    function, inputs = of_sources(summing()), [normal(50, 4, dtype=torch.float32).detach()]
+    expected = by_triton(function, HUBS, inputs)
+    room_for = runner.TritonRunner._room_for
+    monkeypatch.setattr(runner.TritonRunner, "_room_for", lambda self, _: room_for(self, room))
+    torch.testing.assert_close(by_triton(function, HUBS, inputs), expected, rtol=0, atol=0)
+
+
+def test_blocks_merge_in_double_precision():
+    x = torch.tensor([[2.0**24] * 4, [2.0**-7] * 4])
+    columns = np.r_[0, np.ones(128 * 9 - 1, np.int64)]
+    graph = tg.Graph.from_csr(np.array([0, len(columns)]), columns)
+    (total,) = by_triton(of_sources(summing()), graph, [x])
+    assert total[0, 0] - 2**24 >= 8  # in float32, each block's 1 would be lost
+
+
+def test_code_of_each_stage():
+    layer = summing()
+    by_triton(of_sources(layer), HUBS, [normal(50, 4, dtype=torch.float32).detach()])
+    assert "def kernel(" in layer.code("triton")
+    assert "tt.func" in layer.code("ttir")
+    assert "#ttg.blocked" in layer.code("ttgir")
+    assert "ld.global.v4" in layer.code("ptx")
+    with pytest.raises(KeyError):
+        layer.code("c")
