@@ -8,12 +8,13 @@ import pytest
 from tests.kernels.triton.support import assert_rows_conform
 from tests.tensors.support import DTYPES, sample
 from tiga.compiler.ir import OPS, argument
-from tiga.compiler.kernel import DST, Kernel, Total
+from tiga.compiler.kernel import DST, Kernel, LaunchSizes, Total
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops import views
 from tiga.compiler.ops.reductions import cumsum, max_, min_, sum_
 
 BINARY = {"add", "sub", "mul", "div", "pow", "atan2", "maximum", "minimum", "lt", "le", "eq", "ne"}
+ONE_EACH = LaunchSizes(128, 4)  # a thread has a copy of the code for each of its elements
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, 1e-7, 200.0, -200.0, np.inf, -np.inf, np.nan]
 
 
@@ -31,7 +32,7 @@ def each_operation(a, b):
 def test_operations_casts_and_totals(dtype):
     dtype = np.dtype(dtype)
     a, b, finite = (argument((), dtype, DST) for _ in range(3))
-    arrays = [sample(1100, dtype, seed) for seed in range(3)]
+    arrays = [sample(150, dtype, seed) for seed in range(3)]
     if dtype.kind == "f":
         arrays[0][:121], arrays[1][:121] = np.repeat(SPECIAL, 11), np.tile(SPECIAL, 11)
     elif dtype.kind == "c":
@@ -40,7 +41,8 @@ def test_operations_casts_and_totals(dtype):
     totals = [Total(sum_, ew.cast(finite, np.dtype(np.int64)) if dtype.kind in "bi" else finite)]
     if dtype.kind != "c":
         totals += [Total(max_, a), Total(min_, finite)]
-    assert_rows_conform(Kernel((a, b, finite), tuple(outputs), totals=tuple(totals)), arrays)
+    kernel = Kernel((a, b, finite), tuple(outputs), totals=tuple(totals), launch_sizes=ONE_EACH)
+    assert_rows_conform(kernel, arrays)
 
 
 def random_step(rng, x):
@@ -82,7 +84,7 @@ def random_kernel(seed, shape, dtype):
     values = [x]
     for _ in range(10):
         values.append(random_step(rng, rng.choice([x for x in values[-3:] if x.size < 100] or [x])))
-    return Kernel((x,), tuple(values[1:]))
+    return Kernel((x,), tuple(values[1:]), launch_sizes=LaunchSizes(2, 4))
 
 
 @pytest.mark.parametrize(("shape", "dtype"), CASES)

@@ -5,10 +5,9 @@ import pytest
 import torch
 
 import tiga as tg
-from tests.kernels.triton.support import DEVICE, assert_conforms, backend, by_triton, graph_of
+from tests.kernels.triton.support import assert_conforms, by_triton, graph_of
 from tests.kernels.triton.test_messages import of_sources
 from tests.messages.support import PLANS, normal, program, take_plan
-from tiga.kernels.runner import Degrees, Layout, Page
 from tiga.kernels.triton import runner
 
 HUBS = graph_of([2, 128, 0, 700, 129, 5, 256, 127], num_src=50)
