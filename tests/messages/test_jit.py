@@ -81,7 +81,11 @@ def first_assigned_inside(x):
 
 
 def reuses_a_temporary(x):
-    t = x.sum()
+    def total(values):
+        t = values.sum()
+        return t
+
+    t = total(x)
     x = x + t
     for _ in range(2):
         t = x[:2]
@@ -358,6 +362,7 @@ REFUSED = {
     "assignment in a loop's condition": "while (y := x) < 3: #\n    x = y + 1",
     "global or nonlocal": "global y\nfor i in range(3): #\n    y = x",
     "changing f.x": LOOP + "f.x = x #",
+    "outer variables": "def bump():\n    nonlocal x\n    x += 1\n" + LOOP + "bump() #",
     "into a list": "seen = []\nfor i in range(3): #\n    x = x + 1\n    seen.append(x)",
     "assigns no tensor": "for i in range(3): #\n    x + 1",
     "no truth value": LOOP + "if x > 0: #\n        x = x + 1",

@@ -153,6 +153,17 @@ def test_a_torch_function_takes_a_programs_result(oracle):
     assert_same(loss(ours, target), loss(theirs, target), [x, target])
 
 
+def test_a_value_may_be_materialized_halfway(oracle):
+    x, w = normal(14), normal(14, seed=1)
+
+    def model(x, settle):
+        hidden = settle(total(GRAPH, src={"x": total(GRAPH, {"x": x}, {}) * w}, dst={})).cumprod(0)
+        return total(GRAPH, src={"x": hidden}, dst={})
+
+    ours = tg.program(model)(x, tg.ProgramValue.materialize)
+    assert_same(ours.materialize(), model(x, lambda value: value), [x, w])
+
+
 def test_results_that_leave_in_an_object_are_computed_together_too(oracle):
     found = tg.program(lambda x: SimpleNamespace(all=three(GRAPH, x)))(tg.ones(14))
     found.all[0].realize()

@@ -63,6 +63,10 @@ class ProgramValue(Tensor):
 class _TorchValue(ProgramValue, TracedTensor):
     """A value of a program that uses Torch. Inside a program it is written as Torch's are."""
 
+    def as_input(self) -> Any:
+        """Outside a program a call takes the Torch tensor, so that gradients go on through it."""
+        return self if _composing.get() else self.materialize()
+
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -173,8 +177,7 @@ class GraphProgram:
             active_trace.reset(tracing)
             collector.reset(collecting)
             _composing.reset(composing)
-            if self._torch:
-                _note_torch_inputs(self._torch)
+            _note_torch_inputs(self._torch)
 
     def _admit_torch(self) -> None:
         """From here on the program's code may mix Torch tensors and functions with its values."""
@@ -235,6 +238,7 @@ class GraphProgram:
     def _computed(self, wanted: Sequence[Node]) -> list[Any]:
         if missing := [root for root in wanted if root not in self._results]:
             roots = list(dict.fromkeys([*self._outputs_to_compute(), *missing]))
+            _note_torch_inputs(self._torch)  # the program may still be open
             inputs = [(_torch_inputs[x], x) for x in ordered(roots) if x in _torch_inputs]
             if self._torch or inputs:
                 from tiga.tensors import torch_bridge
@@ -268,8 +272,9 @@ def _forecast(step: Step) -> PassReport:
     return forecast(node)
 
 
-def _note_torch_inputs(trace: Trace) -> None:
-    _torch_inputs.update({leaf: tensor for tensor, leaf in trace.captured.values()})
+def _note_torch_inputs(trace: Trace | None) -> None:
+    if trace:
+        _torch_inputs.update({leaf: tensor for tensor, leaf in trace.captured.values()})
 
 
 def taken(value: object) -> Node:

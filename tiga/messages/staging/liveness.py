@@ -46,6 +46,11 @@ def assigned(*nodes: ast.AST) -> set[str]:
     return names
 
 
+def declared_outside(function: ast.FunctionDef) -> set[str]:
+    declarations = (x for x in in_scope(*function.body) if isinstance(x, ast.Global | ast.Nonlocal))
+    return {name for each in declarations for name in each.names}
+
+
 def _read(*nodes: ast.AST) -> set[str]:
     names = set()
     for node in nodes:
@@ -55,6 +60,8 @@ def _read(*nodes: ast.AST) -> set[str]:
                 inner.add(name)
             case ast.FunctionDef() | ast.Lambda():
                 inner -= {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
+                if isinstance(node, ast.FunctionDef):
+                    inner -= assigned(*node.body) - declared_outside(node)
                 inner |= _read(node.args)
         if isinstance(node, _COMPREHENSIONS):
             inner -= assigned(*(each.target for each in node.generators))

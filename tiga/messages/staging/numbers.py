@@ -93,7 +93,7 @@ class Number(Tensor):
         if is_staging():
             raise UntraceableError(
                 "a number that changes with the step has no value yet, so Python cannot branch on "
-                "it, index a list with it or pass it to math; use tg.where and tensor operations"
+                "it, index a list with it, or pass it to range or math; use tensor operations"
             )
         return super().item()
 

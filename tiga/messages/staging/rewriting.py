@@ -22,6 +22,7 @@ from tiga.messages.staging.liveness import Loop, in_scope
 _staged: WeakSet[FunctionType] = WeakSet()
 
 _BODY = "<loop body>"
+_ONLY_ONCE = "inside a loop, which would happen only once; carry the value in a variable"
 _REFUSED = {
     ast.Continue: "continue; choose between the old and the new value with tg.where",
     ast.Break: "a break that is not the body's leading `if ...: break`",
@@ -56,12 +57,9 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, tree: ast.FunctionDef, filename: str, max_iterations: int | None) -> None:
         self._tree, self._filename, self._max_iterations = tree, filename, max_iterations
         self._variables = liveness.variables(tree)
-        self._outside = {
-            name
-            for node in in_scope(*tree.body)
-            if isinstance(node, ast.Global | ast.Nonlocal)
-            for name in node.names
-        }
+        self._outside = liveness.declared_outside(tree)
+        nested = (x for x in in_scope(*tree.body) if isinstance(x, ast.FunctionDef))
+        self._impure = {each.name for each in nested if liveness.declared_outside(each)}
         self.helpers: dict[str, Any] = {}
 
     def rewritten(self) -> ast.FunctionDef:
@@ -143,15 +141,14 @@ class _Rewriter(ast.NodeTransformer):
                 self._refuse(node, "an assignment in a loop's condition")
         inner = {x for loop in in_scope(*body) if isinstance(loop, Loop) for x in in_scope(loop)}
         for node in (each for each in in_scope(*body) if each not in inner):
-            if type(node) in _REFUSED:
-                self._refuse(node, _REFUSED[type(node)])
-            is_part = isinstance(node, ast.Attribute | ast.Subscript)
-            if is_part and not isinstance(node.ctx, ast.Load) and _base(node) not in own:  # type: ignore[attr-defined]
-                self._refuse(
-                    node,
-                    f"changing {ast.unparse(node)} inside a loop, which would happen only once; "
-                    "carry the value in a variable",
-                )
+            match node:
+                case ast.Name(name) if name in self._impure:
+                    self._refuse(node, f"{name} inside a loop, since it assigns outer variables")
+                case ast.Attribute(ctx=ctx) | ast.Subscript(ctx=ctx):
+                    if not isinstance(ctx, ast.Load) and _base(node) not in own:
+                        self._refuse(node, f"changing {ast.unparse(node)} {_ONLY_ONCE}")
+                case _ if type(node) in _REFUSED:
+                    self._refuse(node, _REFUSED[type(node)])
 
     def _condition(self, test: ast.expr) -> ast.expr:
         """`and`, `or`, `not` and chained comparisons ask for a truth value, which tensors lack."""
