@@ -50,6 +50,7 @@ def test_another_dtype_reinterprets_the_bytes(place, dtype):
     theirs[...] = [7, 8, 9]
     assert memory.to_numpy().tobytes() == expected.tobytes()
     assert view.tolist() == [7, 8, 9]
+    assert view.residency["backing"] != "snapshot"
 
 
 def test_a_view_takes_no_memory_and_reads_nothing(tmp_path):

@@ -89,7 +89,7 @@ def writable(tensor: Tensor) -> Strided:
     if tensor.requires_grad:
         raise _read_only(tensor, "it requires a gradient")
     view = allocated(tensor)
-    owner = _owner(view)
+    owner = underlying(view)
     if any(n > 1 and not step for n, step in zip(view.shape, view.strides, strict=True)):
         raise _read_only(tensor, "it is a broadcast, whose elements share their memory")
     if not hasattr(owner, "write") or not hasattr(view.base, "write"):
@@ -109,7 +109,7 @@ def overwrite(target: Strided, source: Strided) -> None:
     """Copy `source` to a writable view of the same shape."""
     with current_scope().memory.workspace("copying a tile") as work:
         if target.device is CPU and (array := work.pin(target.base)) is not None:
-            if isinstance(owner := _owner(target), Block):
+            if isinstance(owner := underlying(target), Block):
                 owner.drop_spare_copy()
             work.reserve(source.read_scratch)
             place = view_at(array, target.offset, target.shape, target.strides)
@@ -132,12 +132,6 @@ def _read_only(tensor: Tensor, cause: str) -> ValueError:
     )
 
 
-def _owner(source: RowSource) -> RowSource:
-    while isinstance(source := underlying(source), Reinterpreted):
-        source = source.base
-    return source
-
-
 def _overlaps(a: RowSource, b: RowSource) -> bool:
     if isinstance(a, InMemory) and isinstance(b, InMemory):  # an array may be wrapped twice
         return np.may_share_memory(a.array, b.array)
@@ -153,7 +147,7 @@ def _realize_readers(owner: RowSource) -> None:
         history = ordered([reader.node])
         if any(node.op is ARGUMENT for node in history):  # part of the body of a staged loop
             continue
-        if any(has_value(node) and _overlaps(_owner(node.value), owner) for node in history):
+        if any(has_value(node) and _overlaps(underlying(node.value), owner) for node in history):
             if reader.requires_grad:
                 raise RuntimeError(
                     f"the gradient of a {reader.node} needs the values that this write would "

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from numbers import Integral, Real
+from functools import wraps
+from inspect import unwrap
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,8 @@ from tiga.messages.passing import MessagePassing
 from tiga.solvers.iteration import Solver
 from tiga.solvers.methods import METHODS
 from tiga.solvers.vectors import wide_dot
-from tiga.tensors.creation import adopt, zeros_like
+from tiga.tensors.control import defined_at, step_count
+from tiga.tensors.creation import adopt
 from tiga.tensors.operands import is_torch
 from tiga.tensors.regions import trace_regions
 from tiga.tensors.tensor import Tensor, wrap
@@ -27,7 +30,7 @@ Map = Callable[[Tensor], Tensor]
 Named = Mapping[str, Any]
 
 _STEPS_PER_UNKNOWN, _FEWEST_STEPS = 10, 1000  # the default bound
-_DEFAULT_RTOL = {2: 1e-2, 4: 1e-5, 8: 1e-8}  # by the bytes of a real number
+_DEFAULT_RTOL = {16: 1e-2, 32: 1e-5, 64: 1e-8}  # by the bits of a real number
 
 
 class Call:
@@ -40,7 +43,7 @@ class Call:
         self.rhs = adopt(self._native(rhs), "rhs")
         if self.rhs.node.dtype.kind not in "fc":
             raise TypeError(f"rhs must be float or complex, not a {self.rhs.node}; use astype")
-        self.initial = zeros_like(self.rhs)
+        self.initial: Tensor | None = None
         if initial is not None:
             self.initial = self._like_rhs(adopt(self._native(initial), "initial"), "initial")
 
@@ -60,7 +63,12 @@ class Call:
         src, dst, edge, params = (self._group(name, group) for name, group in groups.items())
         if field in src or field in dst:
             raise ValueError(f"{field!r} is the unknown, so it cannot also be in src or dst")
-        return lambda v: operator(graph, src | {field: v}, dst | {field: v}, edge, **params)
+
+        @wraps(operator.edge)  # so that an error names the user's line
+        def apply(v: Tensor) -> Any:
+            return operator(graph, src | {field: v}, dst | {field: v}, edge, **params)
+
+        return apply
 
     def contract(
         self,
@@ -81,14 +89,12 @@ class Call:
             raise ValueError("pass iterations for a fixed count, or else max_iterations, not both")
         limit = max(_STEPS_PER_UNKNOWN * self._unknowns(), _FEWEST_STEPS)
         for name, count in (("iterations", iterations), ("max_iterations", max_iterations)):
-            limit = limit if count is None else _count(count, name)
+            limit = limit if count is None else step_count(count, name)
         given = {name: _number(x, name) for name, x in tolerances.items() if x is not None}
         if negative := [name for name, x in given.items() if x < 0]:
             raise ValueError(f"{negative[0]} must be at least 0, not {given[negative[0]]}")
-        rtol = (
-            0.0 if "tolerance" in given else _DEFAULT_RTOL[np.finfo(self.rhs.node.dtype).bits // 8]
-        )
-        given = {"tolerance": 0.0, "rtol": rtol} | given
+        usual = _DEFAULT_RTOL[np.finfo(self.rhs.node.dtype).bits]
+        given = {"tolerance": 0.0, "rtol": 0.0 if "tolerance" in given else usual} | given
         return Contract(method, limit, iterations is None, relaxation=float(relaxation), **given)
 
     def solver(self, contract: Contract, **maps: Map | None) -> Solver:
@@ -108,19 +114,23 @@ class Call:
         def traced(v: Tensor) -> list[Node]:
             with self.trace.running(f"the {name}") if self.trace.in_torch else nullcontext():
                 result = function(wrap(v.node))
-            return [self._like_rhs(result, f"the result of the {name}").node]
+            return [
+                self._like_rhs(
+                    result, f"the result of the {name}", defined_at(unwrap(function))
+                ).node
+            ]
 
         return traced
 
-    def _like_rhs(self, value: object, what: str) -> Tensor:
+    def _like_rhs(self, value: object, what: str, where: str = "") -> Tensor:
         if not isinstance(value, Tensor):
-            raise TypeError(f"{what} must be a tg.Tensor, not {type(value).__name__}")
+            raise TypeError(f"{what} must be a tg.Tensor, not {type(value).__name__}{where}")
         rhs = self.rhs
         moved = None not in (value.node.device, rhs.node.device) and value.device != rhs.device
         if (value.shape, value.dtype) != (rhs.shape, rhs.dtype) or moved:
             raise ValueError(
                 f"{what} is a {value.node} on {value.device}, but must have the shape, dtype and "
-                f"device of rhs, a {rhs.node} on {rhs.device}"
+                f"device of rhs, a {rhs.node} on {rhs.device}{where}"
             )
         return value
 
@@ -145,11 +155,3 @@ def _number(value: Any, name: str) -> float:
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, not {value}")
     return float(value)
-
-
-def _count(value: object, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if int(value) < 0:
-        raise ValueError(f"{name} must be at least 0, not {value}")
-    return int(value)

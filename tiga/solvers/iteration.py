@@ -9,12 +9,12 @@ from weakref import WeakKeyDictionary
 from tiga.compiler.control import Steps, repeat, while_
 from tiga.compiler.implicit import Contract, System, require, solve
 from tiga.compiler.ir import Node, Region, argument_like
-from tiga.compiler.ops.views import constant
 from tiga.dtypes import float64
 from tiga.paging.replay import replay
 from tiga.paging.steps import BUNDLES, Run
 from tiga.solvers.methods import METHODS, Problem, State
 from tiga.storage.rows import RowSource
+from tiga.tensors.creation import zeros_like
 from tiga.tensors.functions import maximum, where
 from tiga.tensors.regions import trace_regions
 from tiga.tensors.tensor import Tensor
@@ -44,12 +44,12 @@ class Solver:
     def norm(self, v: Tensor) -> Tensor:
         return self.dot(v, v).astype(float64).sqrt().detach()
 
-    def iterate(self, b: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def iterate(self, b: Tensor, x: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """From the guess `x`: the last iterate, the steps taken, and the residual norm to reach."""
         contract, length = self.system.contract, self.norm(b := self.project(b))
         threshold = maximum(contract.rtol * length, contract.tolerance)
-        if is_zero(x):
-            r = b
+        if x is None:
+            x, r = zeros_like(b), b
         else:
             x = where(length == 0, 0, x) if contract.stops_early else x
             r = b - self.apply(x)
@@ -89,10 +89,6 @@ def _loop(start: State, step: Callable[..., State], contract: Contract) -> State
     )
     loop, condition = (while_, test) if contract.stops_early else (repeat, None)
     return tuple(map(Tensor, loop(Steps(body, condition, limit), (*nodes, *outer))))
-
-
-def is_zero(x: Tensor) -> bool:
-    return x.node.op is constant and not x.node.attr
 
 
 _lowered: WeakKeyDictionary[System, Region] = WeakKeyDictionary()

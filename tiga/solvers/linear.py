@@ -10,8 +10,9 @@ from tiga.compiler.ir import Node
 from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
 from tiga.solvers.arguments import Call, Map, Named
-from tiga.solvers.iteration import Solver, is_zero
+from tiga.solvers.iteration import Solver
 from tiga.storage.scope import current_scope
+from tiga.tensors.creation import zeros_like
 from tiga.tensors.regions import is_staging, run_if_collective
 from tiga.tensors.tensor import Tensor
 
@@ -110,6 +111,7 @@ def solve(
         **({"adjoint_preconditioner": adjoint_preconditioner} if adjoint_preconditioner else {}),
     )
     held, rhs, guess = _homogeneous(call, solver, projection is not None)
+    guess = zeros_like(rhs) if guess is None else guess
     x, converged, count, residual = implicit.solve(
         solver.system, rhs.node, guess.node, solver.values
     )
@@ -121,9 +123,9 @@ def solve(
 
 def _homogeneous(
     call: Call, solver: Solver, is_constrained: bool
-) -> tuple[Tensor | None, Tensor, Tensor]:
+) -> tuple[Tensor | None, Tensor, Tensor | None]:
     """The values that the constraints hold, and the rhs and the guess for the other unknowns."""
-    if not is_constrained or is_zero(call.initial):
+    if not is_constrained or call.initial is None:
         return None, call.rhs, call.initial
     free = solver.project(call.initial)
     held = call.initial - free
