@@ -3,7 +3,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import tiga as tg
-from examples import fem_poisson, fem_poisson_2d, recover_coefficient
+from examples import fem_poisson, fem_poisson_2d, recover_coefficient, solvers
 from examples import meshfree_linear_solve as meshfree
 
 pytestmark = pytest.mark.usefixtures("oracle")
@@ -42,3 +42,10 @@ def test_the_meshfree_solve_equals_a_dense_one():
 
 def test_gradient_descent_recovers_the_conductivities():
     np.testing.assert_allclose(recover_coefficient.main(13), recover_coefficient.TRUTH, rtol=0.03)
+
+
+def test_cg_written_by_hand_is_one_staged_loop():
+    assert solvers.main(8) < 1e-9
+    x = solvers.conjugate_gradients(lambda v: 2 * v, tg.ones(3), 1e-6, 10_000)
+    assert x.mlir().count('"gf_control.while"') == 1
+    assert x.tolist() == [0.5] * 3

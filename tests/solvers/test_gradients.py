@@ -152,3 +152,15 @@ def test_an_operator_without_an_adjoint_is_refused():
     b = learned(random(N))
     with pytest.raises(ValueError, match="no adjoint"):
         grad(solve(lambda v: 2 * v.detach(), b).solution.sum(), b)
+
+
+def test_the_ir_has_one_operation_with_its_operator_and_contract():
+    problem = Problem("cg")
+    inputs = list(map(learned, problem.inputs))
+    x = problem.ours(*inputs, rtol=0.25, max_iterations=77, adjoint_rtol=0.125).solution
+    text = x.mlir(verify=True)
+    assert text.count('"gf_linalg.solve"') == 1 and "gf_control" not in text
+    retained = text.partition('"gf_linalg.solve"')[2]
+    for part in ('"gf.message"', 'method = "cg"', "max_iterations = 77", "rtol = ", "adjoint_rtol"):
+        assert part in retained
+    assert grad(x.sum(), inputs[0]).mlir(verify=True).count('"gf_linalg.solve"') == 2

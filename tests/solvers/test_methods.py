@@ -42,6 +42,12 @@ def test_each_step_is_scipys(oracle, method, dtype):
     assert ours.dtype.dtype == dtype
 
 
+def test_a_step_of_cg_is_three_passes_and_two_scalar_kernels(oracle):
+    x = linear_solve(Product(), random(N), **operands(matrix("cg"))).realize()
+    steps = x.execution["steps"]
+    assert steps[steps.index("while") + 1 :] == ("kernel",) * 5
+
+
 def test_richardson_with_a_diagonal_is_damped_jacobi(oracle):
     a, b, x = matrix("richardson"), random(N), np.zeros(N)
     for _ in range(4):

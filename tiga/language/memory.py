@@ -79,7 +79,8 @@ def elements(tensor: Tensor) -> Strided:
 def allocated(tensor: Tensor) -> Strided:
     """`elements`, where a formula such as `tg.zeros` first becomes memory."""
     if (node := tensor.node).op in (constant, positions):
-        tensor.realize()
+        if not isinstance(node.value, Block | DeviceBlock):
+            tensor.realize()
         node.op, node.attr = LEAF, None  # so that later expressions read the memory
     return elements(tensor)
 
