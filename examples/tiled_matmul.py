@@ -52,4 +52,4 @@ def main(budget: int, folder: Path) -> int:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as directory:
-        main(int(sys.argv[1] if sys.argv[1:] else 16) << 20, Path(directory))
+        main(int(sys.argv[1] if sys.argv[1:] else 4) << 20, Path(directory))

@@ -21,6 +21,16 @@ def test_edge_tiles_are_clipped(tmp_path, suffix):
     np.testing.assert_array_equal(out, X * 2 + 1)
 
 
+def test_a_wide_tile_reads_only_its_own_bytes(tmp_path):
+    np.save(tmp_path / "x.npy", x := np.arange(8000.0).reshape(8, 1000))
+    with tg.execution() as run:
+        stored, tile = tg.open_array(tmp_path / "x.npy"), tg.empty((4, 300), dtype=tg.float64)
+        before = run.memory_report()["bytes_read"]
+        tl.load(tile, stored, [2, 800])
+        assert run.memory_report()["bytes_read"] - before == x[2:6, 800:].nbytes
+    np.testing.assert_array_equal(tile, np.pad(x[2:6, 800:], ((0, 0), (0, 100))))
+
+
 def test_a_tile_with_fewer_axes_is_a_slice_of_the_last_ones():
     tl.load_tile(row := tg.empty(3), X, [4, 2])
     assert row.tolist() == [34, 0, 0]

@@ -14,6 +14,7 @@ from tiga.compiler.ops.views import constant, positions
 from tiga.dtypes import CPU, Array, NumpyDType
 from tiga.paging.executor import realize
 from tiga.storage.blocks import Block
+from tiga.storage.budgets import KiB
 from tiga.storage.device_blocks import DeviceBlock, OnDevice
 from tiga.storage.rows import InMemory, RowSink, RowSource, Window, spans
 from tiga.storage.scope import current_scope
@@ -113,8 +114,7 @@ def overwrite(target: Strided, source: Strided) -> None:
             if isinstance(owner := underlying(target), Block):
                 owner.drop_spare_copy()
             work.reserve(source.read_scratch)
-            place = view_at(array, target.offset, target.shape, target.strides)
-            source.read_box((0,) * place.ndim, place)
+            _read(source, view_at(array, target.offset, target.shape, target.strides))
             return
         # One write for each run of consecutive elements.
         outer = sorted(range(len(target.shape)), key=lambda axis: -target.strides[axis])
@@ -124,6 +124,20 @@ def overwrite(target: Strided, source: Strided) -> None:
         for index in np.ndindex(values.shape[: len(outer)]):
             start = sum(at * target.strides[axis] for at, axis in zip(index, outer, strict=True))
             cast(RowSink, target.base).write(target.offset + start, values[(*index, ...)])
+
+
+def _read(source: Strided, out: Array) -> None:
+    """Long rows of a file are read one by one, and not with the gaps between them."""
+    if (
+        not source.base.resident
+        and out.ndim > 1
+        and (source.strides[-1], out.strides[-1]) == (1, out.itemsize)
+        and source.strides[-2] > out.shape[-1] >= max(source.grain // 4, KiB) // out.itemsize
+    ):
+        for index in np.ndindex(out.shape[:-1]):
+            source.base.read(source.offset_of((*index, 0)), out[index])
+    else:
+        source.read_box((0,) * out.ndim, out)
 
 
 def _read_only(tensor: Tensor, cause: str) -> ValueError:
