@@ -9,17 +9,14 @@ import bisect
 import threading
 import weakref
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.lib.array_utils import byte_bounds
 
 from tiga.dtypes import as_device
-from tiga.kernels.c.runner import CRunner
-from tiga.kernels.runner import Layout
 from tiga.storage.accelerator import Accelerator
-from tiga.storage.buffers import BufferManager
 
 CUDA = as_device("cuda")
 POISON = 0x7F  # huge as a float and as an index
@@ -212,55 +209,3 @@ class LateCard(Accelerator):
             for work in [work for work in self._pending if work.precedes(event)]:
                 self._pending.remove(work)
                 work.run()
-
-    def runner(self, inner=CRunner, wrap=lambda array: array):
-        """A back end that queues the launches of `inner`, whose arrays `wrap` makes."""
-        card = self
-
-        class Late(inner):
-            def start(self, workspace):
-                assert isinstance(workspace.array(64, np.uint8), OnCard)
-                self._own = BufferManager({}).workspace("the test's kernels")
-                super().start(self._own)
-
-            def launch(self, page):
-                reads, writes = [], []
-
-                def seen(into, tensor):
-                    if tensor is None:
-                        return None
-                    assert not len(tensor.shape) or not len(tensor) or tensor.is_contiguous()
-                    into.append(card.alias(tensor))
-                    return wrap(into[-1])
-
-                tile = page.tile and replace(
-                    page.tile,
-                    bounds=page.tile.bounds.copy(),
-                    states=[seen(writes, x) for x in page.tile.states],
-                )
-                late = replace(
-                    page,
-                    inputs=[seen(reads, x) for x in page.inputs],
-                    outputs=[seen(writes, x) for x in page.outputs],
-                    offsets=None if tile else seen(reads, page.offsets),
-                    columns=seen(reads, page.columns),
-                    positions=seen(reads, page.positions),
-                    tile=tile,
-                )
-                assert (late.degrees is None) == (self.layout is Layout.ROWS)
-
-                def run():
-                    if late.offsets is not None:
-                        degrees = np.diff(late.offsets)
-                        assert late.degrees.edges == degrees.sum()
-                        assert late.degrees.longest >= degrees.max(initial=0)
-                    inner.launch(self, late)
-
-                card.queue("kernel", run, reads, writes)
-
-            def totals(self):
-                if self.kernel.totals:
-                    card.wait(card.record())
-                return super().totals()
-
-        return Late

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import tiga.paging.executor  # noqa: F401  (so that all who choose a back end can be found)
+from tests.device.backends import late_c
 from tests.device.card import CUDA, LateCard
 from tiga.dtypes import CPU
 from tiga.kernels.backends import chosen_backend
@@ -15,7 +16,7 @@ from tiga.storage.scope import current_scope
 def late_card(monkeypatch):
     """`"cuda"` is the test device, which runs the C kernels."""
     card = LateCard()
-    card.backend = card.runner()
+    card.backend = late_c(card)
     monkeypatch.setitem(accelerator.attached, CUDA, card)
     monkeypatch.setattr(current_scope().memory, "devices", {})
 

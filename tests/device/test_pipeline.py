@@ -7,9 +7,20 @@ import pytest
 import torch
 
 import tiga as tg
+from tests.device.backends import late_triton
 from tests.device.card import Race
-from tests.device.support import assert_close, get, gradients, live, put
-from tests.messages.support import REDUCERS, call_of, every_role, graph_named, inputs_for, program
+from tests.device.support import assert_close, get, gradients, live, native, put
+from tests.messages.support import (
+    BLOCKS,
+    REDUCERS,
+    call_of,
+    every_role,
+    graph_named,
+    inputs_for,
+    normal,
+    program,
+    take_plan,
+)
 from tiga.paging.overlap import Departures
 from tiga.storage.device_memory import DeviceMemory, DeviceWorkspace
 from tiga.storage.rows import InMemory
@@ -144,6 +155,18 @@ def test_a_warm_call_only_queues_work_on_the_caller_s_stream(late_card, name):
         assert {"upload", "download", "wait"}.isdisjoint(late_card.log)
         assert {work.stream for work in late_card._pending} == {stream}
         assert_close([result, *found], expected)
+
+
+@pytest.mark.parametrize("plan", [None, BLOCKS], ids=["resident", "paged"])
+def test_the_triton_runner_takes_the_device_s_pages(late_card, plan, monkeypatch):
+    late_card.backend, graph = late_triton(late_card), graph_named("rectangular")
+    layer, x = program(lambda src, dst, edge: src.x), normal(19).detach()
+    if plan:
+        take_plan(monkeypatch, plan)
+    result = layer(graph.to("cuda"), {"x": native(x)}, {})
+    expected = layer.reference(graph, {"x": x}, {})
+    assert_close([result.sum(), result], [expected.sum(), expected])
+    assert result.execution["backend"] == "cuda-triton"
 
 
 def test_resident_routines_stay_on_the_device(late_card):

@@ -11,7 +11,7 @@ import numpy as np
 
 from tiga.dtypes import Array, NumpyDType
 from tiga.paging import relations
-from tiga.paging.building import CsrSink, RelationBuilder, layout_room, sort_edges
+from tiga.paging.building import CsrSink, RelationBuilder, is_in_memory, layout_room, sort_edges
 from tiga.paging.pages import degree_chunks, edge_chunks
 from tiga.paging.relations import INT64, Relation
 from tiga.storage.blocks import Block
@@ -151,7 +151,7 @@ def from_coordinates(src: RowSource, dst: RowSource, num_src: int, num_dst: int)
     def chunks() -> Iterator[tuple[Array, Array]]:
         return ((src.rows(*span), dst.rows(*span)) for span in _pages(src.size))
 
-    return _sorted(chunks, (num_src, num_dst, src.size), src.dtype, layout_room(src.resident))
+    return _sorted(chunks, (num_src, num_dst, src.size), src.dtype, layout_room(is_in_memory(src)))
 
 
 def transpose_of(relation: Relation) -> Recipe:
@@ -159,7 +159,9 @@ def transpose_of(relation: Relation) -> Recipe:
         return ((rows, columns) for columns, rows in edge_chunks(relation))
 
     counts = (relation.num_dst, relation.num_src, relation.num_edges)
-    return _sorted(chunks, counts, relation.columns.dtype, layout_room(relation.columns.resident))
+    return _sorted(
+        chunks, counts, relation.columns.dtype, layout_room(is_in_memory(relation.columns))
+    )
 
 
 def extremes(index: RowSource) -> tuple[int, int]:

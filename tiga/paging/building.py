@@ -15,7 +15,8 @@ from tiga.paging.relations import INT64, Relation, index_dtype
 from tiga.paging.sorting import Sorter
 from tiga.storage.blocks import Block
 from tiga.storage.budgets import MiB
-from tiga.storage.rows import Appender, RowSink
+from tiga.storage.device_blocks import is_on
+from tiga.storage.rows import Appender, RowSink, RowSource
 from tiga.storage.scope import current_scope
 
 SMALL_LAYOUT = MiB
@@ -81,6 +82,11 @@ def sort_edges(
         degrees.finish()
 
 
+def is_in_memory(source: RowSource) -> bool:
+    """In RAM, or on its GPU."""
+    return is_on(source, source.device)
+
+
 def layout_room(in_memory: bool) -> int:
     """The RAM for one derived array: a share of it if the original is there too."""
     share = current_scope().memory.available() // 8
@@ -114,7 +120,7 @@ def transposed(relation: Relation, with_order: bool) -> Relation:
         with closing(edge_chunks(relation)) as chunks:
             swapped = ((rows, columns) for columns, rows in chunks)
             known = sorted_relation(
-                swapped, shape, layout_room(relation.columns.resident), with_order
+                swapped, shape, layout_room(is_in_memory(relation.columns)), with_order
             )
         relation.derived["transposed"] = known
     return known

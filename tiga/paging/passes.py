@@ -16,13 +16,14 @@ from tiga.kernels.runner import Degrees, Layout, Page
 from tiga.paging import planner
 from tiga.paging.building import SMALL_LAYOUT
 from tiga.paging.device_relations import part_on
+from tiga.paging.jobs import Job
 from tiga.paging.outputs import Output
 from tiga.paging.overlap import Departures, arriving
 from tiga.paging.pages import Extent, cut
-from tiga.paging.planner import Choice, Job, Strategy
+from tiga.paging.planner import Choice, Strategy
 from tiga.paging.relations import INT64
 from tiga.paging.reports import PassReport, bytes_moved
-from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize, Paging
+from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize
 from tiga.paging.sources import (
     CoalescedReads,
     ResidentSources,
@@ -62,11 +63,7 @@ def _tiles(job: Job, choice: Choice, held: int) -> CacheTiles | None:
     if job.relation is None or choice.strategy is not Strategy.RESIDENT or job.deterministic:
         return None
     sources = list(job.with_role(SRC).values())
-    if (
-        job.device is not CPU
-        or not sources
-        or not CacheTiles.would_help(job.kernel, sources, job.relation)
-    ):
+    if job.device is not CPU or not CacheTiles.would_help(job.kernel, sources, job.relation):
         return None
     room = current_scope().memory.available() - held - sum(source.nbytes for source in sources)
     return cache_tiles(
@@ -85,8 +82,7 @@ class _Pass:
     ) -> None:
         self.job, self.choice, self.tiles, self.work = job, choice, tiles, work
         kernel = job.kernel
-        if job.device is not CPU:
-            work.prepare_copies(1 + (job.paging or Paging.resolve()).prefetch_depth)
+        work.prepare_copies(readers=1 + job.prefetch_depth)
         self.layout = Layout.TILE if tiles else planner.choose_layout(job, choice.strategy)
         self.params = {
             i: work.load(x).reshape(kernel.inputs[i].shape) for i, x in job.with_role(PARAM).items()
@@ -146,7 +142,7 @@ class _Pass:
             stream.array = stream.work.pin_leaving(stream.store, keep_free)
         buffered = [stream for stream in streams if stream.array is None]
         cost = PageCost.of(buffered, job.relation) + extra
-        prefetch = job.paging is None or job.paging.prefetch_depth > 0
+        prefetch = job.prefetch_depth > 0
         if tiles:
             has_room = 2 * cost.at(tiles.rows, tiles.edges) <= memory.available()
             size = PageSize(tiles.rows, tiles.edges, 2 if prefetch and has_room else 1)

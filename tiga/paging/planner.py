@@ -6,105 +6,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import cast
 
-from tiga.compiler.ir import Node
-from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, SRC, Kernel
-from tiga.dtypes import CPU, Device, NumpyDType, Shape
+from tiga.compiler.kernel import BLOCK_EDGES, SRC, Kernel
+from tiga.dtypes import CPU
 from tiga.kernels.runner import BAND_ROWS, Layout, tile_state_dtypes
 from tiga.paging.gathering import UNIQUE_BYTES, Coalescer, coalesced_cost
-from tiga.paging.relations import INT64, Relation
+from tiga.paging.jobs import MOST_WORK, Job
+from tiga.paging.relations import Relation
 from tiga.paging.sizing import (
-    LARGEST_DEVICE_PAGE,
     LARGEST_PAGE,
     PageCost,
     PageSize,
-    Paging,
     size_pages,
 )
 from tiga.paging.streams import Stream
 from tiga.storage.budgets import KiB, MiB, format_bytes
-from tiga.storage.buffers import UNLIMITED, BufferManager, Tier
-from tiga.storage.device_blocks import OnDevice, is_on
-from tiga.storage.device_memory import DeviceMemory
-from tiga.storage.rows import RowSource
-from tiga.storage.scope import PAGE_ROWS, current_scope
-from tiga.storage.strided import underlying
+from tiga.storage.buffers import UNLIMITED, Tier
+from tiga.storage.scope import current_scope
 
 _LARGEST_STRIPE = (1 << 31) - 1
-_MOST_WORK = 1 << 29  # for one launch, which may be a single task, so that Ctrl-C is noticed
 _BAND_TILES = 16  # in a page, for the threads to share
-_LARGEST_COPY = 256 * KiB  # copying an input up to this size costs less than paging it
-
-
-@dataclass(frozen=True)
-class Job:
-    """A kernel and what it runs over."""
-
-    kernel: Kernel
-    inputs: Sequence[RowSource]
-    rows: int
-    relation: Relation | None = None
-    paging: Paging | None = None
-    deterministic: bool = False
-    device: Device = CPU
-
-    @property
-    def memory(self) -> BufferManager | DeviceMemory:
-        """The tier that its pages are in."""
-        return current_scope().memory.of(self.device)
-
-    @property
-    def largest_page(self) -> int:
-        return LARGEST_PAGE if self.device is CPU else LARGEST_DEVICE_PAGE
-
-    def in_its_tier(self, cost: PageCost) -> PageCost:
-        """A page's fixed costs are for reading, which takes RAM."""
-        return cost if self.device is CPU else replace(cost, fixed=0)
-
-    @property
-    def whole_page(self) -> PageSize:
-        return PageSize(self.rows, self.relation.num_edges if self.relation else 0, slots=1)
-
-    def leading_axes(self, argument: Node) -> Shape:
-        """What the whole array of one of the kernel's row, edge or shared inputs starts with."""
-        if argument.attr == EDGE and self.relation:
-            return (self.relation.num_edges,)
-        return (self.rows,) if argument.attr == DST else ()
-
-    def with_role(self, role: str) -> dict[int, RowSource]:
-        return {i: self.inputs[i] for i, x in enumerate(self.kernel.inputs) if x.attr == role}
-
-    def reads(self) -> dict[int, Stream]:
-        """The streams of the row and edge inputs, by their place among all inputs."""
-        pairs = enumerate(zip(self.kernel.inputs, self.inputs, strict=True))
-        return {
-            i: Stream(x.attr, x.shape, x.dtype, s) for i, (x, s) in pairs if x.attr in (DST, EDGE)
-        }
-
-    def writes(self) -> list[Stream]:
-        groups = {DST: self.kernel.row_outputs, EDGE: self.kernel.edge_outputs}
-        return [
-            Stream(role, x.shape, x.dtype, is_input=False) for role in groups for x in groups[role]
-        ]
-
-    def cost(self) -> PageCost:
-        """Of a page, if nothing is pinned."""
-        streams = [*self.reads().values(), *self.writes(), self.columns(Layout.CSR)]
-        return self.in_its_tier(PageCost.of(filter(None, streams), self.relation))
-
-    def columns(self, layout: Layout) -> Stream | None:
-        """The stream that says where each edge's source is, if the kernel reads any."""
-        if self.relation is None or not self.kernel.reads_sources:
-            return None
-        if layout is Layout.BAND and (first := self.relation.first_sources):
-            return Stream(DST, (), first.dtype, first)
-        return Stream(EDGE, (), self.relation.columns.dtype, self.relation.columns)
-
-    def index_dtype(self, layout: Layout) -> NumpyDType:
-        """Of the columns that the kernel is given. A stripe's entries hold their rows too."""
-        columns = self.columns(layout)
-        return INT64 if columns is None or layout is Layout.TILE else columns.dtype
 
 
 class Strategy(Enum):
@@ -159,17 +80,9 @@ def strategy_cost(job: Job, strategy: Strategy) -> PageCost:
 
 
 def choose_layout(job: Job, strategy: Strategy) -> Layout:
-    kernel, relation = job.kernel, job.relation
-    if relation is None:
-        return Layout.ROWS
-    if strategy is Strategy.STRIPES:
-        return Layout.TILE
-    is_band = relation.first_sources and strategy is Strategy.RESIDENT and kernel.reads_sources
-    # A band merges every block, which can round otherwise than the other plans do on short rows.
-    may_tile = all(fold.merge for fold in kernel.folds) and (
-        kernel.pruning or not job.deterministic
-    )
-    return Layout.BAND if is_band and may_tile and not kernel.reverse else Layout.CSR
+    if strategy is Strategy.RESIDENT:
+        return job.resident_layout
+    return Layout.TILE if strategy is Strategy.STRIPES else Layout.CSR
 
 
 def choose_size(job: Job, layout: Layout, cost: PageCost, is_reading: bool) -> PageSize:
@@ -179,14 +92,14 @@ def choose_size(job: Job, layout: Layout, cost: PageCost, is_reading: bool) -> P
     if layout is Layout.TILE:
         slots, room, max_rows, most = 1, available * 15 // 16, _LARGEST_STRIPE, _LARGEST_STRIPE
     elif job.device is not CPU:  # launches do not keep the host, and the longer the better
-        slots, most = 1 + (job.paging or Paging.resolve()).prefetch_depth, UNLIMITED
+        slots, most = 1 + job.prefetch_depth, UNLIMITED
         room = min(available * 3 // 4, slots * job.largest_page)
-        max_rows = job.paging.page_rows if _bounds_pages(job) and job.paging else most
+        max_rows = job.most_rows or most
     else:
-        most = max(_MOST_WORK // job.kernel.cost, BLOCK_EDGES)
+        most = max(MOST_WORK // job.kernel.cost, BLOCK_EDGES)
         if layout is Layout.BAND and job.relation and job.relation.num_src * BAND_ROWS <= 4 * most:
             most *= 4 * _BAND_TILES
-        slots = 1 + ((job.paging or Paging.resolve()).prefetch_depth if is_reading else 0)
+        slots = 1 + (job.prefetch_depth if is_reading else 0)
         room = min(available // 2, slots * LARGEST_PAGE)
         max_rows = min(job.paging.page_rows, most) if job.paging else most
     # Where fixed costs take most of that room, take more, but leave slack: buffers are rounded up.
@@ -212,51 +125,9 @@ def fit_host(
     raise memory.ram.shortage(cost.least(job.relation), "reading a page for the device")
 
 
-def _bounds_pages(job: Job) -> bool:
-    """Whether the user has asked for pages smaller than the whole."""
-    return job.paging is not None and PAGE_ROWS != job.paging.page_rows < job.rows
-
-
-def _fits_on_its_device(job: Job) -> bool:
-    """Whether the inputs are there, with room for the relation and the results beside them."""
-    kernel, relation, available = job.kernel, job.relation, job.memory.available()
-    needed, arrays = job.rows * sum(x.nbytes for x in kernel.row_outputs), list(job.inputs)
-    small = min(_LARGEST_COPY, available // 64)
-    if _bounds_pages(job) or not all(x.nbytes <= small or is_on(x, job.device) for x in arrays):
-        return False
-    if relation:
-        needed += relation.num_edges * sum(x.nbytes for x in kernel.edge_outputs) + 8 * job.rows
-        if columns := job.columns(choose_layout(job, Strategy.RESIDENT)):
-            arrays.append(cast(RowSource, columns.store))
-    # What is available counts Tiga's own idle values, which are about to be pinned.
-    needed += sum(x.nbytes for x in arrays if not isinstance(underlying(x), OnDevice))
-    return needed <= available // 2
-
-
-def _needs_no_pages(job: Job) -> bool:
-    """Whether all is in memory, with room for the results beside it."""
-    kernel, relation, available = job.kernel, job.relation, current_scope().memory.available()
-    needed = job.rows * sum(x.nbytes for x in kernel.row_outputs)
-    if relation:
-        if not (relation.offsets.resident and relation.columns.resident):
-            return False
-        # One row is never split here, so this bounds the time for which Ctrl-C may have to wait.
-        if relation.num_edges * kernel.cost > 8 * _MOST_WORK:
-            return False
-        needed += relation.num_edges * sum(x.nbytes for x in kernel.edge_outputs)
-        needed += relation.columns.nbytes + 4 * relation.offsets.nbytes
-    if _bounds_pages(job):
-        return False
-    for source in job.inputs:
-        if not source.resident and source.nbytes > min(_LARGEST_COPY, available // 64):
-            return False
-        needed += source.nbytes + source.read_scratch
-    return needed <= available // 2
-
-
 def choose_strategy(job: Job, held_bytes: int = 0) -> Choice:
     """Keep the source fields in memory if they fit; else take the plan that reads the least."""
-    if _needs_no_pages(job) if job.device is CPU else _fits_on_its_device(job):
+    if job.needs_no_pages():
         return _WHOLE
     if job.relation is None or not job.kernel.reads_sources:
         return Choice(Strategy.RESIDENT, "there are no source fields")

@@ -11,9 +11,9 @@ from tiga.dtypes import CPU
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.runner import Build, Layout
 from tiga.kernels.threads import thread_count
+from tiga.paging.jobs import Job
 from tiga.paging.planner import (
     Choice,
-    Job,
     choose_layout,
     choose_size,
     choose_strategy,

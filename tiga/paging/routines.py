@@ -18,10 +18,10 @@ from tiga.compiler.ops.indexing import Segment, check_bounds
 from tiga.compiler.ops.reductions import Reduce, widest
 from tiga.dtypes import CPU, Array
 from tiga.paging import blas, device_routines, gathering, relations
-from tiga.paging.building import layout_room, sorted_relation
+from tiga.paging.building import is_in_memory, layout_room, sorted_relation
+from tiga.paging.jobs import Job
 from tiga.paging.outputs import Output
 from tiga.paging.passes import run_pass
-from tiga.paging.planner import Job
 from tiga.paging.relations import INT64, Relation
 from tiga.paging.reports import PassReport
 from tiga.paging.sorting import Sorter
@@ -155,7 +155,7 @@ def _segment(node: Node, inputs: Sources, output: Output) -> PassReport:
                 yield np.arange(begin, end), segments
 
     shape = (count, node.shape[0], count)
-    relation = sorted_relation(edges(), shape, layout_room(index.resident), with_order=False)
+    relation = sorted_relation(edges(), shape, layout_room(is_in_memory(index)), with_order=False)
     # A page may have to hold a whole block of edges, so wide rows go strip by strip.
     width = max(1, min(_WIDEST_STRIP, 2 * page_bytes(memory) // BLOCK_EDGES // x.dtype.itemsize))
     if x.row_size <= width:

@@ -13,8 +13,9 @@ from tiga.compiler.kernel import SRC, Kernel
 from tiga.dtypes import Array
 from tiga.kernels.runner import Page, Runner, tile_state_dtypes
 from tiga.paging.gathering import UNIQUE_BYTES, Coalescer
+from tiga.paging.jobs import Job
 from tiga.paging.overlap import arriving
-from tiga.paging.planner import Job, source_block_rows, state_hosts
+from tiga.paging.planner import source_block_rows, state_hosts
 from tiga.paging.relations import INT32, INT64
 from tiga.paging.sizing import PageSize
 from tiga.paging.tiling import Bucketer

@@ -16,12 +16,13 @@ from tiga.compiler.message import Traversal
 from tiga.compiler.ops import reductions
 from tiga.dtypes import CPU, Device
 from tiga.paging import device_routines
-from tiga.paging.building import transposed
+from tiga.paging.building import is_in_memory, layout_room, transposed
 from tiga.paging.device_relations import part_on
-from tiga.paging.gathering import reordered
+from tiga.paging.gathering import gather, reordered
+from tiga.paging.invariants import is_invariant, once_a_loop
+from tiga.paging.jobs import Job
 from tiga.paging.outputs import Output
 from tiga.paging.passes import run_pass
-from tiga.paging.planner import Job
 from tiga.paging.relations import Relation
 from tiga.paging.reports import PassReport
 from tiga.paging.routines import ROUTINES, VIEWS, filled, in_reading_order
@@ -144,9 +145,18 @@ def _run_kernel(
 def _in_order_of(
     relation: Relation, values: RowSource, device: Device, work: Workspace
 ) -> RowSource:
-    assert relation.order is not None
-    if device is not CPU:
+    """Edge values as the transposed `relation` has its edges. A loop keeps those that it reuses."""
+    order, is_kept = cast(RowSource, relation.order), is_invariant(values)
+
+    def gathered() -> RowSource:
         output = Output(values.shape, values.dtype, device=device)
-        if device_routines.gather(values, part_on(relation, "order", device), output, trusted=True):
-            return cast(RowSource, output.value)
-    return reordered(values, relation.order, work)
+        if device is CPU or not device_routines.gather(
+            values, part_on(relation, "order", device), output, trusted=True
+        ):
+            if not is_kept:
+                return reordered(values, order, work)
+            output.device = CPU
+            gather(values, order, lambda: output.open(layout_room(is_in_memory(values))))
+        return cast(RowSource, output.value)
+
+    return once_a_loop((relation, values), gathered) if is_kept else gathered()

@@ -4,40 +4,34 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from tiga.compiler.kernel import SRC
-from tiga.dtypes import CPU, Array
+from tiga.dtypes import CPU
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.runner import Layout, Page, Runner
 from tiga.paging.device_relations import degrees_of, part_on
+from tiga.paging.invariants import once_a_loop
+from tiga.paging.jobs import Job
 from tiga.paging.outputs import Output
-from tiga.paging.planner import Choice, Job, choose_layout
+from tiga.paging.planner import Choice
 from tiga.paging.relations import INT64, Relation
 from tiga.paging.reports import PassReport
 from tiga.paging.sources import load_for_gathering
+from tiga.storage.blocks import Block
 from tiga.storage.buffers import Workspace
 from tiga.storage.device_blocks import is_on
-from tiga.storage.rows import RowSink
+from tiga.storage.rows import RowSink, RowSource
+from tiga.storage.scope import current_scope
 
 
 def run_whole(job: Job, choice: Choice, outputs: Sequence[Output], work: Workspace) -> PassReport:
     kernel, relation, size, started = job.kernel, job.relation, job.whole_page, time.perf_counter()
-    page = Page(job.rows, [], [])
-    layout = Layout.CSR if relation else Layout.ROWS
-    if relation and job.device is not CPU:
-        layout = choose_layout(job, choice.strategy)
-        page.degrees = degrees_of(relation)
-        page.offsets = work.load(part_on(relation, "offsets", job.device, share=1))
-        if kernel.reads_sources:
-            part = "first_sources" if layout is Layout.BAND else "columns"
-            page.columns = work.load(part_on(relation, part, job.device, share=1))
-    elif relation:
-        page.offsets = _offsets(relation, work)
-        if kernel.reads_sources:
-            page.columns = work.load(relation.columns)
-            relation.check_columns(page.columns, 0)
+    page, layout = Page(job.rows, [], []), job.resident_layout
+    if relation:
+        _attach_edges(page, job, relation, layout, work)
     page.inputs = [
         load_for_gathering(source, work, size.edges)
         if x.attr == SRC
@@ -75,16 +69,39 @@ def run_whole(job: Job, choice: Choice, outputs: Sequence[Output], work: Workspa
     return report
 
 
-def _offsets(relation: Relation, work: Workspace) -> Array:
-    offsets = work.load(relation.offsets)
-    if not relation.trusted:
-        with work.manager.reserve(len(offsets), "checking the offsets"):
+def _attach_edges(
+    page: Page, job: Job, relation: Relation, layout: Layout, work: Workspace
+) -> None:
+    has_columns = job.kernel.reads_sources
+    if job.device is CPU:
+        checked = partial(_checked_offsets, relation, has_columns)
+        page.offsets = work.load(once_a_loop((relation, has_columns), checked))
+        page.columns = work.load(relation.columns) if has_columns else None
+        return
+    page.degrees = degrees_of(relation)
+    page.offsets = work.load(part_on(relation, "offsets", job.device, share=1))
+    if has_columns:
+        part = "first_sources" if layout is Layout.BAND else "columns"
+        page.columns = work.load(part_on(relation, part, job.device, share=1))
+
+
+def _checked_offsets(relation: Relation, with_columns: bool) -> RowSource:
+    """As int64."""
+    if relation.trusted and relation.offsets.dtype == INT64:
+        return relation.offsets
+    memory = current_scope().memory
+    with memory.workspace("checking the graph") as work:
+        offsets = work.load(relation.offsets)
+        if not relation.trusted:
+            work.reserve(len(offsets))
             relation.check_offsets(offsets, 0)
-    if offsets.dtype == INT64:
-        return offsets
-    wide = work.array(len(offsets), INT64)
-    wide[...] = offsets
-    return wide
+            if with_columns:
+                relation.check_columns(work.load(relation.columns), 0)
+        if offsets.dtype == INT64:
+            return relation.offsets
+        wide = Block.create(memory, offsets.shape, INT64, room=memory.available())
+        wide.write(0, offsets)
+        return wide
 
 
 def write_totals(runner: Runner, sinks: Sequence[RowSink]) -> None:

@@ -39,7 +39,7 @@ class OnDevice(RowSource):
 
     def write(self, start: int, values: Array) -> None:
         part, copy = self.array.view(-1)[start : start + values.size], accelerator(self.device).copy
-        if values.dtype == self.dtype and values.flags.carray:
+        if values.dtype == self.dtype and values.flags.carray and values.size > 1:
             copy(part, values.reshape(-1), wait=True)
             return
         for begin, end in spans(values.size, _CONVERSION_BYTES // self.dtype.itemsize):

@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeGuard
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -171,10 +172,13 @@ def _element_on(device: Device, source: RowSource) -> DeviceArray:
     return array
 
 
-def _copied_on_device(source: RowSource, sink: RowSink, offset: int, strides: Shape) -> bool:
-    """Copy to a view of `sink` without the host, if both are on one GPU."""
-    if not isinstance(sink, RowSource) or sink.device is CPU:
-        return False
+def _is_of_a_gpu(sink: object) -> TypeGuard[RowSource]:
+    return getattr(sink, "device", CPU) is not CPU
+
+
+def _copied_on_device(source: RowSource, sink: RowSource, offset: int, shape: Shape) -> bool:
+    """Copy to a box of `sink`, seen with `shape`, without the host if both are on one GPU."""
+    strides = contiguous_strides(shape)
     with sink.pin_on(sink.device) as target, source.pin_on(sink.device) as array:
         if target is None or array is None:
             return False
@@ -215,7 +219,7 @@ def write_box(sink: RowSink, shape: Shape, corner: Sequence[int], values: Array)
 
 def copy_rows(source: RowSource, sink: RowSink, start: int = 0) -> None:
     """Copy all elements, in order, to the sink's elements from `start` on."""
-    if _copied_on_device(source, sink, start, contiguous_strides(source.shape)):
+    if _is_of_a_gpu(sink) and _copied_on_device(source, sink, start, source.shape):
         return
     memory = current_scope().memory
     with memory.workspace("copying a value") as work:
@@ -233,8 +237,8 @@ def copy_rows(source: RowSource, sink: RowSink, start: int = 0) -> None:
 
 def copy_tiles(source: RowSource, sink: RowSink, shape: Shape, corner: Sequence[int]) -> None:
     """Copy to `corner` of a sink of `shape`, in tiles that are long in both layouts."""
-    strides = contiguous_strides(shape)
-    if _copied_on_device(source, sink, sum(map(operator.mul, corner, strides)), strides):
+    offset = sum(map(operator.mul, corner, contiguous_strides(shape)))
+    if _is_of_a_gpu(sink) and _copied_on_device(source, sink, offset, shape):
         return
     view, memory = Strided.of(source), current_scope().memory
     axes = range(len(shape))

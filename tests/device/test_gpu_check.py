@@ -1,0 +1,58 @@
+"""`tools/gpu_check`, as far as it can be run without a GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TOOLS = Path(__file__).parents[2] / "tools"
+ABSENT = ("hypothesis", "lmdb", "scipy", "torch_geometric", "tqdm", "xdsl", "xxhash", "zarr")
+
+pytestmark = pytest.mark.skipif("TIGA_CHECK_SHARD" in os.environ, reason="it is what is running")
+
+
+@pytest.fixture
+def cli(monkeypatch):
+    monkeypatch.syspath_prepend(TOOLS)
+    from gpu import cli
+
+    return cli
+
+
+def test_a_rehearsal_needs_nothing_that_a_gpu_host_may_lack(tmp_path):
+    hiding = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
+    (tmp_path / "sitecustomize.py").write_text(hiding)
+    subprocess.run(
+        [sys.executable, TOOLS / "gpu_check", "--rehearse"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        check=True,
+    )
+    report = (tmp_path / "gpu-report.md").read_text()
+    assert "no figure here is a GPU's" in report
+    assert " passed\n" in report
+    assert all(f"\n| {work}" in report for work in ("Weighted sum", "GAT", "Paged graph"))
+
+
+def test_failures_crashes_and_a_time_out_are_reported(cli, tmp_path, monkeypatch):
+    scripts = [
+        "from gpu.records import note; note(test='a', outcome='failed', detail='1 != 2'); exit(1)",
+        "exit('no driver')",
+        "import time; time.sleep(60)",
+    ]
+    monkeypatch.setattr(cli, "_test_commands", lambda _: [(["-c", x], {}) for x in scripts])
+    out = tmp_path / "report.md"
+    assert cli.main(["--rehearse", "--only=tests", "--minutes=0.03", f"--out={out}"]) == 1
+    for part in ("1 failed", "1 != 2", "ended with status 1", "no driver", "ran out of time"):
+        assert part in out.read_text()
+
+
+def test_without_a_gpu_it_says_what_is_missing(cli, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("tiga.storage.accelerator.attached", {})
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([f"--out={tmp_path / 'report.md'}"])
+    assert "device cuda:0 needs triton" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
