@@ -22,7 +22,7 @@ def no_device(monkeypatch):
 
 @pytest.mark.usefixtures("no_device")
 def test_every_way_of_asking_names_the_missing_gpu(tmp_path):
-    tg.tensor([1.0]).save(tmp_path / "x.tga")
+    np.save(tmp_path / "x.npy", [1.0])
 
     def in_scope():
         with tg.execution(device="cuda"):
@@ -31,7 +31,7 @@ def test_every_way_of_asking_names_the_missing_gpu(tmp_path):
     for ask in (
         lambda: tg.tensor([1.0], device="cuda"),
         lambda: tg.tensor([1.0]).to("cuda"),
-        lambda: tg.load(tmp_path / "x.tga", device="cuda"),
+        lambda: tg.load(tmp_path / "x.npy", device="cuda"),
         lambda: tg.Graph.dense(2, device="cuda"),
         lambda: tg.Graph.dense(2).to("cuda"),
         in_scope,

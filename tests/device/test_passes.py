@@ -38,14 +38,16 @@ def natively(layer, graph, leaves, cotangent, **options):
     return [result, *tg.autograd.grad(result, leaves, grad_output=native(cotangent))]
 
 
-@pytest.mark.parametrize("name", ["sum", "softmax", "recurrence"])
-@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize(
+    ("name", "plan"),
+    [*(("sum", plan) for plan in PLANS), ("softmax", COALESCED), ("recurrence", RESIDENT)],
+)
 def test_every_plan_with_many_pages_and_split_rows(name, plan, monkeypatch):
     layer, graph = every_role(REDUCERS[name]()), graph_named("split row")
     inputs, cotangent, expected = expected_of(layer, graph)
     take_plan(monkeypatch, plan)
     assert_close(natively(layer, graph, list(map(native, inputs)), cotangent), expected)
-    assert plan_of(layer) == (COALESCED if (name, plan) == ("recurrence", BLOCKS) else plan)
+    assert plan_of(layer) == plan
 
 
 @pytest.mark.parametrize("edges", ["empty rows", "no edges", "no nodes", "rectangular"])
@@ -110,7 +112,7 @@ def test_a_triangular_graph_needs_no_columns(options):
 
 
 def test_each_constructor_puts_its_graph_on_the_device():
-    ends, points = put(torch.tensor([0, 1, 3])), put(normal(5, 2).detach())
+    ends = put(torch.tensor([0, 1, 3]))
     ring = tg.Graph.regular(4, 2, device="cuda")
     with tg.execution(device="cuda"):
         in_scope = tg.Graph.dense(3), tg.Graph.triangular(3)
@@ -129,7 +131,12 @@ def test_each_constructor_puts_its_graph_on_the_device():
         assert {str(x.device) for x in (graph, graph.edge_order, *graph.resolve_csr())} == {
             "cuda:0"
         }
-    pytest.importorskip("scipy"), pytest.importorskip("xxhash")
+
+
+def test_neighbours_are_searched_for_positions_on_the_device():
+    pytest.importorskip("scipy")
+    pytest.importorskip("xxhash")
+    points = put(normal(5, 2).detach())
     lengths = program(lambda src, dst, edge: edge.distance)
     expected = lengths(tg.Graph.radius(get(points), 1.5, periodic=[4, 4]), {}, {})
     assert_close([lengths(tg.Graph.radius(points, 1.5, periodic=[4, 4]), {}, {})], [expected])

@@ -22,6 +22,7 @@ def block(value):
 
 
 def test_each_constructor_takes_a_device_or_the_scope_s(tmp_path):
+    pytest.importorskip("xxhash")
     tg.tensor([1.0, 2.0]).save(tmp_path / "x.tga")
     tg.tensor([1.0, 2.0]).save(tmp_path / "x.npy")
 
@@ -186,6 +187,7 @@ def test_without_lru_what_does_not_fit_is_an_error_that_loses_nothing(tmp_path):
 
 
 def test_a_snapshot_takes_device_memory_when_it_is_first_looked_at(tmp_path, monkeypatch):
+    pytest.importorskip("xxhash")
     monkeypatch.setenv("TIGA_SPILL_DIR", str(tmp_path))
     with tg.execution(device="cuda") as scope:
         block(7).save(tmp_path / "x.tga")

@@ -14,7 +14,7 @@ from tiga.storage.accelerator import usable_device
 
 ROOT = Path(__file__).resolve().parents[2]
 TESTS = ("tests/kernels/triton/test_*.py", "tests/device/test_*.py")
-REHEARSED_TESTS = ("tests/device/test_errors.py",)
+REHEARSED_TESTS = ("tests/storage/test_budgets.py",)  # quick, since it imports no Torch
 TESTS_SHARE = 0.65  # of the time
 MOST_SHARDS = 12  # most of a test's time goes to compiling, on one CPU
 
