@@ -36,17 +36,22 @@ def test_a_rehearsal_needs_nothing_that_a_gpu_host_may_lack(tmp_path):
     assert all(f"\n| {work}" in report for work in ("Weighted sum", "GAT", "Paged graph"))
 
 
-def test_failures_crashes_and_a_time_out_are_reported(cli, tmp_path, monkeypatch):
-    scripts = [
-        "from gpu.records import note; note(test='a', outcome='failed', detail='1 != 2'); exit(1)",
-        "exit('no driver')",
-        "import time; time.sleep(60)",
-    ]
-    monkeypatch.setattr(cli, "_test_commands", lambda _: [(["-c", x], {}) for x in scripts])
+FAILING = "from gpu.records import note; note(test='a', outcome='failed', detail='1 != 2'); exit(1)"
+
+
+@pytest.mark.parametrize(
+    ("script", "minutes", "said"),
+    [
+        (FAILING, 9, ["1 failed", "Problems: 1", "1 != 2"]),
+        ("exit('no driver')", 9, ["ended with status 1", "no driver"]),
+        ("import time; time.sleep(600)", 0, ["ran out of time"]),
+    ],
+)
+def test_what_goes_wrong_is_reported(cli, script, minutes, said, tmp_path, monkeypatch):
+    monkeypatch.setattr(cli, "_test_commands", lambda _: [(["-c", script], {})])
     out = tmp_path / "report.md"
-    assert cli.main(["--rehearse", "--only=tests", "--minutes=0.03", f"--out={out}"]) == 1
-    for part in ("1 failed", "1 != 2", "ended with status 1", "no driver", "ran out of time"):
-        assert part in out.read_text()
+    assert cli.main(["--rehearse", "--only=tests", f"--minutes={minutes}", f"--out={out}"]) == 1
+    assert all(part in out.read_text() for part in said)
 
 
 def test_without_a_gpu_it_says_what_is_missing(cli, tmp_path, capsys, monkeypatch):

@@ -24,7 +24,7 @@ def main(argv=None):
     parser.add_argument("--out", type=Path, default="gpu-report.md", help="default: %(default)s")
     parser.add_argument("--minutes", type=float, default=9, help="the time limit; default: 9")
     parser.add_argument("--only", choices=("tests", "benchmarks"), help="leave out the other part")
-    parser.add_argument("--folder", type=Path, help="where 2 GiB of temporary files may go")
+    parser.add_argument("--folder", type=Path, help="where 4 GiB of temporary files may go")
     parser.add_argument(
         "--rehearse", action="store_true", help="try this command on the CPU, at a tiny size"
     )

@@ -69,10 +69,8 @@ class Bench:
 
 def agree(ours, theirs):
     for actual, expected in zip(ours, theirs, strict=True):
-        scale = float(expected.abs().mean())
-        if not torch.allclose(actual, expected, rtol=2e-3, atol=1e-3 * scale):
-            worst = float((actual - expected).abs().max())
-            raise AssertionError(f"the results differ by {worst:g}; a typical one is {scale:g}")
+        error = float((actual - expected).norm() / expected.norm())
+        assert error < 1e-4, f"the results differ by {error:.1e} of their norm"
 
 
 def weighted_sum(bench, width):
@@ -146,7 +144,7 @@ def paged(bench):
 def main(folder, device):
     torch.manual_seed(0)
     if device == "cuda":
-        bench = Bench(Path(folder), device, 20, (32, 64, 128), 256 * MiB, 9)
+        bench = Bench(Path(folder), device, 20, (32, 64, 128), 512 * MiB, 9)
         name = torch.cuda.get_device_name()
     else:
         bench, name = Bench(Path(folder), device, 6, (8,), 64 * KiB, 1), "CPU"
