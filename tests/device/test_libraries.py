@@ -1,0 +1,26 @@
+import numpy as np
+
+import tiga as tg
+import tiga.language as tl
+
+
+def test_a_solve_and_its_gradient_stay_on_the_device(card):
+    diagonal = tg.tensor([1.0, 2.0, 4.0], device="cuda")
+    b = tg.tensor([3.0, 2.0, 1.0], device="cuda", requires_grad=True)
+    result = tg.solvers.solve(lambda v: diagonal * v, b)
+    gradient = tg.autograd.grad(result.solution.sum(), b)
+    assert result.converged and result.solution.device == gradient.device == b.device
+    np.testing.assert_allclose(result.solution, [3, 1, 0.25], rtol=1e-5)
+    np.testing.assert_allclose(gradient, [1, 0.5, 0.25], rtol=1e-5)
+
+
+def test_tiles_move_between_the_host_and_the_device(card):
+    x = np.arange(15, dtype=np.float32).reshape(3, 5)
+    tile, out = tg.empty((2, 3), device="cuda"), tg.zeros((3, 5), device="cuda")
+    before = out + 1
+    for position in np.ndindex(2, 2):
+        tl.load_tile(tile, x, position)
+        tl.store_tile(out, tile + 1, position)
+    np.testing.assert_array_equal(out + 1, x + 2)
+    np.testing.assert_array_equal(tl.make_tensor(out, [5, 3], [1, 5]) + 1, x.T + 2)
+    np.testing.assert_array_equal(before, 1)
