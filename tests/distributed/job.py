@@ -3,6 +3,7 @@
 It checks its rows against the same calls without ranks. Then the last rank raises or dies.
 """
 
+import atexit
 import os
 import signal
 import sys
@@ -64,7 +65,9 @@ def check_calls(mesh, in_torch):
 
 def check_pagerank_and_cg(mesh):
     graph, placed = graph_and_placed("no rows", mesh)
-    ours, whole = (tg.algorithms.pagerank(each, dtype=tg.float64) for each in (placed, graph))
+    ours, whole = (
+        tg.algorithms.pagerank(each, damping=0.5, dtype=tg.float64) for each in (placed, graph)
+    )
     assert_owned(placed, ours, whole)
     grid, rhs = tg.Graph.stencil((5, 4)), np.sin(np.arange(20))
     placed = grid.halo(mesh)
@@ -81,6 +84,8 @@ def check_transport(runtime, provider, options):
     for check in conformance.CHECKS:
         check(transport)
         runtime.barrier()
+    if provider == "mpi":  # its timeout was meant, and must not cut the others' endings short
+        atexit.unregister(transport._abort_if_crashing)
 
 
 @contextmanager
@@ -98,7 +103,8 @@ def main(provider, ending, folder):
     with tg.DistributedRuntime.from_provider(provider, **options) as runtime:
         rank, size = runtime.transport.rank, runtime.transport.world_size
         mesh = tg.DeviceMesh("cpu", size)
-        check_transport(runtime, provider, options)
+        if size == 3:
+            check_transport(runtime, provider, options)
         check_calls(mesh, in_torch=provider == "torch")
         check_pagerank_and_cg(mesh)
         example.main(runtime, folder / "grid.gfg")

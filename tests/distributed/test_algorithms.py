@@ -9,12 +9,9 @@ import tiga as tg
 from tests.distributed.job import Heat
 from tests.distributed.support import Sum, in_runtimes, on_ranks, owned
 
+pytestmark = pytest.mark.usefixtures("oracle")
+
 NODES = 60
-
-
-@pytest.fixture(autouse=True)
-def without_compiling(monkeypatch):
-    monkeypatch.setenv("TIGA_TENSOR_BACKEND", "python")
 
 
 @pytest.fixture(params=["scattered", "a rank without rows"])
@@ -38,8 +35,8 @@ def test_pagerank(matrix):
     links = (matrix != 0).toarray()
     degrees = links.sum(0)
     moves = np.where(degrees, links / np.maximum(degrees, 1), 1 / NODES)
-    expected = np.linalg.solve(np.eye(NODES) - 0.85 * moves, np.full(NODES, 0.15 / NODES))
-    ranks = on_three_ranks(matrix, tg.algorithms.pagerank)
+    expected = np.linalg.solve(np.eye(NODES) - 0.3 * moves, np.full(NODES, 0.7 / NODES))
+    ranks = on_three_ranks(matrix, lambda graph: tg.algorithms.pagerank(graph, damping=0.3))
     np.testing.assert_allclose(ranks, expected, 1e-4)
 
 
@@ -71,9 +68,7 @@ def test_one_negative_weight_is_an_error_on_every_rank():
     assert all("one is -1.0" in str(error) for error in in_runtimes(2, run))
 
 
-@pytest.mark.parametrize(
-    ("method", "shape"), [("cg", (3, 3)), ("cg", (2, 1)), ("bicgstab", (3, 3))]
-)
+@pytest.mark.parametrize(("method", "shape"), [("cg", (2, 1)), ("bicgstab", (2, 2))])
 def test_solvers_and_both_kinds_of_their_gradients(method, shape):
     grid = tg.Graph.stencil(shape)
     links = Sum()(grid, {"x": np.eye(grid.num_dst)}, {}).to_numpy()

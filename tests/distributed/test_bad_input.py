@@ -14,6 +14,8 @@ from tests.distributed.support import Sum, free_port, in_runtimes, on_ranks, out
 from tiga.distributed import transports
 from tiga.distributed.transports.tcp import TcpTransport
 
+pytestmark = pytest.mark.usefixtures("oracle")
+
 from_provider = tg.DistributedRuntime.from_provider
 ALONE = SimpleNamespace(rank=0, world_size=1, exchange=lambda sends, receives: None)
 ONE = tg.DeviceMesh("cpu", 1)
@@ -232,7 +234,7 @@ def test_tcp_listens_on_loopback_and_passes_over_what_is_no_rank(monkeypatch):
     def noting(address, **options):
         server = create_server(address, **options)
         addresses.append(server.getsockname()[0])
-        if address[1]:
+        if options:  # a rank, and not the search for a free port
             listening.set()
         return server
 

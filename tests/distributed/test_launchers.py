@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import tiga as tg
 from tests.distributed.support import launch
 
 
@@ -12,14 +13,15 @@ from tests.distributed.support import launch
 def test_a_job(provider, world_size, ending, tmp_path, need_program):
     if provider == "mpi":
         need_program("mpiexec")
+    if (provider, world_size) != ("tcp", 2):  # the example makes a larger grid of the same width
+        tg.save(tg.Graph.stencil((6, 200)), tmp_path / "grid.gfg")
     runs = launch(provider, world_size, "-m", "tests.distributed.job", provider, ending, tmp_path)
     output = "".join(text for _, text in runs)
 
     # The example prints these lines once all checks have passed. Its grid is 200 floats wide.
-    lines = re.findall(r"rank (\d): rows (\d+) to \d+, (\d+) bytes sent a call, gain 3.000", output)
+    lines = re.findall(r"rank (\d): .*, (\d+) bytes sent a call, gain 3.000", output)
     assert sorted(tuple(map(int, line)) for line in lines) == [
-        (rank, rank * 60_000 // world_size, 1600 if 0 < rank < world_size - 1 else 800)
-        for rank in range(world_size)
+        (rank, 1600 if 0 < rank < world_size - 1 else 800) for rank in range(world_size)
     ], output
 
     assert all(code for code, _ in runs), output
@@ -29,3 +31,19 @@ def test_a_job(provider, world_size, ending, tmp_path, need_program):
         assert errors == [told, told, "KeyError('it broke')"], output
     elif provider != "mpi":  # whose launcher kills the others
         assert len(errors) == 1 and "rank 0 lost its connection to rank 1" in errors[0], output
+
+
+STALLED = """
+import time
+import tiga as tg
+
+with tg.DistributedRuntime.from_provider("mpi", timeout=0.2) as runtime:
+    time.sleep(1000 * runtime.transport.rank)
+    runtime.barrier()
+"""
+
+
+def test_an_mpi_job_ends_although_a_rank_never_does(need_program):
+    need_program("mpiexec")
+    ((code, output),) = launch("mpi", 2, "-c", STALLED)
+    assert code, output

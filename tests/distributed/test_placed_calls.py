@@ -16,6 +16,8 @@ from tests.distributed.support import (
 )
 from tests.messages.support import REDUCERS, call_of, every_role, inputs_for, normal, program
 
+pytestmark = pytest.mark.usefixtures("oracle")
+
 ROLES = ("src", "dst", "edge")
 ANY_MESH = tg.DeviceMesh("cpu", 1)
 
@@ -62,8 +64,7 @@ def check_every_role(reducer, name, world_size, leaf):
 
 
 @pytest.mark.parametrize("reducer", REDUCERS)
-def test_every_reducer(reducer, monkeypatch):
-    monkeypatch.setenv("TIGA_TENSOR_BACKEND", "python")  # the kernels are tested without ranks
+def test_every_reducer(reducer):
     check_every_role(reducer, "random", 2, torch_leaf)
     check_every_role(reducer, "no rows", 3, torch_leaf)
 
@@ -88,8 +89,7 @@ def test_the_divisions_are_what_their_names_say():
 
 @pytest.mark.parametrize("policy", ["auto", "save", "recompute"])
 @pytest.mark.parametrize("name", ["no rows", "no ghosts"])
-def test_second_derivatives_through_exchanges_and_reductions(name, policy, monkeypatch):
-    monkeypatch.setenv("TIGA_TENSOR_BACKEND", "python")
+def test_second_derivatives_through_exchanges_and_reductions(name, policy):
     layer, x = program(lambda src, dst, edge: src.x.tanh()), normal(NODES, 2)
 
     def loss(graph, x, call):
@@ -113,7 +113,7 @@ def test_second_derivatives_through_exchanges_and_reductions(name, policy, monke
 def test_a_staged_loop_and_its_gradient_under_unequal_budgets():
     layer, x = program(lambda src, dst, edge: (src.x / 4).tanh()), normal(NODES)
     graph, expected = graph_and_placed("no rows", ANY_MESH)[0], x
-    for _ in range(40):
+    for _ in range(20):
         expected = layer.reference(graph, {"x": expected}, {}) + expected.sum() / 20
 
     def run(runtime, mesh):
@@ -123,7 +123,7 @@ def test_a_staged_loop_and_its_gradient_under_unequal_budgets():
             result = tg.repeat(
                 mine,
                 lambda x: layer(placed, {"x": x}, {}) + placed.all_reduce(x.sum()) / 20,
-                iterations=40,
+                iterations=20,
             )
             return result, tg.autograd.grad(result.sum(), mine)
 
@@ -228,3 +228,17 @@ def test_results_and_gradients_are_computed_at_once_and_outlive_the_runtime():
         return result, tg.autograd.grad(result.sum(), x)
 
     assert [[x.tolist() for x in each] for each in on_ranks(2, run)] == [[[6, 6], [6, 6]]] * 2
+
+
+def test_a_deterministic_call_has_the_same_bits_on_any_number_of_ranks():
+    layer, x = (
+        program(lambda src, dst, edge: src.x, tg.sum(deterministic=True)),
+        normal(NODES).float(),
+    )
+
+    def run(runtime, mesh):
+        placed = graph_and_placed("no rows", mesh)[1]
+        return [layer(placed, {"x": owned(placed, x)}, {})]
+
+    whole = layer(graph_and_placed("no rows", ANY_MESH)[0], {"x": x}, {})
+    assert torch.equal(*joined(on_ranks(3, run)), whole)

@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tiga.compiler import verifier
 from tiga.compiler.ir import Node, Op
+from tiga.compiler.mlir import Operation
 from tiga.compiler.ops.elementwise import INT64, add, cast, div, where
 from tiga.compiler.ops.reductions import Reduce, is_chosen, sum_
-from tiga.compiler.ops.views import Concat, checkpoint
+from tiga.compiler.ops.views import Concat, checkpoint, constant
 from tiga.distributed import collectives
 from tiga.distributed.collectives import Route
 from tiga.distributed.runtime import DistributedRuntime
@@ -80,6 +82,21 @@ class AllReduce(Op):
     def run(self, node: Node, inputs: Sequence[RowSource], output: Output) -> None:
         team, source = node.attr.runtime.team, in_reading_order(inputs[0])
         collectives.all_reduce(team, node.attr.ranks, node.attr.reduce, source, output.open())
+
+
+@verifier.rule.register
+def _verify_exchange(op: HaloExchange, operation: Operation) -> None:
+    (x,), counts = operation.operands, operation.attributes
+    sent, received = (
+        constant(0, (sum(counts[side]), *x.shape[1:]), x.dtype) for side in ("sends", "receives")
+    )
+    verifier.expect("its operand and its result", [x, *operation.results], [sent, received])
+
+
+@verifier.rule.register
+def _verify_reduction(op: AllReduce, operation: Operation) -> None:
+    (x,) = operation.operands
+    verifier.expect("its result", operation.results, [x])
 
 
 class Stacked(RowSource):

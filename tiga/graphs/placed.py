@@ -30,9 +30,9 @@ _REDUCTIONS = {"sum": reductions.sum_, "min": reductions.min_, "max": reductions
 
 
 class PlacedGraph(Graph):
-    """What `graph.halo` returns. Its counts, ids and statistics are those of the whole graph.
+    """What `graph.halo` returns. Its counts, ids, edges and statistics are the whole graph's.
 
-    Whatever has a value for each node or edge, going in or coming out, has the owned ones.
+    Fields, degrees and the results of calls have this rank's rows.
     """
 
     is_distributed = True

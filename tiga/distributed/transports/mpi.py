@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import sys
 import time
 from typing import Any
 
@@ -36,7 +38,6 @@ class MpiTransport:
         self._tag = tag
         self.rank: int = self._communicator.rank
         self.world_size: int = self._communicator.size
-        self._unfinished: list[object] = []  # MPI may still use their buffers
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         communicator, tag, peers = self._communicator, self._tag, [*receives, *sends]
@@ -48,11 +49,16 @@ class MpiTransport:
         except BaseException:
             for request in filter(None, requests[: len(receives)]):
                 request.Cancel()
-            self._unfinished += requests
+            atexit.register(self._abort_if_crashing, requests)  # MPI may still use their buffers
             raise
         for (peer, into), status in zip(receives.items(), statuses, strict=False):
             if status.count != into.nbytes:
                 raise wrong_length(peer, into.nbytes)
+
+    def _abort_if_crashing(self, unfinished: object) -> None:
+        """Finalizing MPI would wait for the very rank that has stopped answering."""
+        if hasattr(sys, "last_value") and not self._mpi.Is_finalized():
+            self._mpi.COMM_WORLD.Abort(1)
 
     def _wait(self, requests: list[Any], statuses: list[Any], peers: list[int]) -> None:
         """MPI has no wait with a timeout, so this polls."""
