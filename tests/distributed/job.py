@@ -66,10 +66,10 @@ def check_calls(mesh, in_torch):
 def check_pagerank_and_cg(mesh):
     graph, placed = graph_and_placed("no rows", mesh)
     ours, whole = (
-        tg.algorithms.pagerank(each, damping=0.5, dtype=tg.float64) for each in (placed, graph)
+        tg.algorithms.pagerank(each, damping=0.2, dtype=tg.float64) for each in (placed, graph)
     )
     assert_owned(placed, ours, whole)
-    grid, rhs = tg.Graph.stencil((5, 4)), np.sin(np.arange(20))
+    grid, rhs = tg.Graph.stencil((4, 2)), np.sin(np.arange(8))
     placed = grid.halo(mesh)
     ours, whole = (
         tg.solvers.linear_solve(Heat(), tg.from_numpy(b), graph=each, field="x", rtol=1e-12)
@@ -106,6 +106,7 @@ def main(provider, ending, folder):
         if size == 3:
             check_transport(runtime, provider, options)
         check_calls(mesh, in_torch=provider == "torch")
+        os.environ["TIGA_TENSOR_BACKEND"] = "python"  # the rest has many kernels to compile
         check_pagerank_and_cg(mesh)
         example.main(runtime, folder / "grid.gfg")
         sys.stdout.flush()

@@ -31,6 +31,7 @@ def on_three_ranks(matrix, job):
     return np.concatenate(on_ranks(3, run))
 
 
+@pytest.mark.parametrize("matrix", ["scattered"], indirect=True)  # the jobs have the other kind
 def test_pagerank(matrix):
     links = (matrix != 0).toarray()
     degrees = links.sum(0)

@@ -218,6 +218,15 @@ def test_tcp_with_unequal_world_sizes():
     assert_all_raised(results, ValueError, "same world_size")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only 127.0.0.1 is loopback elsewhere")
+def test_tcp_between_addresses():
+    def run(rank, tcp):
+        with from_provider("tcp", **tcp, host="127.0.0.2", bind=f"127.0.0.{2 + rank}") as runtime:
+            return runtime.team.gathered([rank]).tolist()
+
+    assert outcomes(3, run) == [[[0], [1], [2]]] * 3
+
+
 def test_tcp_checks_lengths():
     def run(runtime, _):
         sent, into = np.zeros(3, np.uint8), np.zeros(4, np.uint8)

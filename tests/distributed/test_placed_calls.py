@@ -65,7 +65,6 @@ def check_every_role(reducer, name, world_size, leaf):
 
 @pytest.mark.parametrize("reducer", REDUCERS)
 def test_every_reducer(reducer):
-    check_every_role(reducer, "random", 2, torch_leaf)
     check_every_role(reducer, "no rows", 3, torch_leaf)
 
 

@@ -1,4 +1,4 @@
-"""What the algorithms ask of their arguments."""
+"""What the algorithms ask of their arguments, and of a graph that may be placed."""
 
 from __future__ import annotations
 

@@ -121,6 +121,7 @@ def bind(
     fields = {"src": src, "dst": dst, "edge": {} if edge is None else edge}
     for role, named in fields.items():
         _check_fields(graph, role, named)
+    fields, params = {role: _as_inputs(named) for role, named in fields.items()}, _as_inputs(params)
     for_edge, for_node = _accepted(program.edge, 3, params), _accepted(program.node, 2, params)
     if unknown := params.keys() - for_edge.keys() - for_node.keys():
         raise TypeError(
@@ -173,6 +174,11 @@ def _check_fields(graph: Graph, role: str, named: Named) -> None:
                     f"{error} that the rank owns; graph.owned_range(rank, {role!r}) says which"
                 ) from None
             raise
+
+
+def _as_inputs(named: Named) -> Named:
+    """A value of a `GraphProgram` decides in which form a call takes it."""
+    return {key: x.as_input() if hasattr(type(x), "as_input") else x for key, x in named.items()}
 
 
 def _accepted(method: Callable[..., Any], positional: int, params: Named) -> Named:
