@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import tiga as tg
+from tests.distributed.support import NODES, graph_and_placed, on_ranks
 from tests.messages.support import REDUCERS, call_of, every_role, graph_named, inputs_for, program
 from tiga.compiler import dialects, mlir
-from tiga.compiler.ir import OPS, Node
-from tiga.compiler.ops import elementwise, views
+from tiga.compiler.ir import OPS, Node, Op
+from tiga.compiler.ops import elementwise, indexing, reductions, views
 from tiga.compiler.verifier import InvalidIRError
 
 GRAPH = graph_named("rectangular")
@@ -63,9 +64,10 @@ def test_every_operation_on_tensors_is_printed_and_verified():
     for text in texts[-2:]:
         dialects.verify(text)
     printed = set(re.findall(r'"(gf_tensor\.\w+)"', "".join(texts)))
-    declared = {
-        name for name, op in OPS.items() if type(op).__module__.startswith("tiga.compiler.ops")
-    }
+    members = (
+        x for module in (elementwise, views, reductions, indexing) for x in vars(module).values()
+    )
+    declared = {f"gf_tensor.{op.name}" for op in members if isinstance(op, Op)}
     assert declared <= printed
 
 
@@ -150,6 +152,20 @@ def test_a_solve_and_its_adjoint_verify():
     assert backward.count('"gf_linalg.solve"') == 2
     with pytest.raises(InvalidIRError, match="its results should be"):
         dialects.verify(x.mlir().replace("tensor<i1>", "tensor<i32>"))
+
+
+def test_the_operations_of_several_ranks_verify():
+    def texts(runtime, mesh):
+        _, placed = graph_and_placed("random", mesh)
+        x = values(NODES // 2, 2)
+        loss = placed.all_reduce(spread(x, placed).sum())
+        return loss.mlir(verify=True), tg.autograd.grad_mlir(loss, x)
+
+    for forward, backward in on_ranks(2, texts):
+        assert "gf_dist.all_reduce" in forward and "gf_dist.halo_exchange" in backward
+        dialects.verify(backward)
+        with pytest.raises(InvalidIRError, match="halo_exchange is not valid"):
+            dialects.verify(backward.replace("sends = [", "sends = [1, "))
 
 
 def test_a_computed_value_still_has_its_ir_and_keeps_no_graph_alive():

@@ -10,6 +10,7 @@ import scipy.sparse
 import torch
 
 import tiga as tg
+from tests.distributed.support import NODES, graph_and_placed, on_ranks, owned
 from tests.messages.support import assert_same, graph_named, normal, program
 from tiga.compiler import dialects
 
@@ -146,11 +147,12 @@ def test_programs_nest_stack_and_feed_each_other(oracle):
         assert_same(value.materialize(), step(step(x)), [x])
 
 
-def test_a_torch_function_takes_a_programs_result(oracle):
+def test_a_torch_function_or_a_plain_call_takes_a_programs_result(oracle):
     x, target = normal(14), normal(14, seed=1)
     ours, theirs = tg.program(three)(GRAPH, x)[0], three(GRAPH, x)[0]
     loss = torch.nn.functional.mse_loss
     assert_same(loss(ours, target), loss(theirs, target), [x, target])
+    assert_same(total(GRAPH, {"x": ours}, {}), total(GRAPH, {"x": theirs}, {}), [x])
 
 
 def test_a_value_may_be_materialized_halfway(oracle):
@@ -168,6 +170,24 @@ def test_results_that_leave_in_an_object_are_computed_together_too(oracle):
     found = tg.program(lambda x: SimpleNamespace(all=three(GRAPH, x)))(tg.ones(14))
     found.all[0].realize()
     assert found.all[2].execution["steps"] == ("kernel",)
+
+
+def test_a_program_on_several_ranks_runs_at_once(oracle):
+    x = normal(NODES)
+
+    def part(runtime, mesh):
+        graph, placed = graph_and_placed("random", mesh)
+        mine = owned(placed, x).detach().requires_grad_()
+        results = tg.jit(three)(placed, mine)
+        if placed.owned_range()[0] == 0:  # the other rank does not wait for this
+            results[1].tolist()
+        results[2].materialize().sum().backward()
+        return graph, results[2].materialize(), mine.grad
+
+    (graph, _), results, gradients = zip(*on_ranks(2, part), strict=True)
+    expected = squares.reference(graph, {"x": x}, {})
+    torch.testing.assert_close(torch.cat(results), expected)
+    torch.testing.assert_close(torch.cat(gradients), *torch.autograd.grad(expected.sum(), x))
 
 
 def test_a_failure_leaves_no_program_open(oracle):
