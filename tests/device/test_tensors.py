@@ -200,6 +200,13 @@ def test_a_snapshot_takes_device_memory_when_it_is_first_looked_at(tmp_path, mon
         assert set((tg.from_disk("kept") * x).tolist()) == {49}
 
 
+def test_writing_to_a_block_changes_the_tensor_and_not_its_file(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros(4))
+    x = tg.open_array(tmp_path / "x.npy", device="cuda")
+    x.node.value.write(1, np.ones(2)[::-1])
+    assert (x.tolist(), np.load(tmp_path / "x.npy").tolist()) == ([0, 1, 1, 0], [0] * 4)
+
+
 def test_pickling_keeps_the_device():
     for x in (tg.tensor([1.0, 2.0], device="cuda"), tg.from_torch(put(torch.tensor([1.0, 2.0])))):
         copy = pickle.loads(pickle.dumps(x))

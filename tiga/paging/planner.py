@@ -13,12 +13,7 @@ from tiga.kernels.runner import BAND_ROWS, Layout, tile_state_dtypes
 from tiga.paging.gathering import UNIQUE_BYTES, Coalescer, coalesced_cost
 from tiga.paging.jobs import MOST_WORK, Job
 from tiga.paging.relations import Relation
-from tiga.paging.sizing import (
-    LARGEST_PAGE,
-    PageCost,
-    PageSize,
-    size_pages,
-)
+from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize, size_pages
 from tiga.paging.streams import Stream
 from tiga.storage.budgets import KiB, MiB, format_bytes
 from tiga.storage.buffers import UNLIMITED, Tier

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from tiga.compiler.kernel import SRC
-from tiga.dtypes import CPU
+from tiga.dtypes import CPU, Array
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.runner import Layout, Page, Runner
 from tiga.paging.device_relations import degrees_of, part_on
@@ -24,7 +24,6 @@ from tiga.storage.blocks import Block
 from tiga.storage.buffers import Workspace
 from tiga.storage.device_blocks import is_on
 from tiga.storage.rows import RowSink, RowSource
-from tiga.storage.scope import current_scope
 
 
 def run_whole(job: Job, choice: Choice, outputs: Sequence[Output], work: Workspace) -> PassReport:
@@ -74,9 +73,9 @@ def _attach_edges(
 ) -> None:
     has_columns = job.kernel.reads_sources
     if job.device is CPU:
-        checked = partial(_checked_offsets, relation, has_columns)
-        page.offsets = work.load(once_a_loop((relation, has_columns), checked))
         page.columns = work.load(relation.columns) if has_columns else None
+        checked = partial(_checked_offsets, relation, page.columns, work)
+        page.offsets = work.load(once_a_loop((relation, has_columns), checked))
         return
     page.degrees = degrees_of(relation)
     page.offsets = work.load(part_on(relation, "offsets", job.device, share=1))
@@ -85,23 +84,19 @@ def _attach_edges(
         page.columns = work.load(part_on(relation, part, job.device, share=1))
 
 
-def _checked_offsets(relation: Relation, with_columns: bool) -> RowSource:
-    """As int64."""
-    if relation.trusted and relation.offsets.dtype == INT64:
-        return relation.offsets
-    memory = current_scope().memory
-    with memory.workspace("checking the graph") as work:
-        offsets = work.load(relation.offsets)
-        if not relation.trusted:
-            work.reserve(len(offsets))
-            relation.check_offsets(offsets, 0)
-            if with_columns:
-                relation.check_columns(work.load(relation.columns), 0)
-        if offsets.dtype == INT64:
-            return relation.offsets
-        wide = Block.create(memory, offsets.shape, INT64, room=memory.available())
-        wide.write(0, offsets)
-        return wide
+def _checked_offsets(relation: Relation, columns: Array | None, work: Workspace) -> RowSource:
+    """As int64. `columns` are checked too."""
+    memory, offsets = work.manager, relation.offsets
+    if not relation.trusted:
+        with memory.reserve(offsets.size, "checking the offsets"):
+            relation.check_offsets(work.load(offsets), 0)
+        if columns is not None:
+            relation.check_columns(columns, 0)
+    if offsets.dtype == INT64:
+        return offsets
+    wide = Block.create(memory, offsets.shape, INT64, room=memory.available())
+    wide.write(0, work.load(offsets))
+    return wide
 
 
 def write_totals(runner: Runner, sinks: Sequence[RowSink]) -> None:

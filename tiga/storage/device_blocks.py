@@ -39,6 +39,7 @@ class OnDevice(RowSource):
 
     def write(self, start: int, values: Array) -> None:
         part, copy = self.array.view(-1)[start : start + values.size], accelerator(self.device).copy
+        # One element counts as contiguous even with a negative stride, which Torch refuses.
         if values.dtype == self.dtype and values.flags.carray and values.size > 1:
             copy(part, values.reshape(-1), wait=True)
             return
@@ -153,7 +154,8 @@ class DeviceBlock(RowSource):
     def write(self, start: int, values: Array) -> None:
         with self.pin_on(self.device) as array:
             if array is None:
-                assert self.is_evicted
+                if not self.is_evicted:  # the user's copy stays as it is
+                    self._copy_to(Block.create(self.memory.host, self.shape, self.dtype))
                 cast(Block, self.host).write(start, values)
             else:
                 OnDevice(array, self.device).write(start, values)
@@ -232,6 +234,8 @@ def is_on(source: RowSource, device: Device) -> bool:
     """Whether a kernel for `device` can use it where it is."""
     if device is CPU:
         return source.resident
+    if isinstance(source, DeviceBlock):  # without the cost of a pin
+        return source.on_device and source.device == device
     with contiguous_on(source, device) as array:
         return array is not None
 
