@@ -12,7 +12,7 @@ _PROGRAMS = {}  # by the size of a block, which is part of their code
 @pytest.fixture
 def block_edges():
     """Far fewer than the real 128, so that rows of several blocks are quick to interpret."""
-    return 16
+    return 8
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from tiga.kernels.runner import Layout, Page
 from tiga.storage.scope import current_scope
 
 DEVICE = os.environ.get("TIGA_TEST_DEVICE", "cpu")
+INT32 = np.dtype(np.int32)
 
 
 def backend(name):
@@ -26,6 +27,10 @@ def graph_of(degrees, num_src=9):
     offsets = np.r_[0, np.cumsum(degrees)]
     columns = np.random.default_rng(0).integers(-num_src // 2, num_src, offsets[-1]).clip(0)
     return tg.Graph.from_csr(offsets, columns, num_src=num_src)
+
+
+def of_sources(layer):
+    return lambda graph, x, **options: layer(graph, src={"x": x}, dst={}, **options)
 
 
 def _outcome(function, graph, inputs, device, **options):
@@ -54,24 +59,30 @@ def assert_conforms(function, graph, inputs, **tolerances):
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
 
 
-def _run_rows(runner_type, device, kernel, arrays):
-    rows, memory = len(arrays[0]), current_scope().memory
-    outputs = [np.zeros((rows, *x.shape), x.dtype) for x in kernel.row_outputs]
-    if device != CPU:
-        memory = memory.on(device)
-        arrays, outputs = ([torch.tensor(x).to(DEVICE) for x in xs] for xs in (arrays, outputs))
+def _launched(runner, memory, page):
     with memory.workspace("a test") as work:
-        runner = runner_type(kernel, Layout.ROWS, np.dtype(np.int64))
         runner.start(work)
-        runner.launch(Page(rows, arrays, outputs))
-        return [x if device == CPU else x.cpu().numpy() for x in outputs] + runner.totals()
+        runner.launch(page)
+        return runner.totals()
+
+
+def launched(kernel, layout, page):
+    """The totals after one page, whose arrays are Torch tensors on `DEVICE`."""
+    device, memory = as_device(DEVICE), current_scope().memory
+    with backend("triton"):
+        runner = chosen_backend(device)(kernel, layout, INT32)
+    return _launched(runner, memory if device == CPU else memory.on(device), page)
 
 
 def assert_rows_conform(kernel, arrays):
-    """For a kernel without edges, on one page."""
-    with backend("triton"):
-        actual = _run_rows(chosen_backend(as_device(DEVICE)), as_device(DEVICE), kernel, arrays)
-    expected = _run_rows(OracleRunner, CPU, kernel, arrays)
+    """For a kernel without edges."""
+    rows = len(arrays[0])
+    expected = [np.zeros((rows, *x.shape), x.dtype) for x in kernel.row_outputs]
+    inputs, outputs = ([torch.tensor(x, device=DEVICE) for x in xs] for xs in (arrays, expected))
+    totals = launched(kernel, Layout.ROWS, Page(rows, inputs, outputs))
+    actual = [x.cpu().numpy() for x in outputs] + totals
+    oracle = OracleRunner(kernel, Layout.ROWS, INT32)
+    expected += _launched(oracle, current_scope().memory, Page(rows, arrays, expected))
     for node, ours, theirs in zip(kernel.results, actual, expected, strict=True):
         if node.dtype.kind in "bi":
             np.testing.assert_array_equal(ours, theirs, node.op.name, strict=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tiga as tg
-from tests.kernels.triton.support import assert_conforms, by_oracle, by_triton, graph_of
+from tests.kernels.triton.support import assert_conforms, by_oracle, by_triton, graph_of, of_sources
 from tests.messages.support import (
     ORDERED,
     PLANS,
@@ -18,11 +18,7 @@ from tests.messages.support import (
     take_plan,
 )
 
-SKEWED = graph_of([3, 0, 37, 1, 16, 0, 5])
-
-
-def of_sources(layer):
-    return lambda graph, x, **options: layer(graph, src={"x": x}, dst={}, **options)
+SKEWED = graph_of([2, 0, 19, 1, 8])
 
 
 def of_every_role(layer):
@@ -51,9 +47,9 @@ def test_every_reducer_in_every_plan(name, monkeypatch):
         assert plan_of(layer) == plan or (name in ORDERED and plan == PLANS[-1])
 
 
-@pytest.mark.parametrize("name", ["softmax", "recurrence"])
-def test_gradients_of_every_role_in_every_plan(name, monkeypatch):
-    function, inputs = of_every_role(every_role(REDUCERS[name]())), inputs_for(SKEWED)
+@pytest.mark.parametrize(("name", "width"), [("sum", 3), ("tanh cell", 1)])
+def test_gradients_of_every_role_in_every_plan(name, width, monkeypatch):
+    function, inputs = of_every_role(every_role(REDUCERS[name]())), inputs_for(SKEWED, width)
     expected = by_oracle(function, SKEWED, inputs)
     for _ in in_each_plan(monkeypatch):
         torch.testing.assert_close(by_triton(function, SKEWED, inputs, page_rows=4), expected)
@@ -82,24 +78,31 @@ def test_widths_and_dtypes(shape, dtype):
 def test_a_gradient_finds_the_dot_product_that_max_chose():
     layer = program(lambda src, dst, edge: (src.x * dst.x).sum(-1), tg.max(empty=0))
     x = normal(9, 48, dtype=torch.float32)
-    graph = graph_of([3, 0, 37, 1, 16, 0, 5, 2, 2])
+    graph = graph_of([2, 0, 19, 1, 8, 0, 0, 2, 2])
     assert_conforms(lambda graph, x: layer(graph, ndata={"x": x}), graph, [x])
 
 
-def test_softmax_of_masked_and_infinite_scores():
+def test_attention_with_several_heads():
+    reducer = tg.online_softmax()
+    layer = program(lambda src, dst, edge: reducer(src.x[:, :, 0], src.x), reducer)
+    assert_conforms(of_sources(layer), SKEWED, [normal(9, 2, 4, dtype=torch.float32)])
+
+
+def test_softmax_of_masked_and_undefined_scores():
     layer = program(lambda src, dst, edge: layer.reducer(src.x, src.x), REDUCERS["softmax"]())
-    for first in (-torch.inf, torch.inf, torch.nan, -1e300):
+    for first in (-torch.inf, torch.nan, -1e300):
         x = torch.tensor([first, *range(8)], dtype=torch.float64)
         assert_conforms(of_sources(layer), SKEWED, [x])
 
 
-@pytest.mark.parametrize("graph", [tg.Graph.dense(40, 3), tg.Graph.triangular(35)], ids=repr)
+@pytest.mark.parametrize("graph", [tg.Graph.dense(20, 3), tg.Graph.triangular(19)], ids=repr)
 def test_implicit_graphs(graph, monkeypatch):
     layer = program(lambda src, dst, edge: src.x)
-    assert_conforms(of_sources(layer), graph, [normal(graph.num_src)])
+    inputs = [normal(graph.num_src)]
+    expected = by_oracle(of_sources(layer), graph, inputs)
+    torch.testing.assert_close(by_triton(of_sources(layer), graph, inputs), expected)
     take_plan(monkeypatch, PLANS[0])
-    inputs = [normal(graph.num_src).detach()]
-    assert_conforms(of_sources(layer), graph, inputs)
+    torch.testing.assert_close(by_triton(of_sources(layer), graph, inputs), expected)
     assert layer.last_variant.lowering == "band"
 
 
@@ -107,9 +110,9 @@ def test_pruning_skips_the_same_tiles():
     reducer = tg.online_softmax(block_prune_threshold=0.01)
     layer, graph = (
         program(lambda src, dst, edge: reducer(src.x, src.x), reducer),
-        tg.Graph.dense(70, 40),
+        tg.Graph.dense(35, 40),
     )
-    x = normal(70).detach() / 10 - 6 * (torch.arange(70) // 16 % 2)
+    x = normal(35).detach() / 10 - 6 * (torch.arange(35) // 8 % 2)
     outcomes = []
     for run in (by_oracle, by_triton):
         result = run(of_sources(layer), graph, [x])

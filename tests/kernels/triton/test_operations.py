@@ -12,6 +12,8 @@ from tiga.compiler.kernel import DST, Kernel, LaunchSizes, Total
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops import views
 from tiga.compiler.ops.reductions import cumsum, max_, min_, sum_
+from tiga.kernels.runner import Layout
+from tiga.kernels.triton.render import render
 
 BINARY = {"add", "sub", "mul", "div", "pow", "atan2", "maximum", "minimum", "lt", "le", "eq", "ne"}
 ONE_EACH = LaunchSizes(128, 4)  # a thread has a copy of the code for each of its elements
@@ -20,9 +22,9 @@ SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, 1e-7, 200.0, -200.0, np.inf, -np.inf, np.n
 
 def each_operation(a, b):
     for op in OPS.values():
-        if type(op) is ew.Elementwise and a.dtype.kind in op._kinds:
-            if op.name != "conj" or a.dtype.kind == "c":
-                yield op(a, b) if op.name in BINARY else op(a)
+        kinds = "c" if op.name == "conj" else op._kinds if type(op) is ew.Elementwise else ""
+        if a.dtype.kind in kinds:
+            yield op(a, b) if op.name in BINARY else op(a)
     yield ew.where(
         ew.eq(a, b), a, ew.add(b, {"c": 0.1 - 2j, "f": 0.1, "i": -7}.get(a.dtype.kind, b))
     )
@@ -91,6 +93,13 @@ def random_kernel(seed, shape, dtype):
 def test_random_views_and_reductions(shape, dtype):
     kernel = random_kernel(CASES.index((shape, dtype)), shape, dtype)
     assert_rows_conform(kernel, [sample((5, *shape), dtype)])
+
+
+def test_a_view_of_a_wide_value_computes_it_again_from_memory():
+    x = argument((600,), ew.FLOAT32, DST)
+    kernel = Kernel((x,), (views.concat([x, views.flip(ew.mul(x, x), 0)], 0),))
+    assert_rows_conform(kernel, [sample((3, 600), "f")])
+    assert "tl.gather" not in render(kernel, Layout.ROWS, x.dtype).source
 
 
 def test_axes_without_elements():

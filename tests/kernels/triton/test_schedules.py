@@ -1,13 +1,26 @@
 """Short rows, long rows, and what a program reports of them."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
 
 import tiga as tg
-from tests.kernels.triton.support import assert_conforms, by_triton, graph_of
-from tests.kernels.triton.test_messages import of_sources
+from tests.kernels.triton.support import (
+    DEVICE,
+    assert_conforms,
+    backend,
+    by_triton,
+    graph_of,
+    launched,
+    of_sources,
+)
 from tests.messages.support import PLANS, normal, program, take_plan
+from tiga.compiler.ir import argument
+from tiga.compiler.kernel import SRC, Fold, Kernel
+from tiga.compiler.ops.reductions import max_
+from tiga.kernels.runner import Degrees, Layout, Page
 from tiga.kernels.triton import runner
 
 HUBS = graph_of([2, 128, 0, 700, 129, 5, 256, 127], num_src=50)
@@ -67,6 +80,26 @@ def test_blocks_merge_in_double_precision():
     graph = tg.Graph.from_csr(np.array([0, len(columns)]), columns)
     (total,) = by_triton(of_sources(summing()), graph, [x])
     assert total[0, 0] - 2**24 >= 8  # in float32, each block's 1 would be lost
+
+
+def test_addresses_beyond_32_bits():
+    x = argument((4,), np.dtype(bool), SRC)
+    fold, last = Fold.of(max_, x), 1 << 29
+    sources = torch.empty((last + 1, 4), dtype=torch.bool, device=DEVICE)  # never touched, but:
+    sources[last] = torch.tensor([True, False, True, False])
+    result = torch.zeros((1, 4), dtype=torch.bool, device=DEVICE)
+    offsets, columns = torch.tensor([0, 1]), torch.tensor([last], dtype=torch.int32)
+    page = Page(
+        1, [sources], [result], offsets.to(DEVICE), columns.to(DEVICE), degrees=Degrees(1, 1)
+    )
+    launched(Kernel((x,), fold.state, folds=(fold,)), Layout.CSR, page)
+    assert result.tolist() == [[True, False, True, False]]
+
+
+def test_without_triton_the_error_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with backend("triton"), pytest.raises(ModuleNotFoundError, match=r"needs triton.*tiga\[gpu\]"):
+        (tg.ones(3) + 1).to_numpy()
 
 
 def test_code_of_each_stage():

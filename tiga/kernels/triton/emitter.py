@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from tiga.compiler.ir import Node, ordered
-from tiga.compiler.ops.elementwise import BOOL
+from tiga.compiler.ops.elementwise import BOOL, Elementwise, cast
 from tiga.compiler.ops.reductions import Reduce, cumsum, identity_of, widest
 from tiga.compiler.ops.views import broadcast, concat, constant, permute, reshape, slice_
 from tiga.dtypes import Shape
@@ -25,20 +25,22 @@ Position = int | str | None
 Index = Sequence[Position]
 
 _INT32 = np.dtype(np.int32)
+_LONGEST_MOVE = 512  # elements; its code grows with their square, so more are computed anew
 
 
 class Emitter(Writer):
     def __init__(self) -> None:
         super().__init__()
         self.values: ChainMap[Node, Value] = ChainMap()
+        self._moved: ChainMap[tuple[Node, tuple[Position, ...], Shape], Value] = ChainMap()
         self.places: dict[Node, Place] = {}
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         """What is computed inside is forgotten afterwards."""
-        self.values = self.values.new_child()
+        self.values, self._moved = self.values.new_child(), self._moved.new_child()
         yield
-        self.values = self.values.parents
+        self.values, self._moved = self.values.parents, self._moved.parents
 
     @contextmanager
     def block(self, head: str) -> Iterator[None]:
@@ -103,7 +105,13 @@ class Emitter(Writer):
             return self.load_at(
                 place, node.size, frame, at, [f"({at} >= 0) & ({at} < {node.size})"]
             )
-        return self._gathered(node, index, frame)
+        if (key := (node, tuple(index), frame)) not in self._moved:
+            if node.op is cast or (isinstance(node.op, Elementwise) and node.size > _LONGEST_MOVE):
+                args = (self.read(arg, index, frame) for arg in node.args)
+                self._moved[key] = self.apply(node.op, node.dtype, *args)
+            else:
+                self._moved[key] = self._gathered(node, index, frame)
+        return self._moved[key]
 
     def _stored(self, node: Node) -> Place | None:
         while node.op is reshape:
@@ -143,11 +151,15 @@ class Emitter(Writer):
         lead, size, count = value.lead, math.prod(own), math.prod(frame)
         kept = [position for position, n in zip(index, node.shape, strict=True) if n != 1]
         at = self.each(f"{{}} & {size - 1}", self._flat(own, kept, frame))  # never out of range
-        at = self.spread(self.reshape(at, (*ONE, count)), (*lead, count))
-        value = self.reshape(self.spread(value, lead + own), (*lead, size))
-        code = f"tl.gather({{}}, {at.parts[0]}, 2)"
+        # Triton 3.6 fails to compile a gather whose result is longer than its source.
+        turns = max(count // size, 1)
+        at = self.reshape(at, (*ONE, turns, count // turns))
+        at = self.spread(at, lead + at.shape[2:])
+        value = self.reshape(self.spread(value, lead + own), (*lead, 1, size))
+        value = self.spread(value, (*lead, turns, size))
+        code = f"tl.gather({{}}, {at.parts[0]}, 3)"
         if node.dtype == BOOL:
-            code = f"tl.gather({{}}.to(tl.int32), {at.parts[0]}, 2) != 0"
+            code = f"tl.gather({{}}.to(tl.int32), {at.parts[0]}, 3) != 0"
         return self.reshape(self.each(code, value, at.shape), lead + frame)
 
     def _regrouped(self, node: Node) -> Value:

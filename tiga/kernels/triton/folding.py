@@ -97,24 +97,31 @@ class Folder(ProductEmitter):
         """Each step's places in the edge arrays, and which of its lanes have an edge."""
         kernel, lanes, taken = self.kernel, self.by_edge[1], self.name()
         self.line(f"{taken} = tl.full((), 0, tl.int32)")
+        # Columns are loaded a step ahead, so that a step waits for memory once and not twice.
+        has_columns = kernel.reads_sources and self.layout is not Layout.BAND
+        coming = self._listed("columns", *self._step(taken)) if has_columns else None
         with self.block(f"while {taken} < longest"):
-            at = self.let(f"{taken} + tl.arange(0, {lanes})[None, :]", (1, lanes), INT64).parts[0]
-            live = self.let(f"{at} < left", self.by_edge, BOOL)
-            number = f"(count - 1 - done - {at})" if kernel.reverse else f"(done + {at})"
-            place = self.let(f"first + {number}", self.by_edge, INT64)
-            edge = f"{place.parts[0]}, {live.parts[0]}"
-            if kernel.reads_sources:
-                column = {
-                    Layout.CSR: f"tl.load(columns + {edge}).to(tl.int64)",
-                    Layout.BAND: f"base + {number}",
-                    Layout.TILE: f"base + tl.load(columns + {edge}) - (row << shift)",
-                }[self.layout]
-                self.bind(SRC, self.let(column, self.by_edge, INT64), live)
+            place, live = self._step(taken)
+            if coming:
+                inside_block = " + base - (row << shift)" * (self.layout is Layout.TILE)
+                self.bind(SRC, self.each(f"{{}}.to(tl.int64){inside_block}", coming), live)
+                self.assign(coming, self._listed("columns", *self._step(f"{taken} + {lanes}")))
+            elif kernel.reads_sources:
+                self.bind(SRC, self.each("{} - first + base", place), live)
             if self.layout is Layout.TILE and kernel.has_edge_values:
-                place = self.let(f"tl.load(positions + {edge}).to(tl.int64)", self.by_edge, INT64)
+                place = self.each("{}.to(tl.int64)", self._listed("positions", place, live))
             self.bind(EDGE, place, live)
             yield place, live
             self.line(f"{taken} += {lanes}")
+
+    def _step(self, taken: str) -> tuple[Value, Value]:
+        lanes = self.by_edge[1]
+        (at,) = self.let(f"{taken} + tl.arange(0, {lanes})[None, :]", (1, lanes), INT64).parts
+        edge = f"first + count - 1 - done - {at}" if self.kernel.reverse else f"first + done + {at}"
+        return self.let(edge, self.by_edge, INT64), self.let(f"{at} < left", self.by_edge, BOOL)
+
+    def _listed(self, array: str, edge: Value, live: Value) -> Value:
+        return self.each(f"tl.load({array} + {{}}, {live.parts[0]})", edge)
 
     def _join_lanes(self, fold: Fold, lanes: States) -> States:
         if fold.kind != "softmax":

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from tiga.compiler.kernel import Kernel
 from tiga.kernels.runner import BAND_ROWS, Layout
-from tiga.kernels.triton.products import outer_products, product
+from tiga.kernels.triton.products import SHORTEST, outer_products, product
 
 _ELEMENTS_PER_WARP = 512  # four 16-byte loads of float32 in flight for each thread
 _MOST_ROWS_PER_WARP = 256
 _MOST_EDGES_PER_WARP = 64  # each also takes registers for its 64-bit addresses
 _MOST_LANES = 8
 _MOST_WARPS = 8
-_PRODUCT_ELEMENTS = 2048  # in a tile whose edges share each slab of a matrix
+_PRODUCT_ELEMENTS = 4096  # in a tile whose edges share each slab of a matrix
 _WIDE_PROGRAM = 4  # warps
 
 
@@ -40,8 +40,10 @@ def choose_geometry(kernel: Kernel, layout: Layout, width: int) -> Geometry:
     edges, least_warps = _clamped(_ELEMENTS_PER_WARP // width, most), 1
     # The warps of a program wait for its longest row, and for each other at every exchange. One
     # warp is best, unless the rows are all alike or share what they read.
-    if any(map(product, kernel.nodes)) or any(map(outer_products, kernel.totals)):
-        edges, least_warps = max(_clamped(_PRODUCT_ELEMENTS // width, 64), 16), _WIDE_PROGRAM
+    sums_matrices = any(map(outer_products, kernel.totals))
+    if sums_matrices or any(map(product, kernel.nodes)):
+        edges, least_warps = _clamped(_PRODUCT_ELEMENTS // width, most), _WIDE_PROGRAM
+        edges = max(edges, SHORTEST * sums_matrices)
     elif layout in (Layout.ROWS, Layout.BAND):
         edges *= _WIDE_PROGRAM
     has_lanes = kernel.takes_edges_in_any_order and all(f.kind != "scan" for f in kernel.folds)

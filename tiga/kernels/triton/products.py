@@ -12,14 +12,14 @@ from dataclasses import dataclass
 
 from tiga.compiler.ir import ARGUMENT, Node, ordered
 from tiga.compiler.kernel import PARAM, Total
-from tiga.compiler.ops.elementwise import BOOL, FLOAT32, add, mul
+from tiga.compiler.ops.elementwise import BOOL, FLOAT32, FLOAT64, add, cast, mul
 from tiga.compiler.ops.reductions import sum_
 from tiga.compiler.ops.views import broadcast, reshape
 from tiga.dtypes import Shape
 from tiga.kernels.triton.emitter import Emitter, Position
 from tiga.kernels.triton.tiles import ONE, Place, Value, along, frame_of, padded
 
-_SHORTEST = 16  # of the axis that `tl.dot` sums over
+SHORTEST = 16  # of the axis that `tl.dot` sums over
 _LARGEST_SLAB = 4096  # elements of a matrix in shared memory at once
 
 
@@ -33,10 +33,8 @@ class _Product:
 
 def _matrix_axes(node: Node) -> list[int] | None:
     axes = [axis for axis, length in enumerate(node.shape) if length != 1]
-    is_large = all(padded(node.shape[axis]) >= _SHORTEST for axis in axes)
-    return (
-        axes if node.op is mul and node.dtype == FLOAT32 and len(axes) == 2 and is_large else None
-    )
+    is_large = len(axes) == 2 and all(padded(node.shape[axis]) >= SHORTEST for axis in axes)
+    return axes if node.op is mul and node.dtype in (FLOAT32, FLOAT64) and is_large else None
 
 
 def _vector(node: Node, repeated: int) -> Node | None:
@@ -61,7 +59,7 @@ def outer_products(total: Total) -> list[tuple[Node, Node]]:
 
 
 def _terms(node: Node) -> list[tuple[Node, Node]]:
-    if node.op is reshape:
+    if node.op is reshape or (node.op is cast and node.dtype.kind == "f"):
         return _terms(node.args[0])
     if node.op is add:
         left, right = map(_terms, node.args)
@@ -82,7 +80,7 @@ class ProductEmitter(Emitter):
             return super().compute(node)
         length, (width,) = found.vector.size, frame_of(node.shape)
         lead = self.whole(found.vector).lead
-        result = self.full(0, (math.prod(lead), width), FLOAT32)
+        result = self.full(0, (math.prod(lead), width), node.dtype)
         with self._slabs(found.vector, width) as (start, slab):
             index: list[Position] = [None] * found.matrix.ndim
             index[found.summed] = rows = f"({start} + {along((slab, width), 0)})"
@@ -102,7 +100,7 @@ class ProductEmitter(Emitter):
         with self._slabs(column, width) as (start, slab):
             columns, frame = self._stacked(column, start, slab, live.lead, live), (slab, width)
             columns = self.each("tl.permute({}, (1, 0))", columns, columns.shape[::-1])
-            part = self.let(_dot(columns, rows, self.full(0, frame, FLOAT32)), frame, FLOAT32)
+            part = self.let(_dot(columns, rows, self.full(0, frame, row.dtype)), frame, row.dtype)
             down, across = f"({start} + {along(frame, 0)})", along(frame, 1)
             valid = [f"({down} < {column.size})", f"({across} < {row.size})"]
             where = (total, column.size * row.size, frame, f"{down} * {row.size} + {across}", valid)
@@ -113,7 +111,7 @@ class ProductEmitter(Emitter):
     @contextmanager
     def _slabs(self, vector: Node, width: int) -> Iterator[tuple[str, int]]:
         """Where each part of the vector starts, and its length."""
-        slab = max(_LARGEST_SLAB // width, _SHORTEST)
+        slab = max(_LARGEST_SLAB // width, SHORTEST)
         if vector.size <= slab:
             yield "0", padded(vector.size)
             return
@@ -134,5 +132,6 @@ class ProductEmitter(Emitter):
 
 
 def _dot(left: Value, right: Value, start: Value) -> str:
-    """In full float32: the default would round the operands to ten bits."""
-    return f'tl.dot({left.parts[0]}, {right.parts[0]}, {start.parts[0]}, input_precision="ieee")'
+    """At full precision: the default would round float32 operands to ten bits."""
+    operands = ", ".join(each.parts[0] for each in (left, right, start))
+    return f'tl.dot({operands}, input_precision="ieee", out_dtype=tl.{start.dtype})'

@@ -97,7 +97,7 @@ class TritonRunner(Runner):
         return [self._workspace.array((count, *x.shape), widest(x.dtype)) for x in nodes]
 
     def launch(self, page: Page) -> None:
-        arguments = self._fixed | _numbered("in", page.inputs) | _numbered("out", page.outputs)
+        arguments = _numbered("in", page.inputs) | _numbered("out", page.outputs)
         arguments |= {"rows": page.rows, "resume": page.resume, "suspend": page.suspend}
         arguments |= {x: _address(getattr(page, x)) for x in ("offsets", "columns", "positions")}
         if self.layout is Layout.ROWS:
@@ -129,7 +129,6 @@ class TritonRunner(Runner):
             self._run(rows, arguments | whole)
             return
         self._note_schedule("long rows")
-        arguments = arguments | _numbered("partial", self._partials)
         for turn, low in enumerate(range(0, windows, step)):
             high = min(low + step, windows)
             arguments |= {"gathers": 1, "low": low, "high": high, "turn": turn % 2}
@@ -146,17 +145,18 @@ class TritonRunner(Runner):
         """How many blocks' states `partial` holds, once it has grown for these if it can."""
         states, work = self.kernel.states, self._workspace
         if windows > self._windows:
-            each = sum(state.nbytes for state in states)
-            affordable = work.manager.available() // 4 // each if each else windows
-            if (wanted := min(max(windows, 2 * self._windows), affordable)) > 2 * self._windows - 1:
-                self._partials = [work.array((wanted, *x.shape), x.dtype) for x in states]
-                self._windows = wanted
+            # It at least doubles, because the arrays that it outgrew stay until the pass ends.
+            affordable = work.manager.available() // 4 // max(sum(x.nbytes for x in states), 1)
+            if affordable > 2 * self._windows:
+                self._windows = min(max(windows, 2 * self._windows), affordable)
+                partials = [work.array((self._windows, *x.shape), x.dtype) for x in states]
+                self._fixed |= _numbered("partial", partials)
         return self._windows
 
     def _run(self, items: int, arguments: Arguments) -> None:
         if programs := min(-(-items // self._geometry.rows), self._most_programs):
             self._programs_used = max(self._programs_used, programs)
-            self._submit(programs, arguments | {"items": items})
+            self._submit(programs, self._fixed | arguments | {"items": items})
 
     @property
     def pruned_tiles(self) -> int:  # type: ignore[override]
