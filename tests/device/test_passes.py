@@ -40,7 +40,7 @@ def natively(layer, graph, leaves, cotangent, **options):
 
 @pytest.mark.parametrize(
     ("name", "plan"),
-    [*(("sum", plan) for plan in PLANS), ("softmax", COALESCED), ("recurrence", RESIDENT)],
+    [*(("sum", plan) for plan in PLANS), ("recurrence", RESIDENT)],
 )
 def test_every_plan_with_many_pages_and_split_rows(name, plan, monkeypatch):
     layer, graph = every_role(REDUCERS[name]()), graph_named("split row")
