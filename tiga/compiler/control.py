@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -54,15 +54,27 @@ class Loop(Bundle):
         self, node: Node, cotangents: Mapping[int, Node], wanted: Sequence[int]
     ) -> dict[int, Node]:
         steps: Steps = node.attr
-        moving = [i for i in range(steps.carried) if node.args[i].dtype.kind in "fc"]
+        moving = _influencing(steps.body, cotangents)
         step, places = _step_back(steps.body, moving, [i for i in wanted if i >= steps.carried])
+        if not any(i in wanted for i in places):
+            return {}
         count = self.results(node)[-1] if steps.condition else constant(steps.limit, (), INT64)
-        starts = [cotangents.get(i) if i < steps.carried else None for i in places]
-        seeds = [
-            start or full_like(node.args[i], 0) for i, start in zip(places, starts, strict=True)
-        ]
+        seeds = [cotangents.get(i) or full_like(node.args[i], 0) for i in places]
         found = reverse(StepsBack(steps, step), count, node.args, seeds)
         return {i: gradient for i, gradient in zip(places, found, strict=True) if i in wanted}
+
+
+def _influencing(body: Region, results: Iterable[int]) -> list[int]:
+    """The carried values that a gradient reaches from these, in any number of steps.
+
+    The others get no cotangent, not even zero: times an infinite slope, that would be NaN.
+    """
+    carried, reached, more = body.arguments[: len(body.results)], set[int](), set(results)
+    while more:
+        reached |= more
+        seeds = [(body.results[i], argument_like(carried[i])) for i in more]
+        more = {i for i, found in enumerate(backpropagate(seeds, carried)) if found} - reached
+    return sorted(reached)
 
 
 def _step_back(body: Region, moving: list[int], invariant: list[int]) -> tuple[Region, list[int]]:

@@ -65,7 +65,8 @@ def _inside(roots: Sequence[Node], given: Nodes) -> list[Node]:
             return False
         if has_value(node) or node.op is checkpoint:
             return True
-        is_new = node.serial > started
-        return not (node.op.is_view or (is_new and isinstance(node.op, Elementwise)))
+        if node.serial < started:  # its own gradient may be asked for, so it must be an operand
+            return node.requires_grad or not node.op.is_view
+        return not (node.op.is_view or isinstance(node.op, Elementwise))
 
     return [node for node in ordered(roots, is_outside) if not is_outside(node)]
