@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 from tiga.compiler.autodiff import backpropagate
@@ -33,8 +34,6 @@ from tiga.compiler.ops.elementwise import (
 from tiga.compiler.ops.reductions import accumulator, cumsum, is_chosen, sum_, widest
 from tiga.compiler.ops.views import detach, extend, full_like, pad, reshape, slice_
 from tiga.dtypes import CPU, Device, NumpyDType, Shape
-
-_MOST_TEMPLATES = 64  # of one kernel's gradients: each size of graph has its own
 
 
 class Topology(Protocol):
@@ -119,16 +118,7 @@ class Message(Bundle):
         """They are worked out once for a kernel, over stand-ins for its graph and its values."""
         kernel, traversal, observer = node.attr.kernel, node.attr.traversal, node.attr.observer
         bare = replace(traversal, relation=Counts.of(traversal.relation), paging=None)
-        if (key := (bare, tuple(cotangents), tuple(wanted))) not in kernel.derived:
-            if len(kernel.derived) > _MOST_TEMPLATES:
-                kernel.derived.clear()
-            args = tuple(map(argument_like, node.args))
-            seeds = {index: argument_like(value) for index, value in cotangents.items()}
-            given = (Node(self, args, (), FLOAT64, Pass(kernel, bare)), *args, *seeds.values())
-            found = _Backward(given[0], seeds).gradients(wanted)
-            inner = [x for x in ordered(found.values(), given.__contains__) if x not in given]
-            kernel.derived[key] = given, inner, found
-        given, inner, found = kernel.derived[key]
+        given, inner, found = _gradient_template(kernel, bare, tuple(cotangents), tuple(wanted))
         real = dict(zip(given, (node, *node.args, *cotangents.values()), strict=True))
         for each in inner:
             real[each] = each.with_args(tuple(real[arg] for arg in each.args))
@@ -139,6 +129,22 @@ class Message(Bundle):
 
 
 message = Message("message")
+
+
+@lru_cache(maxsize=512)
+def _gradient_template(
+    kernel: Kernel, traversal: Traversal, seeded: tuple[int, ...], wanted: tuple[int, ...]
+) -> tuple[Nodes, list[Node], dict[int, Node]]:
+    """Stand-ins for a node, its arguments and cotangents; what is built on them; the gradients."""
+    counts = traversal.relation
+    columns = counts.num_dst if traversal.transposed else counts.num_src
+    leading = {DST: (traversal.rows,), SRC: (columns,), EDGE: (counts.num_edges,), PARAM: ()}
+    args = tuple(argument(leading[x.attr] + x.shape, x.dtype, x.attr) for x in kernel.inputs)
+    node = Node(message, args, (), FLOAT64, Pass(kernel, traversal))
+    node.place(traversal.device)
+    seeds = {index: argument_like(result(node, index)) for index in seeded}
+    found, given = _Backward(node, seeds).gradients(wanted), (node, *args, *seeds.values())
+    return given, [x for x in ordered(found.values(), given.__contains__) if x not in given], found
 
 
 class _Backward:
