@@ -1,9 +1,9 @@
 """Message passing on graphs larger than memory, inside a memory budget."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tiga import algorithms, autograd, nn, runtime, stencil
+from tiga import autograd, compiler, control, nn, runtime, stencil
 from tiga.dtypes import (
     Device,
     DType,
@@ -17,7 +17,6 @@ from tiga.dtypes import (
 )
 from tiga.dtypes import bool_ as bool
 from tiga.graphs.graph import Graph, GraphSchema
-from tiga.graphs.importing import import_edges
 from tiga.graphs.persistence import load, save
 from tiga.messages.passing import MessagePassing
 from tiga.messages.reducers import (
@@ -39,6 +38,7 @@ from tiga.messages.reducers import (
 )
 from tiga.messages.variants import AnalysisFinding, CompiledVariant, MachineSchedule
 from tiga.storage.scope import ExecutionScope, execution
+from tiga.tensors.control import repeat, while_loop
 from tiga.tensors.creation import (
     arange,
     empty,
@@ -56,36 +56,61 @@ from tiga.tensors.creation import (
 from tiga.tensors.functions import concat, maximum, minimum, where
 from tiga.tensors.tensor import Tensor
 
+if TYPE_CHECKING:
+    from tiga import algorithms, distributed, language, solvers, visualize
+    from tiga.distributed import (
+        ByDestination,
+        DeviceMesh,
+        DistributedRuntime,
+        GraphPlacement,
+        HaloBuffer,
+        HaloMap,
+        collective_halo_maps,
+        derive_halo_map,
+        exchange_halo,
+    )
+    from tiga.graphs.importing import import_edges
+    from tiga.messages.programs import GraphProgram, ProgramValue, program
+    from tiga.messages.staging import jit
+
 __version__ = "0.1.0"
 
-_ON_FIRST_USE = {
-    "tiga.distributed": (
-        "ByDestination DeviceMesh DistributedRuntime GraphPlacement HaloBuffer HaloMap "
-        "collective_halo_maps derive_halo_map exchange_halo"
-    ),
-    "tiga.messages.programs": "GraphProgram ProgramValue program",
-    "tiga.messages.staging": "jit",
-    "tiga.tensors.control": "repeat while_loop",
+_LIBRARIES = ("algorithms", "distributed", "language", "solvers", "visualize")
+_HOMES = {
+    "import_edges": "graphs.importing",
+    "jit": "messages.staging",
+    **dict.fromkeys(("GraphProgram", "ProgramValue", "program"), "messages.programs"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("control", "distributed", "language", "solvers", "visualize"):
+    """What many programs never use is imported on first use."""
+    if name not in __all__:
+        raise AttributeError(f"module 'tiga' has no attribute {name!r}")
+    if name in _LIBRARIES:
         return importlib.import_module(f"tiga.{name}")
-    for module, names in _ON_FIRST_USE.items():
-        if name in names.split():
-            return getattr(importlib.import_module(module), name)
-    raise AttributeError(f"module 'tiga' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tiga.{_HOMES.get(name, 'distributed')}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 __all__ = [
     "AnalysisFinding",
+    "ByDestination",
     "CompiledVariant",
     "DType",
     "Device",
+    "DeviceMesh",
+    "DistributedRuntime",
     "ExecutionScope",
     "Graph",
+    "GraphPlacement",
+    "GraphProgram",
     "GraphSchema",
+    "HaloBuffer",
+    "HaloMap",
     "MachineSchedule",
     "MaxReducer",
     "MeanReducer",
@@ -94,6 +119,7 @@ __all__ = [
     "OnlineSoftmaxItem",
     "OnlineSoftmaxReducer",
     "ProductReducer",
+    "ProgramValue",
     "Reducer",
     "ReducerCall",
     "SumReducer",
@@ -102,10 +128,16 @@ __all__ = [
     "arange",
     "autograd",
     "bool",
+    "collective_halo_maps",
+    "compiler",
     "complex64",
     "complex128",
     "concat",
+    "control",
+    "derive_halo_map",
+    "distributed",
     "empty",
+    "exchange_halo",
     "execution",
     "float16",
     "float32",
@@ -117,6 +149,8 @@ __all__ = [
     "import_edges",
     "int32",
     "int64",
+    "jit",
+    "language",
     "load",
     "max",
     "maximum",
@@ -129,12 +163,17 @@ __all__ = [
     "online_softmax",
     "open_array",
     "prod",
+    "program",
+    "repeat",
     "runtime",
     "save",
+    "solvers",
     "stencil",
     "sum",
     "tensor",
+    "visualize",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -53,10 +54,15 @@ def as_dtype(value: Any) -> DType:
     """The element type that a Tiga, NumPy or Torch dtype, or its name, stands for."""
     if isinstance(value, DType):
         return value
-    name = np.dtype(value).name if isinstance(value, np.dtype | type) else str(value)
+    name = _numpy_name(value) if isinstance(value, (np.dtype, type)) else str(value)
     if found := DTYPES.get(name.removeprefix("torch.")):
         return found
     raise TypeError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}")
+
+
+@cache
+def _numpy_name(dtype: NumpyDType | type) -> str:
+    return np.dtype(dtype).name  # which NumPy works out anew each time
 
 
 @dataclass(frozen=True)

@@ -37,10 +37,9 @@ class RelationBuilder:
         self, num_src: int, num_dst: int, num_edges: int, dtype: NumpyDType, room: int
     ) -> None:
         memory = current_scope().memory
-        offsets_dtype = dtype if num_edges < 1 << 31 else INT64
-        self._offsets = Block.create(memory, (num_dst + 1,), offsets_dtype, room=room)
+        self._offsets = Block.create(memory, (num_dst + 1,), INT64, room=room)
         self._columns = Block.create(memory, (num_edges,), dtype, room=room - self._offsets.nbytes)
-        self._offsets.write(0, np.zeros(1, offsets_dtype))
+        self._offsets.write(0, np.zeros(1, INT64))
         self._append_columns = Appender(self._columns)
         self._rows = self._counted = 0
         self.relation = Relation(num_src, self._offsets, self._columns, trusted=True)

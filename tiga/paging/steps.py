@@ -124,17 +124,18 @@ def _run_kernel(
         return run_pass(Job(kernel, inputs, step.rows, device=device), outputs)
     relation = traversal.relation
     assert isinstance(relation, Relation)
-    with current_scope().memory.workspace("edge fields in transposed order") as work:
-        if traversal.transposed:
-            on_edges = [index for index, node in enumerate(kernel.inputs) if node.attr == EDGE]
-            relation = transposed(relation, with_order=bool(on_edges))
+    if traversal.transposed:
+        on_edges = [index for index, node in enumerate(kernel.inputs) if node.attr == EDGE]
+        relation = transposed(relation, with_order=bool(on_edges))
+        with current_scope().memory.workspace("edge fields in transposed order") as work:
             for index in on_edges:
                 inputs[index] = _in_order_of(relation, inputs[index], device, work)
-        report = run_pass(job_of(kernel, inputs, relation, traversal), outputs)
+            report = run_pass(job_of(kernel, inputs, relation, traversal), outputs)
+        scratch = [relation.columns, relation.order, *(inputs[index] for index in on_edges)]
+    else:
+        report, scratch = run_pass(job_of(kernel, inputs, relation, traversal), outputs), []
     written = outputs[len(kernel.row_outputs) :][: len(kernel.edge_outputs)]
-    scratch = [output.value for output in written if not output.held and output.sink is None]
-    if traversal.transposed:
-        scratch += [relation.columns, relation.order, *(inputs[index] for index in on_edges)]
+    scratch += [output.value for output in written if not output.held and output.sink is None]
     report.transposed = traversal.transposed
     report.edge_scratch += sum(
         each.nbytes for each in scratch if isinstance(each, Block | DeviceBlock)

@@ -100,8 +100,7 @@ def _checked_offsets(relation: Relation, columns: Array | None, work: Workspace)
 
 
 def write_totals(runner: Runner, sinks: Sequence[RowSink]) -> None:
-    """Asking for them also counts the tiles that a GPU pruned."""
-    if sinks or runner.kernel.pruning:
+    if sinks:
         with np.errstate(all="ignore"):
             for total, value, sink in zip(
                 runner.kernel.totals, runner.totals(), sinks, strict=True

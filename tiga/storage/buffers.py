@@ -41,8 +41,8 @@ class Tier:
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        # Resident blocks, least recently used first.
-        self._blocks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # Resident blocks, least recently used first. One that is deleted leaves by `forget`.
+        self._blocks: dict[int, weakref.ref[Any]] = {}
         # The sizes of those that may be evicted, and their sum: there may be very many.
         self._idle: dict[int, int] = {}
         self.idle_bytes = 0
@@ -55,7 +55,7 @@ class Tier:
         """Note that a resident block was used, or that its `evictable` changed."""
         with lock:
             self.forget(block)
-            self._blocks[id(block)] = block
+            self._blocks[id(block)] = weakref.ref(block)
             if block.evictable:
                 nbytes = self._idle[id(block)] = block.nbytes
                 self.idle_bytes += nbytes
@@ -65,10 +65,13 @@ class Tier:
             self._blocks.pop(id(block), None)
             self.idle_bytes -= self._idle.pop(id(block), 0)
 
+    def _resident(self) -> list[Any]:
+        return [block for each in list(self._blocks.values()) if (block := each()) is not None]
+
     def _evict_until(self, is_enough: Callable[[], bool]) -> int:
         """Returns how many blocks left."""
         count = 0
-        for block in list(self._blocks.values()):
+        for block in self._resident():
             if block.evictable and not is_enough():
                 block.evict()
                 count += 1
@@ -144,7 +147,7 @@ class BufferManager(Tier):
 
     def _make_room_on_disk(self, nbytes: int) -> None:
         if not self.disk.fits(nbytes):
-            for block in list(self._blocks.values()):
+            for block in self._resident():
                 block.drop_spare_copy()
 
 

@@ -188,8 +188,8 @@ def _copied_on_device(source: RowSource, sink: RowSource, offset: int, shape: Sh
 
 def borrowed(array: Array, wrap: Callable[[Array], RowSource] = InMemory) -> RowSource:
     """A source over the caller's array, which keeps its strides where later views can use them."""
-    plain = array.flags.aligned and not any(stride % array.itemsize for stride in array.strides)
-    if array.flags.c_contiguous or not plain:
+    flags = array.flags
+    if flags.c_contiguous or not flags.aligned or any(x % array.itemsize for x in array.strides):
         return wrap(array)
     strides = tuple(stride // array.itemsize for stride in array.strides)
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, strides, strict=True)]

@@ -433,6 +433,8 @@ def as_operand(value: object) -> Operand:
     """A node, or a Python scalar, which takes its dtype from the other operands."""
     if isinstance(value, Tensor):
         return value.node
+    if is_torch(value) and (trace := active_trace.get()):
+        return trace.capture(value)
     if isinstance(value, RowCount):
         return float(value)  # raises
     if isinstance(value, np.number | np.bool_):
@@ -442,12 +444,14 @@ def as_operand(value: object) -> Operand:
             return kind(value)  # type: ignore[arg-type]
     if isinstance(value, np.ndarray):
         return source_leaf(borrowed(value))
-    if is_torch(value) and (trace := active_trace.get()):
-        return trace.capture(value)
     advice = "; wrap it with tg.from_torch" if is_torch(value) else ""
     raise TypeError(f"expected a tg.Tensor or a number, not {type(value).__name__}{advice}")
 
 
 def as_node(value: object) -> Node:
     operand = as_operand(value)
-    return ew.conform(operand, ew.common_shape("", [operand]), ew.common_dtype([operand]))
+    return (
+        operand
+        if isinstance(operand, Node)
+        else ew.conform(operand, (), ew.common_dtype([operand]))
+    )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -19,16 +19,20 @@ from tiga.kernels.runner import BAND_ROWS, SHARES, Build, Layout, Page, Runner
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import load_library
 from tiga.storage.buffers import Workspace
+from tiga.storage.pool import fresh_bytes
 
 _WORK_PER_THREAD = 1 << 19  # elements; for less, waking a thread costs more than it saves
 _TASKS_PER_THREAD = 4
 _LONGEST_TASK = 1 << 25  # elements; Ctrl-C is noticed only between tasks
+_LARGEST_UNRESERVED = 4096  # bytes, which do not grow with the data
 
 
 @dataclass(frozen=True)
 class _Compiled:
     rendered: Rendered
     function: Callable[..., int]
+    total_offsets: list[int]
+    carry_bytes: int
 
 
 _compiled: dict[Hashable, _Compiled] = {}
@@ -46,35 +50,43 @@ class CRunner(Runner):
             library = load_library(rendered.source)
             function = library.handle.kernel
             function.argtypes, function.restype = [ctypes.c_int64] * 5, ctypes.c_int64
-            compiled, compile_ms = _Compiled(rendered, function), library.compile_ms
-            _compiled[key] = compiled
+            totals = slot_offsets([total.value for total in kernel.totals])
+            compiled = _Compiled(rendered, function, totals, slot_offsets(kernel.states)[-1])
+            _compiled[key], compile_ms = compiled, library.compile_ms
         self._compiled = compiled
         self.build = Build(
             self.backend, {"c": compiled.rendered.source}, compile_ms, not compile_ms
         )
 
     def start(self, workspace: Workspace) -> None:
-        kernel = self.kernel
-        self._constants = _constants(kernel)
-        self._offsets = slot_offsets([total.value for total in kernel.totals])
-        carry_bytes = slot_offsets(kernel.states)[-1]
-        scratch_bytes = self._compiled.rendered.scratch_bytes
+        kernel, compiled = self.kernel, self._compiled
         # Each thread has its scratch, then its totals, on cache lines of its own.
-        pitch = -(-(scratch_bytes + self._offsets[-1]) // 64) * 64
-        affordable = workspace.manager.available() // 4 // max(pitch, 1)
-        self.threads = max(1, min(thread_count(), affordable))
-        memory = workspace.array(self.threads * pitch + carry_bytes, np.uint8)
-        self._partials = memory[: self.threads * pitch].reshape(self.threads, pitch)[
-            :, scratch_bytes:
-        ]
-        self._base, self._pitch = _address(memory), pitch
-        self._fixed = [_address(self._constants), self._base + self.threads * pitch]
+        self._pitch = -(-(compiled.rendered.scratch_bytes + compiled.total_offsets[-1]) // 64) * 64
+        self.threads = thread_count()
+        if self.threads * self._pitch + compiled.carry_bytes <= _LARGEST_UNRESERVED:
+            self._memory = fresh_bytes(self.threads * self._pitch + compiled.carry_bytes)
+        else:
+            affordable = workspace.manager.available() // 4 // max(self._pitch, 1)
+            self.threads = max(1, min(self.threads, affordable))
+            self._memory = workspace.array(self.threads * self._pitch + compiled.carry_bytes, "u1")
+        self._base = _address(self._memory)
+        if "constants" not in kernel.derived:
+            kernel.derived["constants"] = _constants(kernel)
+        self._constants = kernel.derived["constants"]
         for total, partials in zip(kernel.totals, self._partial_totals(), strict=True):
             partials[...] = identity_of(total.reduce.combine, partials.dtype)
 
     def launch(self, page: Page) -> None:
         packed, work = self._pack(page)
-        threads = max(1, min(self.threads, work // _WORK_PER_THREAD))
+        function, scratch_bytes = self._compiled.function, self._compiled.rendered.scratch_bytes
+        address, threads = (
+            ctypes.addressof(packed),
+            max(1, min(self.threads, work // _WORK_PER_THREAD)),
+        )
+        if threads == 1 and work <= _LONGEST_TASK:
+            totals = self._base + scratch_bytes
+            self.pruned_tiles += function(address, 0, page.rows, self._base, totals)
+            return
         # With totals, tasks run in rounds of one a thread, so that they add in a fixed order.
         # Each task sweeps all of the small blocks of a tile, so those tasks are few too.
         sweeps = page.tile is not None and len(page.tile.bounds) > 2
@@ -82,14 +94,11 @@ class CRunner(Runner):
         shares = 1 if has_totals or threads == 1 or sweeps else _TASKS_PER_THREAD
         bounds = self._bounds(page, threads * max(shares, work // threads // _LONGEST_TASK))
         pruned = [0] * (len(bounds) - 1)
-        function, scratch_bytes = self._compiled.function, self._compiled.rendered.scratch_bytes
 
         def task(first: int, index: int, thread: int) -> None:
             scratch = self._base + (index if has_totals else thread) * self._pitch
             begin, end = bounds[first + index : first + index + 2]
-            pruned[first + index] = function(
-                ctypes.addressof(packed), begin, end, scratch, scratch + scratch_bytes
-            )
+            pruned[first + index] = function(address, begin, end, scratch, scratch + scratch_bytes)
 
         batch = threads if has_totals else len(pruned)
         for first in range(0, len(pruned), batch):
@@ -98,22 +107,18 @@ class CRunner(Runner):
 
     def _pack(self, page: Page) -> tuple[ctypes.Array[ctypes.c_int64], int]:
         """The kernel's `page` argument, and roughly how many elements it will compute."""
-        arrays, offsets, rows, tiling = (
-            [*page.inputs, *page.outputs],
-            page.offsets,
-            page.rows,
-            [0] * 4,
-        )
+        arrays, offsets, rows = [*page.inputs, *page.outputs], page.offsets, page.rows
+        tiling = [0] * 4
         if tile := page.tile:
             arrays += tile.states
             offsets, rows = tile.bounds, rows * (tile.opens or tile.closes)
             tiling = [len(offsets) - 1, tile.shift, tile.opens, tile.closes]
-        edges = 0 if offsets is None else int(offsets[-1] - offsets[0])
+        edges = 0 if offsets is None else offsets.item(-1) - offsets.item(0)
         values = [edges, page.resume, page.suspend, *tiling]
-        values += (*map(_address, (offsets, page.columns, page.positions)), *self._fixed)
+        values += map(_address, (offsets, page.columns, page.positions))
+        values += ctypes.addressof(self._constants), self._base + self.threads * self._pitch
         values += map(_address, arrays)
-        work = (edges + rows) * self.kernel.cost
-        return (ctypes.c_int64 * len(values))(*values), work
+        return (ctypes.c_int64 * len(values))(*values), (edges + rows) * self.kernel.cost
 
     def totals(self) -> list[Array]:
         with np.errstate(all="ignore"):
@@ -122,12 +127,12 @@ class CRunner(Runner):
                 for total, partials in zip(self.kernel.totals, self._partial_totals(), strict=True)
             ]
 
-    def _partial_totals(self) -> list[Array]:
-        return [
-            self._partials[:, offset : offset + total.value.size * dtype.itemsize].view(dtype)
-            for total, offset in zip(self.kernel.totals, self._offsets, strict=False)
-            for dtype in [widest(total.value.dtype)]
-        ]
+    def _partial_totals(self) -> Iterator[Array]:
+        """For each total, a row from each thread."""
+        for total, offset in zip(self.kernel.totals, self._compiled.total_offsets, strict=False):
+            start, dtype = self._compiled.rendered.scratch_bytes + offset, widest(total.value.dtype)
+            shape, strides = (self.threads, total.value.size), (self._pitch, dtype.itemsize)
+            yield np.ndarray(shape, dtype, self._memory, start, strides)
 
     def _bounds(self, page: Page, tasks: int) -> list[int]:
         """Where each task starts, and the last one ends. No row belongs to two of them."""
@@ -143,12 +148,11 @@ class CRunner(Runner):
         return [0, *inner.tolist(), page.rows]
 
 
-@lru_cache(maxsize=256)
-def _constants(kernel: Kernel) -> Array:
+def _constants(kernel: Kernel) -> ctypes.Array[ctypes.c_int64]:
     slots = np.zeros((len(kernel.variables), SLOT_BYTES), np.uint8)
     for slot, node in zip(slots, kernel.variables, strict=True):
         slot.view(node.dtype)[0] = constant.element(node)
-    return slots
+    return (ctypes.c_int64 * (slots.size // 8)).from_buffer_copy(slots.tobytes())
 
 
 def _address(array: Array | None) -> int:
