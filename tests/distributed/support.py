@@ -5,8 +5,10 @@ import os
 import socket
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +57,18 @@ def on_ranks(world_size, function, **options):
     return results
 
 
+@cache
+def _with_only_loopback():
+    """A prefix for a launcher's command, since both listen on every interface that there is."""
+    prefix = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    try:
+        subprocess.run([*prefix, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        warnings.warn("no network namespace, so launchers listen on all interfaces", stacklevel=1)
+        return []
+    return prefix
+
+
 def launch(launcher, world_size, *program):
     """The exit code and the output of `python PROGRAM`: of each rank, or of their launcher."""
     port, python = str(free_port()), sys.executable
@@ -65,11 +79,11 @@ def launch(launcher, world_size, *program):
         ]
     elif launcher == "mpi":
         mpiexec = ["mpiexec", "-iface", "lo", "-hosts", "127.0.0.1", "-n", str(world_size)]
-        commands = [([*mpiexec, python, *program], {})]
+        commands = [([*_with_only_loopback(), *mpiexec, python, *program], {})]
     else:
         torchrun = [python, "-m", "torch.distributed.run", f"--nproc-per-node={world_size}"]
         meeting = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-        commands = [([*torchrun, *meeting, *program], {})]
+        commands = [([*_with_only_loopback(), *torchrun, *meeting, *program], {})]
 
     def run(command, variables):
         environment = os.environ | ON_LOOPBACK | variables

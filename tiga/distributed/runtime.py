@@ -106,6 +106,7 @@ class DistributedRuntime:
         flow, seconds = team.flow, team.seconds
         yield
         total, exchange = time.perf_counter() - started, team.seconds - seconds
+        moved = Flow(*(now - then for now, then in zip(team.flow, flow, strict=True)))
         self._trace = {
             "schedule": getattr(self.transport, "schedule", "host-staged-serialized"),
             "rank": team.rank,
@@ -114,10 +115,7 @@ class DistributedRuntime:
             "compute_ms": 1000 * (total - exchange),
             "total_ms": 1000 * total,
             "measured_overlap_ms": 0.0,
-            **{
-                name: now - then
-                for name, now, then in zip(Flow._fields, team.flow, flow, strict=True)
-            },
+            **moved._asdict(),
         }
 
     def _check_open(self) -> None:
