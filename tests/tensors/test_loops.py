@@ -93,7 +93,6 @@ def test_gradients_through_message_passing_equal_torchs(slots, monkeypatch):
     assert_close(tg.autograd.grad(x.sum() + total, ours), expected)
 
 
-@pytest.mark.parametrize("policy", ["auto", "recompute"])
 def test_a_carried_value_that_the_loss_ignores_gets_no_cotangent():
     (x, _), (change, _) = both(3), both()
     y, _ = tg.repeat((x, change), lambda x, _: (2 * x, (x - x).sum().sqrt()), iterations=2)
@@ -107,6 +106,7 @@ def test_a_view_that_the_body_reads_has_its_whole_gradient():
     assert tg.autograd.grad(y.sum(), w).tolist() == [4] * 4
 
 
+@pytest.mark.parametrize("policy", ["auto", "recompute"])
 def test_nested_loops_have_first_and_second_derivatives(policy):
     (x, torch_x), (w, torch_w) = both(3), both(3, seed=1)
 
