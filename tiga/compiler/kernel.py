@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 from tiga.compiler.ir import Node, Nodes, argument, ordered, substitute
 from tiga.compiler.ops.elementwise import Elementwise, cast
@@ -201,6 +202,11 @@ class Kernel:
             self.reverse,
             self.pruning and self.pruning.threshold,
         )
+
+    @cached_property
+    def derived(self) -> dict[Hashable, Any]:
+        """What later stages have worked out from the kernel alone."""
+        return {}
 
     def interned(self) -> Kernel:
         """An equal kernel that was used before, if there is one, with all that is known of it."""
