@@ -166,6 +166,12 @@ def test_a_value_may_be_materialized_halfway(oracle):
     assert_same(ours.materialize(), model(x, lambda value: value), [x, w])
 
 
+def test_the_grad_mode_of_the_call_holds_for_a_late_result(oracle):
+    value = tg.program(total)(GRAPH, {"x": normal(14)}, {})
+    with torch.no_grad():
+        assert value.materialize().requires_grad
+
+
 def test_results_that_leave_in_an_object_are_computed_together_too(oracle):
     found = tg.program(lambda x: SimpleNamespace(all=three(GRAPH, x)))(tg.ones(14))
     found.all[0].realize()

@@ -110,6 +110,34 @@ def test_functions_may_be_written_in_torch_if_the_rhs_is_torchs():
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("form", ["closure", "jit", "program's result"])
+def test_torch_gradients_pass_through_calls_and_programs(form):
+    (graph, values), product = graph_of(matrix("cg")), Product()
+    b, w = (torch.tensor(each, requires_grad=True) for each in (random(N), values))
+
+    def apply(v):
+        return product(graph, {"u": v}, {}, {"value": w})
+
+    def solved(v):
+        return solve(product, v, graph=graph, field="u", edge={"value": w}).solution
+
+    @tg.jit
+    def in_a_loop():
+        x = apply(apply(b))
+        for _ in range(1):
+            x = solved(x)
+        return solved(x)
+
+    forms = {
+        "closure": lambda: solve(apply, apply(b)).solution,
+        "jit": lambda: in_a_loop().materialize(),
+        "program's result": lambda: solved(tg.program(apply)(b)),
+    }
+    db, dw = torch.autograd.grad(forms[form]().sum(), (b, w))  # each form is the identity
+    np.testing.assert_allclose(db, 1, atol=1e-6)
+    np.testing.assert_allclose(dw, 0, atol=1e-6)
+
+
 def test_second_derivatives():
     a, b, t = matrix("bicgstab"), random(N), learned(np.array(0.3))
     x = solve(lambda v: dense(a)(v) + t * v, b, method="bicgstab", tolerance=1e-12).solution

@@ -241,9 +241,12 @@ class GraphProgram:
             _note_torch_inputs(self._torch)  # the program may still be open
             inputs = [(_torch_inputs[x], x) for x in ordered(roots) if x in _torch_inputs]
             if self._torch or inputs:
+                import torch
+
                 from tiga.tensors import torch_bridge
 
-                results: Sequence[Any] = torch_bridge.run(roots, inputs, roots[0].scope)
+                with torch.enable_grad():  # what counts is the mode in which the calls were made
+                    results: Sequence[Any] = torch_bridge.run(roots, inputs, roots[0].scope)
             else:
                 realize(roots)
                 results = [Tensor(root) for root in roots]
@@ -275,6 +278,14 @@ def _forecast(step: Step) -> PassReport:
 def _note_torch_inputs(trace: Trace | None) -> None:
     if trace:
         _torch_inputs.update({leaf: tensor for tensor, leaf in trace.captured.values()})
+
+
+def is_composing() -> bool:
+    return _composing.get() is not None
+
+
+def as_input(value: Any) -> Any:
+    return value.as_input() if isinstance(value, _TorchValue) else value
 
 
 def taken(value: object) -> Node:

@@ -14,8 +14,11 @@ import numpy as np
 
 from tiga.compiler.implicit import Contract, System
 from tiga.compiler.ir import Node
+from tiga.dtypes import CPU
 from tiga.graphs.graph import Graph
-from tiga.messages.passing import MessagePassing
+from tiga.messages.capture import Captured
+from tiga.messages.passing import MessagePassing, collector
+from tiga.messages.programs import as_input, is_composing, taken
 from tiga.solvers.iteration import Solver
 from tiga.solvers.methods import METHODS
 from tiga.solvers.vectors import wide_dot
@@ -39,7 +42,8 @@ class Call:
     def __init__(self, rhs: Any, initial: Any, graph: Graph | None) -> None:
         if graph is not None and not isinstance(graph, Graph):
             raise TypeError(f"graph must be a tg.Graph, not {type(graph).__name__}")
-        self.graph, self.trace = graph, Trace(in_torch=is_torch(rhs))
+        rhs = as_input(rhs)
+        self.graph, self.trace = graph, Trace(in_torch=is_torch(rhs) and not is_composing())
         self.rhs = adopt(self._native(rhs), "rhs")
         if self.rhs.node.dtype.kind not in "fc":
             raise TypeError(f"rhs must be float or complex, not a {self.rhs.node}; use astype")
@@ -101,7 +105,12 @@ class Call:
         """Trace the user's functions, each once. `maps` are named and ordered as in `System`."""
         like = [self.rhs.node]
         (dot,), _ = trace_regions(like * 2, lambda a, b: [wide_dot(a, b, self.graph).node])
-        regions, values = trace_regions(like, *(self._checked(f, name) for name, f in maps.items()))
+        functions = [self._checked(function, name) for name, function in maps.items()]
+        token = collector.set(collector.get() or self._collect)
+        try:
+            regions, values = trace_regions(like, *functions)
+        finally:
+            collector.reset(token)
         return Solver(System(contract, dot, *regions), values)
 
     def _checked(self, function: Map | None, name: str) -> Callable[[Tensor], list[Node]]:
@@ -125,17 +134,25 @@ class Call:
     def _like_rhs(self, value: object, what: str, where: str = "") -> Tensor:
         if not isinstance(value, Tensor):
             raise TypeError(f"{what} must be a tg.Tensor, not {type(value).__name__}{where}")
-        rhs = self.rhs
-        moved = None not in (value.node.device, rhs.node.device) and value.device != rhs.device
-        if (value.shape, value.dtype) != (rhs.shape, rhs.dtype) or moved:
+        new, rhs = value.node, self.rhs.node
+        moved = None not in (new.device, rhs.device) and new.device != rhs.device
+        if (new.shape, new.dtype) != (rhs.shape, rhs.dtype) or moved:
             raise ValueError(
-                f"{what} is a {value.node} on {value.device}, but must have the shape, dtype and "
-                f"device of rhs, a {rhs.node} on {rhs.device}{where}"
+                f"{what} is a {new} on {new.device or CPU}, but must have the shape, dtype and "
+                f"device of rhs, a {rhs} on {rhs.device or CPU}{where}"
             )
         return value
 
     def _native(self, value: Any) -> Any:
-        return Tensor(self.trace.capture(value)) if is_torch(value) else value
+        if not is_torch(value := as_input(value)):
+            return value
+        return Tensor(taken(value) if is_composing() else self.trace.capture(value))
+
+    def _collect(self, captured: Captured, trace: Trace, in_torch: bool) -> tuple[Tensor, ...]:
+        """The Torch tensors of a call in a user's function are inputs of the solve."""
+        if in_torch:
+            self.trace.captured |= {id(pair[1]): pair for pair in trace.captured.values()}
+        return tuple(map(wrap, captured.roots))
 
     def _group(self, name: str, group: Named | None) -> dict[str, Any]:
         if group is not None and not isinstance(group, Mapping):

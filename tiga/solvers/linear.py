@@ -14,7 +14,7 @@ from tiga.solvers.iteration import Solver
 from tiga.storage.scope import current_scope
 from tiga.tensors.creation import zeros_like
 from tiga.tensors.regions import is_staging, run_if_collective
-from tiga.tensors.tensor import Tensor
+from tiga.tensors.tensor import Tensor, wrap
 
 
 class SolveResult(NamedTuple):
@@ -133,7 +133,7 @@ def _homogeneous(
 
 
 def _results(call: Call, roots: Sequence[Node]) -> Sequence[Any]:
-    """Torch tensors, computed now, if the call had any; otherwise native ones."""
+    """Torch tensors, computed now, if the call had any and is no part of a program."""
     captured = list(call.trace.captured.values())
     if captured and not is_staging():
         from tiga.tensors.torch_bridge import run
@@ -142,4 +142,4 @@ def _results(call: Call, roots: Sequence[Node]) -> Sequence[Any]:
     if any(leaf.requires_grad for _, leaf in captured):
         raise TypeError("a staged loop gives no gradient to a Torch tensor; use tg.from_torch")
     run_if_collective(roots)
-    return [Tensor(root) for root in roots]
+    return [wrap(root) for root in roots]
