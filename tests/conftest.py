@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +8,36 @@ import pytest
 # The suite runs on every core already, and waiting threads of these libraries would only spin.
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ.setdefault(name, "1")
+
+# These are about the compiled code itself, or run enough of it to repay an optimizing compiler.
+OPTIMIZED = (
+    "tests/compiler/test_accuracy.py",
+    "tests/kernels/test_against_oracle.py",
+    "tests/messages/test_examples.py::test_gcn",
+    "tests/messages/test_reducers.py::test_values_and_gradients",
+    "tests/messages/test_reducers.py::test_gradcheck",
+    "tests/robustness/",
+    "tests/tensors/test_operations.py::test_across_axes",
+    "tests/tensors/test_operations.py::test_elementwise",
+    "tests/tensors/test_operations.py::test_nan_and_infinity",
+)
+_unoptimized_kernels = {}
+
+
+@pytest.fixture(autouse=True)
+def _quick_compiles(request, monkeypatch):
+    """gcc builds a kernel in half the time unoptimized. Shipped C and subprocesses are as usual."""
+    if request.node.nodeid.startswith(OPTIMIZED) or "TIGA_CFLAGS" in os.environ:
+        return
+    from tiga.kernels.c import runner
+
+    load, pragma = runner.load_library, '#pragma GCC optimize ("O0")\n'
+    monkeypatch.setattr(runner, "load_library", lambda source: load(pragma + source))
+    monkeypatch.setattr(runner, "_compiled", _unoptimized_kernels)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of Torch
 
 
 @pytest.fixture(scope="session")

@@ -11,9 +11,11 @@ import sys
 import textwrap
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from tiga.compiler.ir import OPS
 from tools import reference
 
 ROOT = Path(__file__).parents[1]
@@ -33,6 +35,7 @@ def run_commands(block):
 
 
 @each_page
+@mock.patch.dict(OPS)  # CONTRIBUTING.md defines an operation
 def test_the_examples_run(page, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "manual", module := types.ModuleType("manual"))

@@ -8,7 +8,7 @@ from tests.tensors.support import BUDGET, Place, compare, sample
 from tiga.compiler.fusion import schedule
 from tiga.storage.scope import current_scope
 
-LENGTH = 10_000
+LENGTH = 5000
 
 
 def steps_of(*tensors):

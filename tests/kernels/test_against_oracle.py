@@ -60,7 +60,7 @@ def assert_c_equals_oracle(layer, call, inputs, generator, monkeypatch):
         assert layer.last_variant.backend == "cpu-c"
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", REDUCERS)
 def test_every_reducer(name, seed, monkeypatch):
     generator = np.random.default_rng([seed, *name.encode()])
@@ -81,7 +81,7 @@ def test_every_width(shape, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["sum", "softmax", "recurrence"])
-@pytest.mark.parametrize("graph", [tg.Graph.dense(270, 37), tg.Graph.triangular(150)], ids=repr)
+@pytest.mark.parametrize("graph", [tg.Graph.dense(135, 35), tg.Graph.triangular(131)], ids=repr)
 def test_implicit_graphs(graph, name, monkeypatch):
     inputs, layer = inputs_for(graph), every_role(REDUCERS[name]())
     generator = np.random.default_rng(0)

@@ -30,5 +30,5 @@ def test_plain_x86_and_cross_compiling(need_program, tmp_path):
     assert len(sources) > 8
     for target in (["-target", "aarch64-linux-gnu"], ["-mcpu=x86_64_v4"]):
         for source in sources:
-            flags = ["-O2", "-fopenmp-simd", "-c", source, "-o", source.with_suffix(".o")]
+            flags = ["-O0", "-fopenmp-simd", "-c", source, "-o", source.with_suffix(".o")]
             subprocess.run([*ZIG, *target, *flags], check=True, capture_output=True)

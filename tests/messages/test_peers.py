@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch.nn import functional as F
-from torch_geometric import nn as pyg
 
 import tiga as tg
 from tests.messages.support import EDGES, assert_same, normal, plan_of, program
@@ -69,21 +68,23 @@ def edge_conv(conv, x, edge_index):
 
 
 LAYERS = {
-    gcn: lambda: pyg.GCNConv(3, 2),
-    sage: lambda: pyg.SAGEConv(3, 2),
-    gat: lambda: pyg.GATConv(3, 4, heads=2),
-    gin: lambda: pyg.GINConv(mlp(3), eps=0.3, train_eps=True),
-    edge_conv: lambda: pyg.EdgeConv(mlp(6)),
+    gcn: lambda pyg: pyg.GCNConv(3, 2),
+    sage: lambda pyg: pyg.SAGEConv(3, 2),
+    gat: lambda pyg: pyg.GATConv(3, 4, heads=2),
+    gin: lambda pyg: pyg.GINConv(mlp(3), eps=0.3, train_eps=True),
+    edge_conv: lambda pyg: pyg.EdgeConv(mlp(6)),
 }
 
 
 @pytest.mark.parametrize("edges", SQUARE)
 @pytest.mark.parametrize("ours", LAYERS)
 def test_layers_equal_pyg(ours, edges, plan):
+    from torch_geometric import nn as pyg  # slow to import, so only the worker that needs it does
+
     torch.manual_seed(0)
     src, dst, _, nodes = EDGES[edges]
     edge_index = torch.stack([torch.from_numpy(src), torch.from_numpy(dst)])
-    conv, x = LAYERS[ours]().double(), normal(nodes, 3)
+    conv, x = LAYERS[ours](pyg).double(), normal(nodes, 3)
     layer, result = ours(conv, x, edge_index)
     assert_same(result, conv(x, edge_index), [x, *conv.parameters()])
     assert plan_of(layer) == plan

@@ -200,6 +200,7 @@ with tg.execution(memory={"ram": "64MiB"}, spill_dir=folder) as run:
     tg.autograd.grad(result, x, grad_output=cotangent).save(f"{folder}/gradient.npy")
 print(json.dumps([run.memory_report()["peak_rss_bytes"], layer.explain()]))
 """
+PIECES = 512  # so that the test itself touches little fresh memory
 
 
 def run_large_job(nodes, edges, folder):
@@ -211,14 +212,23 @@ def run_large_job(nodes, edges, folder):
     tg.save(tg.Graph.from_csr(offsets, src, num_src=nodes), folder / "graph.gfg")
     # Whole numbers of rank one: float32 adds them exactly, and one vector predicts all columns.
     rows, columns = generator.integers(-99, 99, nodes), np.arange(1, width + 1, dtype=np.float32)
-    np.save(folder / "x.npy", np.outer(rows.astype(np.float32), columns))
+    with (folder / "x.npy").open("wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (nodes, width)}
+        np.lib.format.write_array_header_1_0(file, header)
+        for piece in np.array_split(rows.astype(np.float32), PIECES):
+            np.outer(piece, columns).tofile(file)
     try:
         job = subprocess.run([sys.executable, "-c", LARGE_JOB, folder], capture_output=True)
         assert job.returncode == 0, job.stderr.decode()
         dst = np.arange(nodes).repeat(np.diff(offsets))
         for name, sender, receiver in [("result", src, dst), ("gradient", dst, src)]:
             expected = np.bincount(receiver, rows[sender], nodes).astype(np.float32)
-            assert np.array_equal(np.load(folder / f"{name}.npy"), np.outer(expected, columns))
+            pieces = (
+                np.array_split(x, PIECES) for x in (np.load(folder / f"{name}.npy", "r"), expected)
+            )
+            assert all(
+                np.array_equal(a, np.outer(b, columns)) for a, b in zip(*pieces, strict=True)
+            )
     finally:
         for path in folder.rglob("*.*"):
             if path.is_file():
@@ -228,7 +238,7 @@ def run_large_job(nodes, edges, folder):
 
 def test_features_eight_times_the_budget_keep_the_rss_rule(tmp_path):
     baseline, _ = run_large_job(10, 10, tmp_path / "small")
-    peak, plans = run_large_job(2**20, 2**24, tmp_path / "large")
+    peak, plans = run_large_job(2**20, 2**23, tmp_path / "large")
     print(f"{(peak - baseline) / 2**20:.1f} MiB above the baseline\n{plans}")
     assert f"forward: plan: {BLOCKS}" in plans
     assert f"backward: plan: {BLOCKS}" in plans

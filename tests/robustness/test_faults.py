@@ -16,7 +16,7 @@ import zarr
 
 import tiga as tg
 from tests.robustness.faults import ERRORS, fault_at, intercepted, kill, short
-from tests.storage.processes import in_fork
+from tests.storage.processes import in_fork, python_output
 from tests.storage.stores import COLUMNS, FIELDS, STRING_IDS, write_store
 from tiga.paging.sorting import Sorter
 
@@ -211,7 +211,7 @@ def test_a_short_transfer_at_any_step(trial):
             break
 
 
-def test_a_kill_at_any_step(trial):
+def kill_at_every_step(trial):
     def doomed():
         with fault_at(step, kill):
             trial.run()
@@ -224,6 +224,21 @@ def test_a_kill_at_any_step(trial):
             tg.ones(1).spill().save(trial.site.out / "next.npy").unlink()
         trial.assert_whole_and_tidy()
     assert step
+
+
+def test_a_kill_at_any_step(tmp_path):
+    """In a new process, which is far quicker to fork than one that has run other tests."""
+    source = """
+        import pathlib, sys
+        from tests.robustness.test_faults import JOBS, Trial, kill_at_every_step
+
+        for name, prepare in JOBS.items():
+            print(name, file=sys.stderr)
+            (folder := pathlib.Path(sys.argv[1], name)).mkdir()
+            kill_at_every_step(Trial(folder, prepare))
+    """
+    python_output(source, tmp_path)
+    assert {folder.name for folder in tmp_path.iterdir()} == set(JOBS)
 
 
 @pytest.mark.parametrize("name", [name for name in JOBS if name.startswith(("import", "save"))])

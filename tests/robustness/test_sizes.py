@@ -51,21 +51,26 @@ def test_a_kernel_reaches_sources_past_32_bits(tmp_path):
 
 
 def test_one_transfer_may_exceed_what_the_system_moves_at_once(tmp_path):
-    size = 2**31 + 4096
+    """The memory and the disk are spared all but the last byte of each call."""
+    size, preadv, pwrite = 2**31 + 4096, os.preadv, os.pwrite
+
+    def last_byte(move, data, at):
+        assert len(data) < 2**31
+        return len(data) - 1 + move(data[-1:], at + len(data) - 1)
+
+    def read(file, into, at):
+        return last_byte(lambda byte, at: preadv(file, [byte], at), *into, at)
+
+    def write(file, data, at):
+        return last_byte(lambda byte, at: pwrite(file, byte, at), data, at)
+
     (path := tmp_path / "sparse").touch()
     write_at(path, size - 1, np.uint8(7))
     with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory, memoryview(memory) as view:
-        memory.madvise(getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL))
-        with path.open("rb") as file:
+        with path.open("rb") as file, mock.patch("os.preadv", read):
             read_exactly(file.fileno(), 0, view, path)
         assert view[-1] == 7
-
-        def pwrite(descriptor, data, at):  # the disk is spared all but the last byte of each
-            assert len(data) < 2**31
-            return len(data) - 1 + real(descriptor, data[-1:], at + len(data) - 1)
-
-        real = os.pwrite
-        with path.open("w+b") as file, mock.patch("os.pwrite", pwrite):
+        with path.open("w+b") as file, mock.patch("os.pwrite", write):
             write_all(file.fileno(), 1, view, path)
             assert os.pread(file.fileno(), 2, size) == b"\7"
 

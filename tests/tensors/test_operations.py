@@ -1,14 +1,22 @@
-"""Each operation and its gradient against Torch: on both back ends, resident and paged."""
+"""Each operation and its gradient against Torch: compiled, resident or paged, and in the oracle."""
 
 import numpy as np
 import pytest
 import torch
 
 import tiga as tg
-from tests.tensors.support import DTYPES, compare, sample
+from tests.tensors.support import BUDGET, DTYPES, compare, sample
 from tiga.compiler.ops.elementwise import atan2
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [
+    pytest.mark.usefixtures("backend"),
+    pytest.mark.parametrize(
+        ("backend", "place"),
+        [("native", None), ("native", BUDGET), ("python", None)],
+        ids=["resident", "paged", "oracle"],
+        indirect=True,
+    ),
+]
 
 TALL = (1500, 6)  # larger than the budget
 

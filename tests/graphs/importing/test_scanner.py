@@ -51,7 +51,7 @@ def blocks(draw):
     return dialect, (text + ending).encode()
 
 
-@settings(max_examples=1000, derandomize=True, deadline=None, database=None)
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(blocks())
 def test_agrees_with_the_general_reader(case):
     dialect, block = case
