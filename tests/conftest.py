@@ -40,6 +40,10 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all of Torch
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = Path(__file__).parents[2] / "shared" / "data"
