@@ -82,3 +82,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_api_reference_is_current():
     assert reference.PAGE.read_text("utf-8") == reference.page(), "run `make reference`"
+
+
+def test_every_public_function_and_class_has_a_docstring():
+    assert re.findall(r"^### (.*)\n(?:\n(?:#|- |Also )|\Z)", reference.page(), re.MULTILINE) == []

@@ -18,7 +18,10 @@ Every public name, after `import tiga as tg`. `make reference` writes this page 
 # Without an underscore only because other layers of Tiga use them.
 INTERNAL = re.compile(
     r"tg\.(Graph\.(__init__|relation|geometry|derived_edge_fields|provided_edge_fields)"
-    r"|Tensor\.(__init__|node)|.*ExecutionScope\.(?!memory_report|__e).*|.*Reducer\.parts)"
+    r"|Tensor\.(__init__|node)|.*ExecutionScope\.(?!memory_report|__e).*|.*Reducer\.parts"
+    r"|.*DistributedRuntime\.(team|recorded)|.*GraphPlacement\.(check_world|sharers)"
+    r"|ProgramValue\.(__init__|node)|compiler\.(Dim\.violation|TensorSpec\.check)"
+    r"|distributed\.NeighborTransport\.__init__|language\.(Ptr|Tensor)\.(__init__|wrap|accept))"
 )
 
 
@@ -88,10 +91,12 @@ def section(name, module, seen):
     entries = {path: value for path, value in named.items() if is_defined(value)}
     if constants := [f"`{path}`" for path in named if path not in modules | entries]:
         yield f"Constants: {', '.join(constants)}."
+    firsts = {path: seen.setdefault(value, path) for path, value in entries.items()}
+    yield "\n".join(f"- `{path}` is `{first}`." for path, first in firsts.items() if path != first)
     for path, value in entries.items():
-        if (first := seen.setdefault(value, path)) != path:
-            yield f"### `{path}`\n\nThe same as `{first}`."
-        elif inspect.isclass(value):
+        if firsts[path] != path:
+            continue
+        if inspect.isclass(value):
             yield from class_entry(path, value)
         else:
             yield f"### `{path}{signature(value)}`"
