@@ -1,10 +1,9 @@
-import sys
-
 import pytest
 
-pytest.importorskip("triton")
-
-from tiga.kernels.triton import runner
+from tests.messages import support
+from tiga.kernels import oracle
+from tiga.kernels.triton import render, runner
+from tiga.paging import pages, planner, routines, sizing
 
 _PROGRAMS = {}  # by the size of a block, which is part of their code
 
@@ -17,11 +16,9 @@ def block_edges():
 
 @pytest.fixture(autouse=True)
 def _every_kernel_compiles_without_atomics(block_edges, monkeypatch):
-    import tiga.paging.executor  # noqa: F401
-
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("tiga.", "tests.")) and "BLOCK_EDGES" in vars(module):
-            monkeypatch.setattr(module, "BLOCK_EDGES", block_edges)
+    pytest.importorskip("triton")
+    for module in (oracle, render, runner, pages, sizing, planner, routines, support):
+        monkeypatch.setattr(module, "BLOCK_EDGES", block_edges)
     programs = _PROGRAMS.setdefault(block_edges, {})
     monkeypatch.setattr(runner, "_programs", programs)
     known = len(programs)
@@ -30,3 +27,18 @@ def _every_kernel_compiles_without_atomics(block_edges, monkeypatch):
         assert f".target sm_{program.target.arch}" in program["ptx"]
         assert "tt.atomic" not in program["ttir"]
         assert program.compiled().metadata.shared <= 227 << 10
+
+
+@pytest.fixture(autouse=True)
+def _masked_loads_give_garbage(monkeypatch):
+    """As they may on a GPU. The interpreter's zeros would hide a lane that was not masked later."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    load = interpreter.InterpreterBuilder.create_masked_load
+
+    def spoiled(builder, pointers, mask, other, *policies):
+        loaded = load(builder, pointers, mask, other, *policies)
+        if other is None:
+            loaded.data[~mask.data] = float("nan") if loaded.data.dtype.kind == "f" else 99
+        return loaded
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_masked_load", spoiled)

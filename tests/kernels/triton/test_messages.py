@@ -76,10 +76,8 @@ def test_widths_and_dtypes(shape, dtype):
 
 
 def test_a_gradient_finds_the_dot_product_that_max_chose():
-    layer = program(lambda src, dst, edge: (src.x * dst.x).sum(-1), tg.max(empty=0))
-    x = normal(9, 48, dtype=torch.float32)
-    graph = graph_of([2, 0, 19, 1, 8, 0, 0, 2, 2])
-    assert_conforms(lambda graph, x: layer(graph, ndata={"x": x}), graph, [x])
+    layer = program(lambda src, dst, edge: (src.x * src.x).sum(-1), tg.max(empty=0))
+    assert_conforms(of_sources(layer), SKEWED, [normal(9, 48, dtype=torch.float32)])
 
 
 def test_attention_with_several_heads():

@@ -19,8 +19,8 @@ from tests.kernels.triton.support import (
 from tests.messages.support import PLANS, normal, program, take_plan
 from tiga.compiler.ir import argument
 from tiga.compiler.kernel import SRC, Fold, Kernel
-from tiga.compiler.ops.reductions import max_
-from tiga.kernels.runner import Degrees, Layout, Page
+from tiga.compiler.ops.reductions import max_, sum_
+from tiga.kernels.runner import Degrees, Layout, Page, Tile
 from tiga.kernels.triton import runner
 
 HUBS = graph_of([2, 128, 0, 700, 129, 5, 256, 127], num_src=50)
@@ -85,7 +85,7 @@ def test_blocks_merge_in_double_precision():
 def test_addresses_beyond_32_bits():
     x = argument((4,), np.dtype(bool), SRC)
     fold, last = Fold.of(max_, x), 1 << 29
-    sources = torch.empty((last + 1, 4), dtype=torch.bool, device=DEVICE)  # never touched, but:
+    sources = torch.empty((last + 1, 4), dtype=torch.bool, device=DEVICE)  # pages come on first use
     sources[last] = torch.tensor([True, False, True, False])
     result = torch.zeros((1, 4), dtype=torch.bool, device=DEVICE)
     offsets, columns = torch.tensor([0, 1]), torch.tensor([last], dtype=torch.int32)
@@ -94,6 +94,17 @@ def test_addresses_beyond_32_bits():
     )
     launched(Kernel((x,), fold.state, folds=(fold,)), Layout.CSR, page)
     assert result.tolist() == [[True, False, True, False]]
+
+
+def test_a_tile_with_several_blocks_of_sources():
+    x = argument((), np.dtype(np.float64), SRC)
+    fold, edges = Fold.of(sum_, x), [(0, 1), (2, 0), (2, 3), (0, 9), (2, 8)]
+    entries = torch.tensor([row << 2 | column % 4 for row, column in edges], dtype=torch.int32)
+    sources, result = (torch.arange(n, dtype=torch.float64, device=DEVICE) for n in (10, 3))
+    tile = Tile(2, np.array([0, 3, 3, 5]), np.empty(0), [result])
+    page = Page(3, [2**sources], [result], columns=entries.to(DEVICE), tile=tile)
+    launched(Kernel((x,), fold.state, folds=(fold,)), Layout.TILE, page)
+    assert result.tolist() == [2 + 512, 0, 1 + 8 + 256]
 
 
 def test_without_triton_the_error_names_it(monkeypatch):
