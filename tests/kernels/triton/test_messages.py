@@ -51,8 +51,9 @@ def test_every_reducer_in_every_plan(name, monkeypatch):
 def test_gradients_of_every_role_in_every_plan(name, width, monkeypatch):
     function, inputs = of_every_role(every_role(REDUCERS[name]())), inputs_for(SKEWED, width)
     expected = by_oracle(function, SKEWED, inputs)
+    torch.testing.assert_close(by_triton(function, SKEWED, inputs), expected)
     for _ in in_each_plan(monkeypatch):
-        torch.testing.assert_close(by_triton(function, SKEWED, inputs, page_rows=4), expected)
+        torch.testing.assert_close(by_triton(function, SKEWED, inputs), expected)
 
 
 @pytest.mark.parametrize(
