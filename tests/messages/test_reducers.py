@@ -21,6 +21,7 @@ from tests.messages.support import (
     normal,
     plan_of,
     program,
+    take_plan,
 )
 
 ROWS = tg.Graph.from_csr(torch.tensor([0, 3, 3, 5]), torch.tensor([0, 1, 2, 0, 1]), num_src=3)
@@ -44,7 +45,8 @@ def test_values_and_gradients_equal_the_reference(name, edges, plan):
 
 
 @pytest.mark.parametrize("name", REDUCERS)
-def test_gradcheck(name, plan):
+def test_gradcheck(name, monkeypatch):
+    take_plan(monkeypatch, BLOCKS)  # the test above holds the three plans to one answer
     graph, layer = graph_named("split row"), every_role(REDUCERS[name]())
     torch.manual_seed(0)
     assert torch.autograd.gradcheck(
