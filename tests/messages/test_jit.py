@@ -38,6 +38,15 @@ def no_steps(x):
     return x
 
 
+def keeps_a_default(x, wanted=False):
+    last = None
+    for _ in range(2):
+        x = x + 1
+        if wanted:
+            last = x
+    return x if last is None else last
+
+
 def assignments(x):
     a, b = x, x * 0
     for _ in range(6):
@@ -183,6 +192,7 @@ def inside_other_statements(x):
         *(decay, no_steps, assignments, uses_the_index, indexes_rows, carries_numbers),
         *(first_assigned_inside, reuses_a_temporary, nested, breaks_early, never_breaks),
         *(converges, counts_down, carries_structures, has_helpers, inside_other_statements),
+        keeps_a_default,
     ],
 )
 def test_a_staged_function_gives_what_python_gives(function):

@@ -78,7 +78,7 @@ class _Staging:
             self.initial[_STEPS] = as_number(0)
 
     def run(self) -> None:
-        held = self._held_tensors()
+        held, defaults = self._held_tensors(), dict(self._contents(self.names))
         while True:
             with suppress(_RestartError):
                 final = self._staged()
@@ -93,7 +93,7 @@ class _Staging:
                 "the loop assigns no tensor or number that is used afterwards; "
                 f"to run it as Python, move it to a helper function{self.loop.place}"
             )
-        self._assign(final)
+        self._assign(defaults | final)
         if self.loop.index and self.loop.index not in self.loop.variables.assigned:
             last: Any = len(self.steps) - 1
             if self.test and _STEPS in final:  # a break leaves the index of the step it prevents
