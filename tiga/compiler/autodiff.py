@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tiga.compiler.ir import RESULT, Bundle, Node, next_serial, ordered
+from tiga.compiler.ir import RESULT, Bundle, Node, Region, argument_like, next_serial, ordered
 from tiga.compiler.ops.elementwise import Elementwise, add
 from tiga.compiler.ops.views import alias, checkpoint, transfer
 from tiga.dtypes import CPU
@@ -36,6 +36,18 @@ def backpropagate(seeds: Iterable[tuple[Node, Node]], targets: Sequence[Node]) -
             if gradient is not None:
                 _accumulate(cotangents, _original(node.args[index]), gradient)
     return [cotangents.get(target) for target in targets]
+
+
+def pull_back(
+    region: Region, values: Sequence[Node], cotangents: Mapping[int, Node], wanted: Sequence[int]
+) -> dict[int, Node]:
+    """The cotangents of a region's `wanted` arguments at `values`, from those of some results."""
+    seeds = {i: argument_like(region.results[i]) for i in cotangents}
+    targets = [region.arguments[i] for i in wanted]
+    found = backpropagate(((region.results[i], seeds[i]) for i in seeds), targets)
+    reached = {i: gradient for i, gradient in zip(wanted, found, strict=True) if gradient}
+    backward = Region((*region.arguments, *seeds.values()), tuple(reached.values()))
+    return dict(zip(reached, backward(*values, *cotangents.values()), strict=True))
 
 
 def _accumulate(sums: dict[Any, Node], key: object, term: Node) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tiga.compiler.autodiff import backpropagate
+from tiga.compiler.autodiff import backpropagate, pull_back
 from tiga.compiler.ir import Bundle, Node, Nodes, Region, argument_like
 from tiga.compiler.ops.elementwise import FLOAT64, INT64, add, lt, sub
 from tiga.compiler.ops.views import constant, full_like
@@ -122,12 +122,8 @@ class ReverseLoop(Bundle):
         self, node: Node, cotangents: Mapping[int, Node], wanted: Sequence[int]
     ) -> dict[int, Node]:
         given = tuple(map(argument_like, node.args))
-        results = _without_checkpoints(node.attr, *given)
-        seeds = {i: argument_like(results[i]) for i in cotangents}
-        found = backpropagate(((results[i], seeds[i]) for i in seeds), [given[i] for i in wanted])
-        reached = {i: gradient for i, gradient in zip(wanted, found, strict=True) if gradient}
-        region = Region((*given, *seeds.values()), tuple(reached.values()))
-        return dict(zip(reached, region(*node.args, *cotangents.values()), strict=True))
+        region = Region(given, _without_checkpoints(node.attr, *given))
+        return pull_back(region, node.args, cotangents, wanted)
 
 
 def _without_checkpoints(steps: StepsBack, count: Node, *values: Node) -> Nodes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from tiga.compiler.autodiff import backpropagate
+from tiga.compiler.autodiff import backpropagate, pull_back
 from tiga.compiler.ir import Bundle, Node, Nodes, Region, argument_like, substitute
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.elementwise import BOOL, FLOAT64, INT64
@@ -106,19 +106,9 @@ class Solve(Bundle):
         adjoint = self(system.adjoint(), ew.mul(cotangent, scale), full_like(rhs, 0), values)
         multiplier = ew.div(require(adjoint[SOLUTION], adjoint, "adjoint solve"), scale)
 
-        operator, seed = system.operator, argument_like(multiplier)
-        places = [index for index in wanted if index >= 2]
-        found = backpropagate(
-            [(operator.results[0], ew.neg(seed))], [operator.arguments[i - 1] for i in places]
-        )
-        reached = {
-            index: gradient for index, gradient in zip(places, found, strict=True) if gradient
-        }
-        pullback = Region((seed, *operator.arguments), tuple(reached.values()))
-        gradients = dict(
-            zip(reached, pullback(multiplier, results[SOLUTION], *values), strict=True)
-        )
-        return gradients | ({0: multiplier} if 0 in wanted else {})
+        places, at = [i - 1 for i in wanted if i >= 2], (results[SOLUTION], *values)
+        found = pull_back(system.operator, at, {0: ew.neg(multiplier)}, places)
+        return {i + 1: x for i, x in found.items()} | ({0: multiplier} if 0 in wanted else {})
 
 
 def _scale(system: System, rhs: Node, cotangent: Node, values: Sequence[Node]) -> ew.Operand:

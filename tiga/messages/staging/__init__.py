@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import partial
-from numbers import Integral
 from types import MethodType
 from typing import Any
 
 from tiga.compiler.specs import claimed
 from tiga.messages.programs import program, undecorated
 from tiga.messages.staging.rewriting import staged
+from tiga.tensors.control import step_count
 
 __all__ = ["jit"]
 
@@ -23,10 +23,7 @@ def jit(function: Callable[..., Any] | None = None, *, max_iterations: int | Non
     begin with `if ...: break`. `max_iterations` bounds each `while`.
     """
     if max_iterations is not None:
-        if isinstance(max_iterations, bool) or not isinstance(max_iterations, Integral):
-            raise TypeError(f"max_iterations must be an integer, not {max_iterations!r}")
-        if max_iterations < 0:
-            raise ValueError(f"max_iterations must be at least 0, not {max_iterations}")
+        max_iterations = step_count(max_iterations, "max_iterations")
     if function is None:
         return partial(jit, max_iterations=max_iterations)
     function = undecorated(function)

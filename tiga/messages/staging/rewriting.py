@@ -106,7 +106,7 @@ class _Rewriter(ast.NodeTransformer):
             self._refuse(node, f"`while {node.test.value!r}`; write the condition for going on")
         if self._max_iterations is None:
             self._refuse(node, "a while loop without a bound; write @tg.jit(max_iterations=...)")
-        return self._loop(node, None, ast.Constant(int(self._max_iterations)))
+        return self._loop(node, None, ast.Constant(self._max_iterations))
 
     def _loop(self, node: Loop, index: str | None, extent: ast.expr) -> list[ast.stmt]:
         if node.orelse:
