@@ -159,7 +159,7 @@ def test_a_value_may_be_materialized_halfway(oracle):
     x, w = normal(14), normal(14, seed=1)
 
     def model(x, settle):
-        hidden = settle(total(GRAPH, src={"x": total(GRAPH, {"x": x}, {}) * w}, dst={})).cumprod(0)
+        hidden = settle(total(GRAPH, {"x": total(GRAPH, {"x": x}, {}) * w}, {}) + 1).cumprod(0)
         return total(GRAPH, src={"x": hidden}, dst={})
 
     ours = tg.program(model)(x, tg.ProgramValue.materialize)

@@ -181,7 +181,7 @@ class GraphProgram:
 
     def _admit_torch(self) -> None:
         """From here on the program's code may mix Torch tensors and functions with its values."""
-        self._torch = self._torch or Trace(in_torch=True)
+        self._torch = self._torch or Trace(in_torch=True, as_tensor=_composed_value)
         active_trace.set(self._torch)
 
     def _collect(self, captured: Captured, trace: Trace, in_torch: bool) -> tuple[Any, ...]:
@@ -275,6 +275,13 @@ def _forecast(step: Step) -> PassReport:
     return forecast(node)
 
 
+def _composed_value(node: Node) -> Tensor:
+    """It finds the program by itself, so that the program and its trace make no cycle."""
+    composition = _composing.get()
+    assert composition
+    return composition._value(node)
+
+
 def _note_torch_inputs(trace: Trace | None) -> None:
     if trace:
         _torch_inputs.update({leaf: tensor for tensor, leaf in trace.captured.values()})
@@ -320,8 +327,7 @@ def program(function: Callable[..., Any]) -> Callable[..., Any]:
             if not isinstance(value, Tensor) or value.node.serial < started:
                 return value
             roots.append(value.node)
-            is_plain = type(value) in (Tensor, TracedTensor)
-            return composition._value(value.node) if is_plain else value
+            return composition._value(value.node) if type(value) is Tensor else value
 
         result = nests.mapped(output, result)
         composition._select(roots)

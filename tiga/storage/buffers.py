@@ -165,8 +165,8 @@ class Buffer:
                 # Idle buffers of other sizes must not raise the high-water mark by much.
                 manager.pool.shrink_to(manager.ram.peak - manager.ram.used + _POOL_SLACK)
                 raw = fresh_bytes(nbytes)
-        self._raw = raw
         self.array: Array = raw.view(dtype).reshape(shape)
+        self._raw = raw  # last, since `release` may follow a Ctrl-C at any line
 
     def release(self) -> None:
         with lock:

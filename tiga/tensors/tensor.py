@@ -416,11 +416,11 @@ def _unpickle(source: Any, requires_grad: bool, version: int) -> Tensor:
 
 
 def wrap(node: Node) -> Tensor:
-    if active_trace.get() is None:
+    if (trace := active_trace.get()) is None:
         return Tensor(node)
     from tiga.tensors.traced import TracedTensor
 
-    return TracedTensor(node)
+    return (trace.as_tensor or TracedTensor)(node)
 
 
 def is_operand(value: object) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,6 +17,8 @@ from tiga.tensors.operands import source_leaf, torch_source
 
 if TYPE_CHECKING:
     import torch
+
+    from tiga.tensors.tensor import Tensor
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -34,6 +36,7 @@ class Trace:
     captured: dict[int, tuple[torch.Tensor, Node]] = field(default_factory=dict)
     device: Device = CPU  # of the graph
     launch_sizes: LaunchSizes = field(default_factory=LaunchSizes)  # of the latest traced module
+    as_tensor: Callable[[Node], Tensor] | None = None  # makes its values, if not TracedTensor
 
     def capture(self, tensor: torch.Tensor) -> Node:
         import torch
