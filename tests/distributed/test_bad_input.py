@@ -53,7 +53,12 @@ def test_a_mesh_that_is_not_the_world(sizes):
     assert_all_raised(in_runtimes(2, run), ValueError, f"has {sizes[1]} ranks", "world size is 2")
 
 
-@pytest.mark.parametrize("stored", [False, True])
+def test_a_rank_outside_the_mesh_has_no_rows_to_ask_for():
+    results = in_runtimes(2, lambda *_: tg.Graph.regular(4, 2).halo(ONE).owned_range())
+    assert_all_raised(results[1:], ValueError, "has 1 ranks", "world size is 2")
+
+
+@pytest.mark.parametrize("stored", [(), (0, 1, 2), (2,)])
 @pytest.mark.parametrize(
     ("other", "words"), [([1, 0, 0, 0], "rank 2 has (3, 3, 4)"), ([1, 0, 0], "other contents")]
 )
@@ -62,9 +67,10 @@ def test_ranks_with_different_graphs(other, words, stored, tmp_path):
         rank = runtime.transport.rank
         columns = np.array(other if rank == 2 else [1, 2, 0])
         graph = tg.Graph.from_csr(np.array([0, 1, 2, len(columns)]), columns, num_src=3)
-        if stored:
+        if rank in stored:
             tg.save(graph, tmp_path / f"{rank}.gfg")
-        call((tg.load(tmp_path / f"{rank}.gfg") if stored else graph).halo(mesh))
+            graph = tg.load(tmp_path / f"{rank}.gfg")
+        call(graph.halo(mesh))
 
     assert_all_raised(in_runtimes(3, run), ValueError, "different graphs", words)
 
@@ -74,6 +80,19 @@ def test_one_graph_may_be_a_store_on_one_rank_and_in_memory_on_another(tmp_path)
     graphs = tg.Graph.regular(4, 2), tg.load(tmp_path / "g.gfg")
     results = on_ranks(2, lambda runtime, mesh: call(graphs[runtime.transport.rank].halo(mesh)))
     assert [each.tolist() for each in results] == [[2, 2]] * 2
+
+
+def test_the_order_of_the_fields_may_differ_between_ranks():
+    class Difference(tg.MessagePassing):
+        def edge(self, src, dst, edge):
+            return src.a - src.b
+
+    def run(runtime, mesh):
+        fields = {"a": tg.ones(1), "b": tg.zeros(1)}
+        fields = dict(reversed(fields.items())) if runtime.transport.rank else fields
+        return Difference()(tg.Graph.dense(2).halo(mesh), fields, {}).item()
+
+    assert on_ranks(2, run) == [2, 2]
 
 
 @pytest.mark.parametrize(
@@ -140,8 +159,8 @@ def test_misuse_within_one_process():
         result = Sum()(graph, {"x": x}, {})
         with pytest.raises(ValueError, match="'sum', 'min' or 'max'"):
             graph.all_reduce(x, "mean")
-        with pytest.raises(TypeError, match="not float"):
-            graph.all_reduce(1.0)
+        with pytest.raises(TypeError, match="not list"):
+            graph.all_reduce([1.0])
         with pytest.raises(TypeError, match="one process"):
             Sum().reference(graph, {"x": x}, {})
     with pytest.raises(RuntimeError, match="take their gradients, inside"):

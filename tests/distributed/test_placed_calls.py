@@ -156,7 +156,7 @@ def test_all_reduce_streams_and_gives_all_ranks_the_same_bits(tmp_path):
         with tg.execution(memory={"ram": (rank + 1) << 17}):
             path = placed.all_reduce(values[rank]).save(tmp_path / f"{rank}.npy")
         assert runtime.traffic["bytes_sent"] == pytest.approx(values[0].nbytes * 4 / 3, 0.01)
-        assert placed.all_reduce(tg.tensor(True)).item() == 3
+        assert placed.all_reduce(True) == 3 and placed.all_reduce(rank / 2) == 1.5
         assert placed.all_reduce(tg.tensor(2**62 + rank), "max").item() == 2**62 + 2
         assert placed.all_reduce(tg.zeros((0, 2))).tolist() == []
         return np.load(path)

@@ -62,10 +62,14 @@ def _plan(relation: Relation, store: Store | None, placement: GraphPlacement, te
     doing, memory = f"dividing a graph by {placement}", current_scope().memory
     with team.together(doing):
         placement.check_world(team.size)
-        identity = _identity(relation, store)
-        owned = owned_ranges(relation, placement, team.rank)
     with team.collective(doing):
-        facts = team.gathered([*identity, owned["src"].start])
+        way = _way_to_compare(relation, store, team)
+    with team.together(doing):
+        fingerprint = _fingerprint(relation, store, way)
+        owned = owned_ranges(relation, placement, team.rank)
+    counts = relation.num_src, relation.num_dst, relation.num_edges
+    with team.collective(doing):
+        facts = team.gathered([*counts, fingerprint, owned["src"].start])
     _check_same_graph(facts[:, :-1])
 
     sharers = np.array(placement.sharers(team.rank))
@@ -90,33 +94,34 @@ def _plan(relation: Relation, store: Store | None, placement: GraphPlacement, te
     return Shard(local, len(owned["src"]), route, requested)
 
 
-def _identity(relation: Relation, store: Store | None) -> list[int]:
-    """The counts, how the contents were summed up, and their digest. Files are not read through."""
-    counts = [relation.num_src, relation.num_dst, relation.num_edges]
-    if store and store.seals:
-        return [*counts, _SEALED, digest(repr(sorted(store.seals.items())).encode())]
+def _way_to_compare(relation: Relation, store: Store | None, team: Team) -> int:
+    """The ranks' own way if they all have the same, and else samples, which any graph can give."""
+    way = _SEALED if store and store.seals else _SAMPLED if store or relation.mirror else _HASHED
+    return way if (team.gathered([way]) == way).all() else _SAMPLED
+
+
+def _fingerprint(relation: Relation, store: Store | None, way: int) -> int:
+    if store and way == _SEALED:
+        return digest(repr(sorted(store.seals.items())).encode())
     import xxhash
 
-    state, is_sampled = xxhash.xxh3_64(), bool(store or relation.mirror)
+    state = xxhash.xxh3_64()
     for source in (relation.offsets, relation.columns):
-        step = max(source.size // _SAMPLES, _SAMPLE) if is_sampled else 1 << 13
+        step = max(source.size // _SAMPLES, _SAMPLE) if way == _SAMPLED else 1 << 13
         for begin, end in spans(source.size, step):
-            page = source.rows(begin, min(begin + _SAMPLE, end) if is_sampled else end)
+            page = source.rows(begin, min(begin + _SAMPLE, end) if way == _SAMPLED else end)
             state.update(page.astype(np.int64, copy=False).data)
-    return [*counts, _SAMPLED if is_sampled else _HASHED, digest(state.digest())]
+    return digest(state.digest())
 
 
 def _check_same_graph(identities: Array) -> None:
-    first_of_kind: dict[int, int] = {}
-    for rank, (*counts, kind, contents) in enumerate(identities.tolist()):
-        other = first_of_kind.setdefault(kind, rank)
-        if counts != identities[0, :3].tolist():
-            cause = (
-                f"rank 0 has (sources, destinations, edges) = {tuple(identities[0, :3].tolist())} "
-                f"and rank {rank} has {tuple(counts)}"
-            )
-        elif contents != identities[other, -1]:
-            cause = f"those of ranks {other} and {rank} have the same size but other contents"
-        else:
-            continue
-        raise ValueError(f"the ranks have different graphs: {cause}; give all the same whole graph")
+    """Each rank's row has its counts and then its fingerprint."""
+    if not len(others := np.flatnonzero((identities != identities[0]).any(1))):
+        return
+    first, other = (tuple(identities[rank, :-1].tolist()) for rank in (0, others[0]))
+    cause = (
+        f"those of ranks 0 and {others[0]} have the same size but other contents"
+        if first == other
+        else f"rank 0 has (sources, destinations, edges) = {first} and rank {others[0]} has {other}"
+    )
+    raise ValueError(f"the ranks have different graphs: {cause}; give all the same whole graph")

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Number
 from typing import Any, Literal
+
+import numpy as np
 
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import indexing, reductions
@@ -65,7 +68,10 @@ class PlacedGraph(Graph):
         """
         if role not in ROLES:
             raise ValueError(f"a role is 'src', 'dst' or 'edge', not {role!r}")
-        rank = active_runtime().transport.rank if rank is None else rank
+        if rank is None:
+            transport = active_runtime().transport
+            if (rank := transport.rank) >= self.placement.mesh.size:
+                self.placement.check_world(transport.world_size)
         owned = owned_ranges(self.relation, self.placement, rank)[role]
         return owned.start, owned.stop
 
@@ -74,7 +80,9 @@ class PlacedGraph(Graph):
         return LocalGraph(self, self._whole)
 
     def all_reduce(self, value: Any, op: str = "sum") -> Any:
-        """The `"sum"`, `"min"` or `"max"` of the ranks' native or Torch values, on every rank."""
+        """The `"sum"`, `"min"` or `"max"` of the ranks' tensors or numbers, on every rank."""
+        if isinstance(value, Number):
+            return self.all_reduce(np.array(value), op).item()
         runtime, trace = active_runtime(), Trace()
         self.placement.check_world(runtime.transport.world_size)
         if op not in _REDUCTIONS:
