@@ -101,7 +101,7 @@ def _way_to_compare(relation: Relation, store: Store | None, team: Team) -> int:
 
 
 def _fingerprint(relation: Relation, store: Store | None, way: int) -> int:
-    if store and way == _SEALED:
+    if way == _SEALED and store and store.seals:
         return digest(repr(sorted(store.seals.items())).encode())
     import xxhash
 

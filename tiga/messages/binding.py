@@ -141,15 +141,15 @@ def _bind_on_all_ranks(program: Any, placed: PlacedGraph, *arguments: Any) -> Bi
             )
         binding = bind(program, local, *arguments)
         # Fields travel in this order, which the ranks' dicts need not share.
-        fields = {role: dict(sorted(named.items())) for role, named in binding.fields.items()}
+        binding = replace(
+            binding, fields={role: dict(sorted(x.items())) for role, x in binding.fields.items()}
+        )
         intent.doing += "".join(
             f", {role}.{name} of {as_dtype(x.dtype).name} rows of shape {tuple(x.shape[1:])}"
-            for role, named in fields.items()
+            for role, named in binding.fields.items()
             for name, x in named.items()
         )
-    return replace(
-        binding, fields=fields, with_ghosts=local.with_ghosts, recorded=local.runtime.recorded
-    )
+    return replace(binding, with_ghosts=local.with_ghosts, recorded=local.runtime.recorded)
 
 
 def _check_fields(graph: Graph, role: str, named: Named) -> None:
