@@ -82,6 +82,18 @@ def test_one_graph_may_be_a_store_on_one_rank_and_in_memory_on_another(tmp_path)
     assert [each.tolist() for each in results] == [[2, 2]] * 2
 
 
+def test_ranks_that_read_different_fields_do_not_take_one_for_the_other():
+    class Read(tg.MessagePassing):
+        def edge(self, src, dst, edge, name):
+            return src[name]
+
+    def run(runtime, mesh):
+        fields = {"a": tg.ones(1), "b": tg.zeros(1)}
+        Read()(tg.Graph.dense(2).halo(mesh), fields, {}, name="ab"[runtime.transport.rank])
+
+    assert_all_raised(in_runtimes(2, run), ValueError, "for 'a' in", "for 'b' in")
+
+
 def test_the_order_of_the_fields_may_differ_between_ranks():
     class Difference(tg.MessagePassing):
         def edge(self, src, dst, edge):

@@ -38,7 +38,8 @@ def _across_ranks(graph: PlacedGraph, progress: Progress) -> Tensor:
     local = graph.local()
     root, label = _roots(local, progress), own_rows(graph, "connected_components")
     while True:
-        least = wrap(local.with_ghosts(label.node)).segment_min(root, len(root)).gather(root)
+        labels = wrap(local.with_ghosts(label.node, "label"))
+        least = labels.segment_min(root, len(root)).gather(root)
         elsewhere = wrap(local.from_ghosts(least.node, segment_min))
         old, label = label, minimum(least[: local.num_src], elsewhere).checkpoint()
         if not total(graph, label < old).item():

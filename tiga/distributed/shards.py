@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,9 +33,10 @@ class Shard:
     route: Route
     requested: RowSource  # the owned sources that are ghosts elsewhere, rank by rank
 
-    def with_ghosts(self, owned: Node, runtime: DistributedRuntime) -> Node:
+    def with_ghosts(self, owned: Node, name: str, runtime: DistributedRuntime) -> Node:
         """A value for each of the relation's sources, from each rank's `owned` ones."""
-        ghosts = halo_exchange(gather(owned, self._index()), self.route, runtime)
+        route = replace(self.route, name=f"{name!r} in {self.route.name}")
+        ghosts = halo_exchange(gather(owned, self._index()), route, runtime)
         return append_ghosts([owned, ghosts], 0)
 
     def from_ghosts(self, values: Node, combine: Segment, runtime: DistributedRuntime) -> Node:

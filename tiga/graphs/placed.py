@@ -141,8 +141,8 @@ class LocalGraph(Graph):
         self.from_torch, self.provided_edge_fields = whole.from_torch, whole.provided_edge_fields
         self.placement, self._placed, self._whole = placed.placement, placed, whole
 
-    def with_ghosts(self, owned: Node) -> Node:
-        return self.shard.with_ghosts(owned, self.runtime)
+    def with_ghosts(self, owned: Node, name: str) -> Node:
+        return self.shard.with_ghosts(owned, name, self.runtime)
 
     def from_ghosts(self, values: Node, combine: indexing.Segment) -> Node:
         return self.shard.from_ghosts(values, combine, self.runtime)

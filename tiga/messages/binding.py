@@ -58,7 +58,7 @@ class Binding:
     edge_params: Named
     node_params: Named
     # On a placed graph: what brings the other ranks' source rows, and what times the execution.
-    with_ghosts: Callable[[Node], Node] | None = None
+    with_ghosts: Callable[[Node, str], Node] | None = None
     recorded: Callable[[], AbstractContextManager[None]] = nullcontext
 
     @property

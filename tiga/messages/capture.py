@@ -43,7 +43,7 @@ def capture(binding: Binding, trace: Trace, traversal: Traversal, observer: obje
         for name, field in fields.items():
             outer = as_node(field)
             if role == SRC and binding.with_ghosts:
-                outer = binding.with_ghosts(outer)
+                outer = binding.with_ghosts(outer, name)
             traced = placeholder(outer.shape[1:], outer.dtype, role)
             region.bind(traced, inner := argument(outer.shape[1:], outer.dtype, role))
             values[inner], result[name] = outer, wrap(traced)
