@@ -321,7 +321,7 @@ def _trimmed(step: Step, needed: Sequence[bool]) -> Step:
     if step.kernel is None or all(needed):
         return step
     kernel = step.kernel.keeping(index for index, keep in enumerate(needed) if keep)
-    used = kernel.used_inputs()
+    used = [index for index, node in enumerate(kernel.inputs) if node in kernel.used]
     return replace(
         step,
         outputs=[node for node, keep in zip(step.outputs, needed, strict=True) if keep],

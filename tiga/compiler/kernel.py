@@ -261,10 +261,11 @@ class Kernel:
             pruning=(p := self.pruning) and Pruning(new[p.score], new[p.maximum], p.threshold),
         )
 
-    def used_inputs(self) -> list[int]:
+    @cached_property
+    def used(self) -> set[Node]:
+        """The nodes that the results depend on."""
         initial = (node for fold in self.folds for node in fold.initial)
-        used = set(ordered([*self.edge_roots, *self.row_roots, *initial]))
-        return [index for index, node in enumerate(self.inputs) if node in used]
+        return set(ordered([*self.edge_roots, *self.row_roots, *initial]))
 
     def keeping(self, results: Iterable[int]) -> Kernel:
         """The kernel with only these results, and without the folds that they do not need."""

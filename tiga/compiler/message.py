@@ -98,9 +98,9 @@ class Message(Bundle):
         observer: Any = None,
     ) -> Nodes:
         """The kernel's results. `values` has a tensor for each argument that it may read."""
-        kernel = replace(kernel, inputs=tuple(values), row_outputs=kernel.states)
-        inputs = tuple(kernel.inputs[index] for index in kernel.used_inputs())
-        attr = Pass(replace(kernel, inputs=inputs).interned(), traversal, observer)
+        inputs = tuple(filter(kernel.used.__contains__, values))
+        kernel = replace(kernel, inputs=inputs, row_outputs=kernel.states)
+        attr = Pass(kernel.interned(), traversal, observer)
         node = Node(self, tuple(values[x] for x in inputs), (), FLOAT64, attr)
         node.place(traversal.device)
         return self.results(node)

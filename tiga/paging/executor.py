@@ -78,10 +78,11 @@ class _Realization:
         self._all_sinks: list[object] = list(sinks.values())
         self.scope: ExecutionScope = roots[0].scope or current_scope()
         with lock:  # another thread may be finishing nodes that these share
-            self.report = Run(
-                chosen_backend(roots[0].device or CPU).backend, outline(roots, has_value)
-            )
             self.steps = deque(schedule(roots, widest_row(self.scope), self.scope))
+            made = (*roots, *(node for step in self.steps for node in step.outputs))
+            is_seen = not sinks or any(node.handle for node in made)  # a Torch result has no report
+            expression = outline(roots, has_value) if is_seen else ()
+            self.report = Run(chosen_backend(roots[0].device or CPU).backend, expression)
             self.held = {each for x in roots if hold and x not in sinks for each in _viewed(x)}
             # A reshape changes no element's place, so what it reshapes can go straight to the sink.
             self.direct = {_viewed(root, views.reshape)[-1]: root for root in sinks}
