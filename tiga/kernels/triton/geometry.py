@@ -45,7 +45,7 @@ def choose_geometry(kernel: Kernel, layout: Layout, width: int) -> Geometry:
         edges, least_warps = _clamped(_PRODUCT_ELEMENTS // width, most), _WIDE_PROGRAM
         edges = max(edges, SHORTEST * sums_matrices)
     elif layout in (Layout.ROWS, Layout.BAND):
-        edges *= _WIDE_PROGRAM
+        edges = _clamped(_WIDE_PROGRAM * _ELEMENTS_PER_WARP // width, _WIDE_PROGRAM * most)
     has_lanes = kernel.takes_edges_in_any_order and all(f.kind != "scan" for f in kernel.folds)
     lanes = min(edges, _MOST_LANES) if has_lanes and layout is not Layout.ROWS else 1
     asked = kernel.launch_sizes
