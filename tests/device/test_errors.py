@@ -45,8 +45,9 @@ def test_every_way_of_asking_names_the_missing_gpu(tmp_path):
 def test_missing_packages_are_named(absent, monkeypatch):
     for name in absent.split(" and "):
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(RuntimeError, match=rf"needs {absent} \(run: pip install 'tiga\[gpu\]'\)"):
-        tg.zeros(1, device="cuda")
+    for error in (RuntimeError, ModuleNotFoundError):
+        with pytest.raises(error, match=rf"needs {absent} \(run: pip install .*\[gpu\]"):
+            tg.zeros(1, device="cuda")
 
 
 @pytest.mark.usefixtures("no_device")
@@ -68,6 +69,17 @@ def test_a_failed_allocation_gives_the_figures_and_the_process_goes_on():
         ):
             tg.empty(1 << 40)
         assert (x.tolist(), live(scope)["device"]) == ([1, 2], 8)
+
+
+def test_so_does_one_inside_torch(card, monkeypatch):
+    def matmul(*args, out):
+        raise torch.cuda.OutOfMemoryError("Tried to allocate 2.00 GiB")
+
+    x = tg.tensor([[1.0, 2.0]], device="cuda")
+    monkeypatch.setattr(torch, "matmul", matmul)
+    with pytest.raises(MemoryError, match=r"matmul on cuda:0: Tried to allocate 2\.00 GiB"):
+        (x @ x.T).tolist()
+    assert x.tolist() == [[1, 2]]
 
 
 def test_idle_values_make_room_when_somebody_else_has_filled_the_device(late_card):

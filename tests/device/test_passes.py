@@ -51,14 +51,25 @@ def test_every_plan_with_many_pages_and_split_rows(name, plan, monkeypatch):
 
 
 @pytest.mark.parametrize("edges", ["empty rows", "no edges", "no nodes", "rectangular"])
-def test_torch_tensors_go_in_and_come_out(edges):
+def test_torch_tensors_go_in_and_come_out_on_the_caller_s_stream(edges, card):
     layer, graph = every_role(REDUCERS["sum"]()), graph_named(edges)
     inputs, cotangent, expected = expected_of(layer, graph)
     graph = tg.Graph.from_csr(*map(put, graph.resolve_csr()), num_src=graph.num_src)
     leaves = list(map(put, inputs))
-    result = layer(**call_of(graph, *leaves))
-    assert isinstance(result, torch.Tensor)
-    assert_close([result, *gradients(result, leaves, put(cotangent))], expected)
+    with card.using(card.new_stream()):
+        result = layer(**call_of(graph, *leaves))
+        assert isinstance(result, torch.Tensor)
+        assert_close([result, *gradients(result, leaves, put(cotangent))], expected)
+
+
+def test_a_prepared_call_reads_new_values_into_the_same_result(card):
+    x, graph = put(torch.tensor([1.0, 2.0, 3.0])), tg.Graph.regular(3, 3, device="cuda")
+    submit = program(lambda src, dst, edge: src.x).prepare(graph=graph, src={"x": x}, dst={})
+    assert get(result := submit()).tolist() == [6] * 3
+    card.copy(x, np.ones(3, np.float32), wait=True)
+    assert submit() is result
+    assert get(result).tolist() == [3] * 3
+    assert tg.from_torch(x)[:2].prepare()().tolist() == [1, 1]
 
 
 SOURCES, ROWS = 20_000, 4000

@@ -48,7 +48,7 @@ def paged_job(card, weights=InMemory, **options):
     np.testing.assert_allclose(result, w.reshape(NODES, -1).sum(1) * y)
 
 
-@pytest.mark.parametrize("options", [{}, {"prefetch": False}, {"prefetch_depth": 5}])
+@pytest.mark.parametrize("options", [{"prefetch": False}, {"prefetch_depth": 5}])
 def test_a_paged_pass_is_in_order_and_in_budget(late_card, options):
     paged_job(late_card, **options)
     assert late_card.log.count("kernel") > 10

@@ -29,7 +29,8 @@ def arriving(loads: Iterable[Callable[[], T]], depth: int, work: Workspace) -> G
 
 def _arriving(loads: Iterator[Callable[[], T]], depth: int, device: Accelerator) -> Generator[T]:
     def upload(load: Callable[[], T], stream: Stream, slot_is_free: Event) -> tuple[T, Event]:
-        with device.using(stream):
+        # A new thread is on GPU 0, and going back to its stream would take memory there.
+        with device.selected(), device.using(stream):
             device.after(slot_is_free)
             return load(), device.record()
 

@@ -14,6 +14,10 @@ Stream = Any
 Event = Any
 
 
+class MissingPackageError(ModuleNotFoundError, RuntimeError):
+    """Both what any absent optional package raises, and what any unusable device does."""
+
+
 class Accelerator:
     """Work is queued on the calling thread's current stream, and runs later, in that order."""
 
@@ -56,8 +60,11 @@ class Accelerator:
 
     def call(self, function: str, *args: Any, out: DeviceArray) -> None:
         """One of Torch's functions, such as `"matmul"`."""
-        with self.torch.inference_mode():
-            getattr(self.torch, function)(*args, out=out)
+        try:
+            with self.torch.inference_mode():
+                getattr(self.torch, function)(*args, out=out)
+        except self.torch.cuda.OutOfMemoryError as error:  # for scratch, or a contiguous copy
+            raise MemoryError(f"{function} on {self.place}: {error}") from None
 
     # Streams and events.
 
@@ -88,8 +95,10 @@ attached: dict[Device, Accelerator] = {}
 
 def accelerator(device: Device) -> Accelerator:
     if device not in attached:
-        if missing := _missing(device):
-            raise RuntimeError(f"device {device} needs {', and '.join(missing)}")
+        absent = [name for name in ("torch", "triton") if importlib.util.find_spec(name) is None]
+        if missing := _missing(device, absent):
+            error = MissingPackageError if absent else RuntimeError
+            raise error(f"device {device} needs {', and '.join(missing)}")
         attached[device] = Accelerator(device)
     return attached[device]
 
@@ -102,8 +111,7 @@ def usable_device(value: object) -> Device:
     return device
 
 
-def _missing(device: Device) -> list[str]:
-    absent = [name for name in ("torch", "triton") if importlib.util.find_spec(name) is None]
+def _missing(device: Device, absent: list[str]) -> list[str]:
     missing = [f"{' and '.join(absent)} (run: pip install 'tiga[gpu]')"] if absent else []
     if "torch" in absent:
         return missing

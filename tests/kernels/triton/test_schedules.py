@@ -100,9 +100,9 @@ def test_a_tile_with_several_blocks_of_sources():
     x = argument((), np.dtype(np.float64), SRC)
     fold, edges = Fold.of(sum_, x), [(0, 1), (2, 0), (2, 3), (0, 9), (2, 8)]
     entries = torch.tensor([row << 2 | column % 4 for row, column in edges], dtype=torch.int32)
-    sources, result = (torch.arange(n, dtype=torch.float64, device=DEVICE) for n in (10, 3))
+    sources, result = (torch.tensor(2.0 ** np.arange(n), device=DEVICE) for n in (10, 3))
     tile = Tile(2, np.array([0, 3, 3, 5]), np.empty(0), [result])
-    page = Page(3, [2**sources], [result], columns=entries.to(DEVICE), tile=tile)
+    page = Page(3, [sources], [result], columns=entries.to(DEVICE), tile=tile)
     launched(Kernel((x,), fold.state, folds=(fold,)), Layout.TILE, page)
     assert result.tolist() == [2 + 512, 0, 1 + 8 + 256]
 
