@@ -29,3 +29,15 @@ def test_the_demo_runs_the_two_commands(tmp_path):
     ranking = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()[-10:]
     assert ranking[0].split()[0] == "1000000"
     assert not list(tmp_path.iterdir())
+
+
+def test_a_process_traces_its_first_call_to_the_same_kernel_as_its_second():
+    source = (
+        "import tiga as tg\n"
+        "class Sum(tg.MessagePassing):\n"
+        "    def edge(self, src, dst, edge): return src.x\n"
+        "layer = Sum()\n"
+        "for _ in range(2): layer(tg.Graph.dense(2), {'x': tg.ones(2)}, {})\n"
+        "print(layer.cache_info['variants'])"
+    )
+    assert output_of(source) == ["1"]

@@ -7,7 +7,7 @@ operations describe the work for one row or one edge, so their shapes lack the l
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -227,6 +227,19 @@ def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -
                     seen.add(arg)
                     pending.append(arg)
     return sorted(seen, key=lambda node: node.serial)
+
+
+def in_order_of_use(roots: Sequence[Node], given: Iterable[Node] = ()) -> Iterator[Node]:
+    """Like `ordered`, but depth first: it does not matter which branch was built first."""
+    done, pending = set(given), list(reversed(roots))
+    while pending:
+        if pending[-1] in done:
+            pending.pop()
+        elif missing := [arg for arg in pending[-1].args if arg not in done]:
+            pending += reversed(missing)
+        else:
+            done.add(pending[-1])
+            yield pending.pop()
 
 
 def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> tuple[Node, ...]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from tiga.compiler.ir import Node, Nodes, argument, ordered, substitute
+from tiga.compiler.ir import Node, Nodes, argument, in_order_of_use, ordered, substitute
 from tiga.compiler.ops.elementwise import Elementwise, cast
 from tiga.compiler.ops.reductions import Reduce, identity_of, widest
 from tiga.compiler.ops.views import broadcast, constant, full_like, reshape
@@ -175,7 +175,7 @@ class Kernel:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return ordered(node for group in self._groups() for node in group)
+        return list(in_order_of_use([node for group in self._groups() for node in group]))
 
     @cached_property
     def variables(self) -> list[Node]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tiga.compiler.fusion import Step, schedule
-from tiga.compiler.ir import RESULT, Bundle, Node, Region, leaf, ordered
+from tiga.compiler.ir import RESULT, Bundle, Node, Region, in_order_of_use, leaf, ordered
 from tiga.compiler.kernel import Kernel
 from tiga.compiler.message import Pass, Topology, Traversal, message
 from tiga.compiler.mlir import (
@@ -165,19 +165,6 @@ def _kernel(name: str, kernel: Kernel, **attributes: Any) -> Operation:
     return Operation(name, (), (), attributes, regions)
 
 
-def _in_order_of_use(roots: Sequence[Node], given: Iterable[Node]) -> Iterator[Node]:
-    """Depth first, so that the text does not depend on which branch was built first."""
-    done, pending = set(given), list(reversed(roots))
-    while pending:
-        if pending[-1] in done:
-            pending.pop()
-        elif missing := [arg for arg in pending[-1].args if arg not in done]:
-            pending += reversed(missing)
-        else:
-            done.add(pending[-1])
-            yield pending.pop()
-
-
 class _Traced:
     """One operation for each node."""
 
@@ -195,7 +182,7 @@ class _Traced:
         def value(node: Node) -> Node:
             return outputs[node.args[0]][node.attr] if node.op is RESULT else node
 
-        for node in _in_order_of_use(results, arguments):
+        for node in in_order_of_use(results, arguments):
             if node.op is not RESULT:
                 outputs[node] = node.op.results(node) if isinstance(node.op, Bundle) else [node]
                 operation = self._operation(node)
