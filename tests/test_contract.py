@@ -355,6 +355,7 @@ def test_threads_default_to_the_cpus_that_may_be_used(monkeypatch):
 
 WITHOUT_TORCH = """
 import sys
+sys.modules["torch"] = None
 import tiga as tg
 
 class Copy(tg.MessagePassing):
@@ -365,7 +366,6 @@ x = tg.tensor([2.0, 3.0, 4.0], requires_grad=True)
 with tg.runtime.auto_offload(0):
     graph = tg.Graph.stencil((3,), tg.stencil.moore())
 print(tg.autograd.grad(Copy()(graph=graph, ndata={"x": x}).sum(), x).tolist(), graph.store.path)
-assert "torch" not in sys.modules
 """
 
 

@@ -3,7 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-SLOW_TO_IMPORT = {"torch", "scipy", "zarr", "lmdb", "pyarrow", "matplotlib", "tqdm"}
+from tiga.extras import EXTRAS
+
+SLOW_TO_IMPORT = {"scipy", "zarr", "lmdb", "tqdm", *EXTRAS}
 
 
 def output_of(source, **variables):
