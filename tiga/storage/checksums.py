@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from tiga.storage.budgets import KiB, MiB
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 BLOCK_BYTES = 128 * KiB
 _SCRATCH = 32 * KiB
 _STEP = MiB  # read this much, then hash it while it is still in the cache
+_PIECE = 64 * KiB  # xxhash gives up the GIL for more, and getting it back takes longer than hashing
+_MOST_CHECKSUMS = 512  # read at once
 
 
 def new_hash(data: bytes = b"") -> xxh3_64:
@@ -72,15 +75,27 @@ class CheckedBytes:
         self._passed_huge_blocks: set[int] = set()
 
     def read(self, offset: int, into: memoryview) -> None:
+        from xxhash import xxh3_64
+
         size, end = self._block_bytes, offset + len(into)
-        stop, step = -(-end // size), max(_STEP // size, 1)
-        for first in range(offset // size, stop, step):
-            last = min(first + step, stop)
+        blocks, step = range(offset // size, -(-end // size)), max(_STEP // size, 1)
+        expected = chain.from_iterable(
+            self._checksums(first, min(first + _MOST_CHECKSUMS, blocks.stop))
+            for first in blocks[::_MOST_CHECKSUMS]
+        )
+        for first in blocks[::step]:
+            last = min(first + step, blocks.stop)
             low, high = max(first * size, offset), min(last * size, end)
             self._file.read(self._origin + low, into[low - offset : high - offset])
-            for block, expected in enumerate(self._checksums(first, last), first):
+            for block, checksum in zip(range(first, last), expected, strict=False):
+                begin = block * size - offset
+                if size == 2 * _PIECE and 0 <= begin <= len(into) - size:  # nearly every block
+                    state = xxh3_64(into[begin : begin + _PIECE])
+                    state.update(into[begin + _PIECE : begin + size])
+                    if state.intdigest() == checksum:
+                        continue
                 if block not in self._passed_huge_blocks:
-                    self._check(block, expected, offset, into)
+                    self._check(block, checksum, offset, into)
 
     def _check(self, block: int, expected: int, offset: int, data: memoryview) -> None:
         """`data` holds the bytes from `offset` on, which cover the block or a part of it."""
