@@ -37,10 +37,8 @@ def pagerank(
     It runs exactly `iterations` steps, or else until a step changes the ranks by less than
     `tolerance` in the L1 norm.
     """
-    nodes, steps = (
-        node_count(graph, "pagerank"),
-        max_iterations if iterations is None else iterations,
-    )
+    nodes = node_count(graph, "pagerank")
+    steps = max_iterations if iterations is None else iterations
     if not 0 <= damping <= 1 or not tolerance >= 0 or steps < 0:
         raise ValueError(
             "pagerank needs damping in [0, 1], and no negative tolerance or iterations"

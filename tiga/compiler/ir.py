@@ -142,6 +142,16 @@ class Region:
     arguments: Nodes
     results: Nodes
 
+    @classmethod
+    def around(cls, inputs: Sequence[Node], roots: Sequence[Node]) -> Region:
+        """A copy of all between `inputs` and `roots`, which has no scope, handle or value."""
+        copies = {node: argument_like(node) for node in inputs}
+        arguments = tuple(copies.values())
+        for node in ordered(roots, copies.__contains__):
+            if node not in copies:
+                copies[node] = node.with_args(tuple(copies[arg] for arg in node.args))
+        return cls(arguments, tuple(copies[root] for root in roots))
+
     def __call__(self, *values: Node) -> Nodes:
         """The results as an expression of `values`."""
         return substitute(self.results, dict(zip(self.arguments, values, strict=True)))

@@ -401,10 +401,8 @@ class Graph:
 
     def explain(self) -> str:
         """The graph's kind, counts and place, in one line."""
-        schema, edges = (
-            self.schema,
-            "not searched yet" if self.num_edges is None else self.num_edges,
-        )
+        schema = self.schema
+        edges = "not searched yet" if self.num_edges is None else self.num_edges
         text = (
             f"Graph(origin={schema.origin}, lifecycle={schema.lifecycle}, "
             f"realization={schema.realization}, num_src={schema.num_src}, "

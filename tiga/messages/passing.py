@@ -192,10 +192,7 @@ class MessagePassing:
 
     def code(self, kind: str = "ptx") -> str:
         """What was produced for the latest call, such as `"c"`."""
-        artifacts = self.last_variant.artifacts
-        if kind not in artifacts:
-            raise KeyError(f"{kind!r} was not produced; these were: {', '.join(artifacts)}")
-        return artifacts[kind]
+        return self.last_variant.artifacts[kind]
 
 
 def _results(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> tuple[Any, ...]:

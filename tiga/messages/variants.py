@@ -119,12 +119,8 @@ class CompiledVariant:
 
 
 def findings_of(stage: str, report: PassReport) -> list[AnalysisFinding]:
-    choice, size, build, note = (
-        report.choice,
-        report.size,
-        report.build,
-        partial(AnalysisFinding, stage),
-    )
+    choice, size, build = report.choice, report.size, report.build
+    note = partial(AnalysisFinding, stage)
     across = ", over the transpose" * report.transposed
     built = f"compiled in {build.compile_ms:.0f} ms" if build.compile_ms else "nothing compiled"
     findings = [

@@ -36,11 +36,9 @@ def _forward(node: Node, inputs: State, run: Run) -> State:
 def _reverse(node: Node, inputs: State, run: Run) -> State:
     steps: control.StepsBack = node.attr
     carried, arguments = steps.forward.carried, len(steps.forward.body.arguments)
-    count, given, cotangents = (
-        int(inputs[0].whole()),
-        inputs[1:][:arguments],
-        inputs[1:][arguments:],
-    )
+    count = int(inputs[0].whole())
+    given = inputs[1 : 1 + arguments]
+    cotangents = inputs[1 + arguments :]
     start, fixed, retreat = given[:carried], given[carried:], replay(steps.step)
     if retreat.reads_any(steps.step.arguments[:carried]):
         states = _last_to_first(steps.forward.body, start, fixed, count, run)

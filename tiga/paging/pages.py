@@ -83,10 +83,8 @@ def edge_chunks(relation: Relation) -> Generator[tuple[Array, Array]]:
         max_edges = min(step, relation.num_edges + BLOCK_EDGES)
         max_rows = min(step, relation.num_dst)
         work.reserve(relation.columns.read_scratch + 24 * (max_edges + max_rows))
-        buffer, offsets = (
-            work.array(max_edges, relation.columns.dtype),
-            work.array(max_rows + 1, np.int64),
-        )
+        buffer = work.array(max_edges, relation.columns.dtype)
+        offsets = work.array(max_rows + 1, np.int64)
         for page in cut(relation, max_rows, max_edges, work):
             columns = relation.columns.rows(page.edges.start, page.edges.stop, buffer)
             relation.check_columns(columns, page.edges.start)

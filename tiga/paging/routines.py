@@ -205,10 +205,8 @@ def _cumsum(node: Node, inputs: Sources, output: Output) -> None:
             carry = front(carried, (outer, inner))
             carry[...] = 0
             for begin, end in spans(shape[1], tile[1]):
-                corner, extent = (
-                    (a, shape[1] - end if reverse else begin, c),
-                    (outer, end - begin, inner),
-                )
+                corner = (a, shape[1] - end if reverse else begin, c)
+                extent = (outer, end - begin, inner)
                 source.read_box(corner, front(sums, extent))
                 running = front(sums, extent)[:, :: -1 if reverse else 1]
                 running[:, 0] += carry

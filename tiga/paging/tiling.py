@@ -55,10 +55,8 @@ class Bucketer:
         shares = offsets.searchsorted(np.arange(SHARES + 1) * len(columns) // SHARES)
         shares[-1] = len(offsets) - 1
         threads = max(1, min(len(self._next), len(columns) // _EDGES_PER_THREAD))
-        rows, counts = (
-            shares[np.arange(threads + 1) * SHARES // threads].tolist(),
-            self._next[:threads],
-        )
+        rows = shares[np.arange(threads + 1) * SHARES // threads].tolist()
+        counts = self._next[:threads]
 
         def on_all_rows(name: str, *outputs: Array | None) -> None:
             function = routine(_SOURCE, name)

@@ -16,14 +16,20 @@ if TYPE_CHECKING:
 BLOCK_BYTES = 128 * KiB
 _SCRATCH = 32 * KiB
 _STEP = MiB  # read this much, then hash it while it is still in the cache
-_PIECE = 64 * KiB  # xxhash gives up the GIL for more, and getting it back takes longer than hashing
 _MOST_CHECKSUMS = 512  # read at once
 
 
-def new_hash(data: bytes = b"") -> xxh3_64:
+def new_hash(data: bytes | memoryview = b"") -> xxh3_64:
     import xxhash
 
     return xxhash.xxh3_64(data)
+
+
+def _checksum(block: memoryview) -> int:
+    """In halves: for more xxhash gives up the GIL, which takes longer to get back than to hash."""
+    state = new_hash(block[: BLOCK_BYTES // 2])
+    state.update(block[BLOCK_BYTES // 2 :])
+    return state.intdigest()
 
 
 class BlockHasher:
@@ -75,8 +81,6 @@ class CheckedBytes:
         self._passed_huge_blocks: set[int] = set()
 
     def read(self, offset: int, into: memoryview) -> None:
-        from xxhash import xxh3_64
-
         size, end = self._block_bytes, offset + len(into)
         blocks, step = range(offset // size, -(-end // size)), max(_STEP // size, 1)
         expected = chain.from_iterable(
@@ -89,11 +93,9 @@ class CheckedBytes:
             self._file.read(self._origin + low, into[low - offset : high - offset])
             for block, checksum in zip(range(first, last), expected, strict=False):
                 begin = block * size - offset
-                if size == 2 * _PIECE and 0 <= begin <= len(into) - size:  # nearly every block
-                    state = xxh3_64(into[begin : begin + _PIECE])
-                    state.update(into[begin + _PIECE : begin + size])
-                    if state.intdigest() == checksum:
-                        continue
+                is_whole = size == BLOCK_BYTES and 0 <= begin <= len(into) - size
+                if is_whole and _checksum(into[begin : begin + size]) == checksum:
+                    continue
                 if block not in self._passed_huge_blocks:
                     self._check(block, checksum, offset, into)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tiga.compiler.fusion import has_value
-from tiga.compiler.ir import ARGUMENT, Node, Region, argument_like, ordered
+from tiga.compiler.ir import ARGUMENT, Node, Region, ordered
 from tiga.compiler.printing import outline
 from tiga.dtypes import CPU
 from tiga.kernels.backends import chosen_backend
@@ -38,7 +38,11 @@ class Prepared:
                 'prepare() keeps its results at fixed addresses, which eviction="lru" cannot move; '
                 'use eviction="error"'
             )
-        self._scope, (self._region, leaves) = scope, _as_region(roots)
+        nodes = ordered(roots, has_value)
+        if any(node.op is ARGUMENT for node in nodes):
+            raise TypeError("a traced value, or one inside a staged loop, cannot be prepared")
+        leaves = list(filter(has_value, nodes))
+        self._scope, self._region = scope, Region.around(leaves, roots)
         self._inputs = [_following(leaf.value) for leaf in leaves]
         self._reservations: list[object] = []
         self._sinks, arrays = zip(*(self._allocate(root, in_torch) for root in roots), strict=True)
@@ -67,20 +71,6 @@ class Prepared:
     def _run(self, run: Run) -> None:
         with self._scope.activated():
             replay(self._region)(list(self._inputs), run, self._sinks)
-
-
-def _as_region(roots: Sequence[Node]) -> tuple[Region, list[Node]]:
-    """The expression as a function of the values that it reads, and those values."""
-    nodes, copies = ordered(roots, has_value), dict[Node, Node]()
-    if any(node.op is ARGUMENT for node in nodes):
-        raise TypeError("a traced value, or one inside a staged loop, cannot be prepared")
-    leaves = list(filter(has_value, nodes))
-    for node in nodes:
-        if has_value(node):
-            copies[node] = argument_like(node)
-        else:
-            copies[node] = node.with_args(tuple(copies[arg] for arg in node.args))
-    return Region(*(tuple(copies[x] for x in each) for each in (leaves, roots))), leaves
 
 
 def _following(source: RowSource) -> RowSource:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from itertools import islice
 
 from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import Node, Nodes, Region, argument_like, communicates, ordered
@@ -31,17 +32,13 @@ def trace_regions(
         results = [tuple(function(*map(Tensor, given))) for function in functions]
     finally:
         _staging.reset(token)
-    inside = _inside([root for roots in results for root in roots], given)
-    # Copies, because the user's nodes belong to a scope and may be given values later.
-    copies = {argument: argument_like(argument) for argument in given}
-    read = [*(arg for node in inside for arg in node.args), *(x for each in results for x in each)]
-    is_own = {*given, *inside}.__contains__
-    outer = tuple(dict.fromkeys(node for node in read if not is_own(node)))
-    copies |= {node: argument_like(node) for node in outer}
-    arguments = tuple(copies.values())
-    for node in inside:
-        copies[node] = node.with_args(tuple(copies[arg] for arg in node.args))
-    return [Region(arguments, tuple(copies[x] for x in each)) for each in results], outer
+    roots = [root for each in results for root in each]
+    inside = _inside(roots, given)
+    read, own = [*(arg for node in inside for arg in node.args), *roots], {*given, *inside}
+    outer = tuple(dict.fromkeys(node for node in read if node not in own))
+    both = Region.around((*given, *outer), roots)
+    copies = iter(both.results)
+    return [Region(both.arguments, tuple(islice(copies, len(each)))) for each in results], outer
 
 
 def run_if_collective(roots: Sequence[Node]) -> None:

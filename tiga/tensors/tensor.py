@@ -342,9 +342,8 @@ class Tensor:
     def to(self, device: str | Device) -> Tensor:
         """The computed value on `device`: itself if it is there, else a differentiable copy."""
         target = usable_device(device)
-        return (
-            self if target == self.device else wrap(views.transfer(self.node, target))
-        ).realize()
+        moved = self if target == self.device else wrap(views.transfer(self.node, target))
+        return moved.realize()
 
     def cpu(self) -> Tensor:
         return self.to(CPU)
@@ -424,9 +423,8 @@ def wrap(node: Node) -> Tensor:
 
 
 def is_operand(value: object) -> bool:
-    return isinstance(value, Tensor | int | float | complex | np.generic | np.ndarray) or is_torch(
-        value
-    )
+    kinds = Tensor, int, float, complex, np.generic, np.ndarray
+    return isinstance(value, kinds) or is_torch(value)
 
 
 def as_operand(value: object) -> Operand:
@@ -449,9 +447,6 @@ def as_operand(value: object) -> Operand:
 
 
 def as_node(value: object) -> Node:
-    operand = as_operand(value)
-    return (
-        operand
-        if isinstance(operand, Node)
-        else ew.conform(operand, (), ew.common_dtype([operand]))
-    )
+    if isinstance(operand := as_operand(value), Node):
+        return operand
+    return views.constant(operand, (), ew.common_dtype([operand]))

@@ -22,17 +22,13 @@ def _train(make_propagate):
     data = {name: torch.from_numpy(x) for name, x in np.load(os.environ["TIGA_CORA"]).items()}
     sparse = [data[f"x_{part}"] for part in ("indptr", "indices", "data")]
     x = torch.sparse_csr_tensor(*sparse, data["x_shape"].tolist(), check_invariants=True).to_dense()
-    propagate, mask = (
-        make_propagate(*gcn_norm(data["edge_index"], num_nodes=len(x))),
-        data["train_mask"],
-    )
+    propagate = make_propagate(*gcn_norm(data["edge_index"], num_nodes=len(x)))
+    mask = data["train_mask"]
 
     def run():
         torch.manual_seed(0)
-        first, second = (
-            torch.nn.Linear(x.shape[1], 16, bias=False),
-            torch.nn.Linear(16, 7, bias=False),
-        )
+        first = torch.nn.Linear(x.shape[1], 16, bias=False)
+        second = torch.nn.Linear(16, 7, bias=False)
         optimizer = torch.optim.Adam([first.weight, second.weight], 0.01, weight_decay=5e-4)
         for _ in range(EPOCHS):
             optimizer.zero_grad()

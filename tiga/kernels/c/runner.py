@@ -79,10 +79,8 @@ class CRunner(Runner):
     def launch(self, page: Page) -> None:
         packed, work = self._pack(page)
         function, scratch_bytes = self._compiled.function, self._compiled.rendered.scratch_bytes
-        address, threads = (
-            ctypes.addressof(packed),
-            max(1, min(self.threads, work // _WORK_PER_THREAD)),
-        )
+        address = ctypes.addressof(packed)
+        threads = max(1, min(self.threads, work // _WORK_PER_THREAD))
         if threads == 1 and work <= _LONGEST_TASK:
             totals = self._base + scratch_bytes
             self.pruned_tiles += function(address, 0, page.rows, self._base, totals)
