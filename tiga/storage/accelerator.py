@@ -43,13 +43,13 @@ class Accelerator:
 
     def pinned(self, nbytes: int) -> Array:
         """RAM that the device copies from and to by itself. Torch rounds up to a power of two."""
-        torch = self.torch
         try:
-            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+            tensor = self.torch.empty(nbytes, dtype=self.torch.uint8, device="cpu", pin_memory=True)
         except RuntimeError as error:
             if "out of memory" not in str(error):  # Torch has no class for it on the host
                 raise
             raise MemoryError(f"pinning {nbytes} bytes failed; set a host-pinned budget") from error
+        return tensor.numpy()
 
     # Work.
 
