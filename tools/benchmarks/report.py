@@ -62,5 +62,5 @@ def chart(results, path):
     axes.minorticks_off()
     handles, names = axes.get_legend_handles_labels()
     unique = dict(zip(names, handles, strict=True))
-    axes.legend(unique.values(), unique.keys(), loc="center right")
+    axes.legend(unique.values(), unique.keys(), loc="lower left")
     figure.savefig(path, dpi=110)

@@ -87,6 +87,6 @@ row = partial(
     kinds=("cube",),
 )
 ROWS = [
-    row("cg", ours=our_cg, floor=2, needs=lambda workload: None),
-    row("cg-paged", ours=our_paged_cg, floor=1, needs=store),
+    row("cg", ours=our_cg, floor=2, goal=2, needs=lambda workload: None),
+    row("cg-paged", ours=our_paged_cg, floor=1, goal=1, needs=store),
 ]
