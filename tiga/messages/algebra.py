@@ -14,6 +14,7 @@ from tiga.compiler.rowwise import placeholder, traced_region
 from tiga.dtypes import NumpyDType
 from tiga.messages.capture import reducer_folds
 from tiga.messages.reducers import Reducer
+from tiga.tensors.operands import parts_of
 from tiga.tensors.tensor import Tensor, as_node, as_operand, wrap
 from tiga.tensors.tracing import Trace
 
@@ -30,7 +31,7 @@ def reducer_text(reducer: Reducer, dtypes: Sequence[NumpyDType], symbol: str) ->
     def as_state(value: Any) -> Nodes:
         return region.translate(
             ew.conform(as_operand(part), (TRACED_ROWS, *like.shape), like.dtype)
-            for part, like in zip(_parts(value), left, strict=True)
+            for part, like in zip(parts_of(value), left, strict=True)
         )
 
     with Trace().running(f"the reducer {reducer.name}"):
@@ -41,7 +42,7 @@ def reducer_text(reducer: Reducer, dtypes: Sequence[NumpyDType], symbol: str) ->
         right = [argument(x.shape, x.dtype, STATE) for x in left]
         before, after = packed(stand_ins(left)), packed(stand_ins(right))
         wide = [ew.cast(x, accumulator(x.dtype)) if x.dtype.kind == "f" else x for x in sent]
-        finished = [as_node(part) for part in _parts(reducer.finalize(before))]
+        finished = [as_node(part) for part in parts_of(reducer.finalize(before))]
         bodies = [
             ([], [node for fold in folds for node in fold.initial]),
             (messages, as_state(reducer.lift(*map(wrap, wide)))),
@@ -59,10 +60,6 @@ def reducer_text(reducer: Reducer, dtypes: Sequence[NumpyDType], symbol: str) ->
     module = [mlir.Operation(mlir.REDUCER, (), (), attributes, regions)]
     verifier.verify(module)
     return mlir.text(module)
-
-
-def _parts(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, tuple | list) else [value]
 
 
 def _for_each_row(x: Node) -> Node:

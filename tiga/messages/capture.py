@@ -20,6 +20,7 @@ from tiga.dtypes import NumpyDType
 from tiga.messages.binding import Binding, Named
 from tiga.messages.reducers import OnlineSoftmaxReducer, PlainReducer, Reducer, packer
 from tiga.paging.relations import runs
+from tiga.tensors.operands import parts_of
 from tiga.tensors.tensor import Tensor, as_node, as_operand, is_operand, wrap
 from tiga.tensors.tracing import Trace, UntraceableError
 
@@ -76,7 +77,7 @@ def capture(binding: Binding, trace: Trace, traversal: Traversal, observer: obje
     with trace.running("the node function"):
         dst = {name: on_rows(as_node(field)) for name, field in binding.fields["dst"].items()}
         returned = binding.finish(dst, aggregate)
-        results = [_per_row(each, "node()") for each in _parts(returned)]
+        results = [_per_row(each, "node()") for each in parts_of(returned)]
     if traversal.deterministic and _depends_on_paging(results):
         in_order = replace(traversal, relation=runs(1, graph.num_dst))
         roots = _as_edge_values(results, rows, in_order)
@@ -100,10 +101,6 @@ def _as_edge_values(results: Sequence[Node], rows: dict[Node, Node], one_row: Tr
     kernel = Kernel((), edge_outputs=region.translate(results))
     values |= {inner: outer for (outer, _), inner in region.inputs.items()}
     return message(kernel, values, one_row)
-
-
-def _parts(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
 def _per_row(value: Any, function: str) -> Node:
@@ -137,7 +134,7 @@ def reducer_folds(
     """The reducer's folds over one edge's `messages`, and what makes its state of their parts."""
     widened = [ew.cast(each, FLOAT32) if each.dtype == "float16" else each for each in messages]
     state = reducer.lift(*map(wrap, widened))
-    lifted, packed = [as_operand(part) for part in _parts(state)], packer(state)
+    lifted, packed = [as_operand(part) for part in parts_of(state)], packer(state)
     if not isinstance(reducer, PlainReducer):
         return (_general_fold(reducer, lifted, widened[0], packed, region, rows),), packed
     per_edge = region.translate(part for part in lifted if isinstance(part, Node))
@@ -152,7 +149,7 @@ def _general_fold(
     region: Rowwise,
     rows: int,
 ) -> Fold:
-    identity = [as_operand(part) for part in _parts(reducer.identity())]
+    identity = [as_operand(part) for part in parts_of(reducer.identity())]
     _check_arity(reducer, "identity", identity, lifted)
     if reducer.associative and any(map(_is_learned, identity)):
         raise TypeError(
@@ -167,7 +164,7 @@ def _general_fold(
             [placeholder(shape[1:], dtype, STATE) for shape, dtype in forms] for _ in "lr"
         )
         sides = [packed([wrap(part) for part in side]) for side in (left, right)]
-        combined = [as_operand(part) for part in _parts(reducer.combine(*sides))]
+        combined = [as_operand(part) for part in parts_of(reducer.combine(*sides))]
         _check_arity(reducer, "combine", combined, lifted)
         grown = [_form(new, old, old) for new, old in zip(combined, left, strict=True)]
         if grown == forms:

@@ -199,11 +199,7 @@ def _results(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> 
     if collect := collector.get():
         return collect(captured, trace, in_torch)
     if is_staging():
-        if any(leaf.requires_grad for _, leaf in trace.captured.values()):
-            raise TypeError(
-                "a staged loop gives no gradient to a Torch tensor; "
-                "wrap it with tg.from_torch and use tg.autograd, or detach it"
-            )
+        trace.refuse_torch_gradients()
     elif in_torch:
         from tiga.tensors.torch_bridge import run
 

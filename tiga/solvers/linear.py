@@ -139,7 +139,6 @@ def _results(call: Call, roots: Sequence[Node]) -> Sequence[Any]:
         from tiga.tensors.torch_bridge import run
 
         return run(roots, captured, current_scope())
-    if any(leaf.requires_grad for _, leaf in captured):
-        raise TypeError("a staged loop gives no gradient to a Torch tensor; use tg.from_torch")
+    call.trace.refuse_torch_gradients()
     run_if_collective(roots)
     return [wrap(root) for root in roots]

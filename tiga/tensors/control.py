@@ -8,6 +8,7 @@ from typing import Any
 
 from tiga.compiler import control
 from tiga.compiler.ir import Node
+from tiga.tensors.operands import parts_of
 from tiga.tensors.regions import run_if_collective, trace_regions
 from tiga.tensors.tensor import Tensor, wrap
 
@@ -62,12 +63,8 @@ class While:
         return while_loop(initial, self.condition, self.body, max_iterations=max_iterations)
 
 
-def _parts(carried: Carried) -> Sequence[Any]:
-    return carried if isinstance(carried, tuple | list) else [carried]
-
-
 def _nodes(initial: Carried) -> list[Node]:
-    values = _parts(initial)
+    values = parts_of(initial)
     if not values:
         raise ValueError("a loop carries at least one tensor")
     for value in values:
@@ -95,7 +92,7 @@ def _like(initial: Carried, results: Sequence[Node]) -> Any:
 
 def _checked_body(body: Callable[..., Carried], before: list[Node]) -> Callable[..., list[Node]]:
     def checked(*state: Tensor) -> list[Node]:
-        after = _parts(body(*state))
+        after = parts_of(body(*state))
         if not all(isinstance(each, Tensor) for each in after):
             raise TypeError(f"a loop's body must return tg.Tensor values{defined_at(body)}")
         if len(after) != len(before):

@@ -117,6 +117,11 @@ def source_leaf(
     return leaf(source.shape, source.dtype, source, bool(requires_grad), place)
 
 
+def parts_of(value: Any) -> Sequence[Any]:
+    """The values in a tuple or list, or `value` alone."""
+    return value if isinstance(value, tuple | list) else [value]
+
+
 def integers(values: Sequence[Any]) -> Shape:
     """Lengths or axes, given one by one or as one sequence."""
     if len(values) == 1 and isinstance(values[0], Sequence | np.ndarray):

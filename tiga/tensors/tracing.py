@@ -51,6 +51,14 @@ class Trace:
             self.captured[id(tensor)] = tensor, source_leaf(torch_source(tensor), wanted)
         return self.captured[id(tensor)][1]
 
+    def refuse_torch_gradients(self) -> None:
+        """For a call in a staged loop, which Torch's autograd does not see."""
+        if any(leaf.requires_grad for _, leaf in self.captured.values()):
+            raise TypeError(
+                "a staged loop gives no gradient to a Torch tensor; "
+                "wrap it with tg.from_torch and use tg.autograd, or detach it"
+            )
+
     @contextmanager
     def running(self, what: str) -> Iterator[None]:
         """Run the user's function `what`. An error says which line of it could not be traced."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from tiga.dtypes import Array, float32, float64
 from tiga.tensors.creation import tensor
-from tiga.tensors.functions import maximum, minimum, where
+from tiga.tensors.functions import concat, maximum, minimum, where
 from tiga.tensors.tensor import Tensor
 from tiga.visualize import arguments
 
@@ -141,6 +141,7 @@ def color_range(values: Tensor, vmin: float | None, vmax: float | None) -> tuple
 
 def _finite_extremes(values: Tensor) -> tuple[float, float]:
     flat = values.detach().reshape(-1)
-    least = float(where(abs(flat) < np.inf, flat, np.inf).min())
-    most = float(where(abs(flat) < np.inf, flat, -np.inf).max())
+    finite = abs(flat) < np.inf
+    ends = where(finite, flat, np.inf).min(), where(finite, flat, -np.inf).max()
+    least, most = concat([end.reshape(1) for end in ends]).tolist()  # together, for one pass
     return (least, most) if least <= most else (0, 0)
