@@ -5,16 +5,16 @@ import pytest
 from scipy.sparse import csr_array
 
 import tiga as tg
-from tiga.paging import tiling
+from tiga.paging import kept_tiles, tiling
 
 NODES = 3000
 
 
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
-    monkeypatch.setattr(tiling, "_CACHE_BYTES", 1024)
-    monkeypatch.setattr(tiling, "_CACHE_BLOCK", 512)
-    monkeypatch.setattr(tiling, "_SAMPLE", 64)
+    monkeypatch.setattr(kept_tiles, "_CACHE_BYTES", 1024)
+    monkeypatch.setattr(kept_tiles, "_CACHE_BLOCK", 512)
+    monkeypatch.setattr(kept_tiles, "_SAMPLE", 64)
     monkeypatch.setattr(tiling, "_EDGES_PER_THREAD", 64)
 
 

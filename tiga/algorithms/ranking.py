@@ -6,9 +6,10 @@ import warnings
 from typing import Any
 
 from tiga.algorithms.checks import Progress, node_count, total
-from tiga.dtypes import DType, as_dtype, float32
+from tiga.dtypes import CPU, DType, as_dtype, float32
 from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
+from tiga.paging.kept_tiles import expect_passes
 from tiga.tensors.creation import full
 from tiga.tensors.functions import maximum, where
 from tiga.tensors.tensor import Tensor
@@ -47,6 +48,8 @@ def pagerank(
         raise TypeError(f"dtype is tg.float32 or tg.float64, not {dtype}")
     if not nodes:
         return full(0, 0, dtype=dtype)
+    if steps > 1 and graph.device is CPU and not graph.is_distributed:
+        expect_passes(graph.relation, as_dtype(dtype).dtype.itemsize)
     # Only what a node sends along each edge is kept, since its rank follows from that.
     degree, spread = graph.out_degree().astype(dtype).checkpoint(), Spread()
     share = 1 / nodes / maximum(degree, 1)

@@ -12,6 +12,7 @@ import numpy as np
 from tiga.dtypes import Array
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
+from tiga.paging import kept_tiles
 from tiga.paging.degrees import DegreeCounter
 from tiga.paging.pages import degree_chunks
 from tiga.paging.relations import INT64, Relation
@@ -65,6 +66,9 @@ def out_degrees(relation: Relation) -> RowSource:
 
         if counts is not None:
             counts[...] = 0
+            if tiles := kept_tiles.existing(relation):
+                tiles.count_sources(counts, work)
+                return block
             for page in sources():
                 _count(page, counts)
             return block

@@ -23,6 +23,10 @@ from tiga.storage.buffers import Workspace
 BAND_ROWS = 32
 """Rows in a tile of a band. They share each block of sources while it is in the cache."""
 SHARES = 64
+ENTRIES_AHEAD = 64
+"""A kernel looks this far past a tile's last entry and position, to prefetch. Any values do."""
+SMALL_BLOCK_ENTRY = np.dtype(np.uint32)
+"""Of tiles whose blocks fit in the CPU's cache. Other entries are int64."""
 _SMALL_STATE = 16  # bytes
 
 
@@ -82,6 +86,7 @@ class Page:
     resume: bool = False  # the page's one row began in the page before
     suspend: bool = False  # it goes on in the next page, so it has no results yet
     degrees: Degrees | None = None  # of `offsets`, if those are on a device
+    scratch: int | None = None  # if it is to run on the calling thread alone
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,7 @@ class Runner(ABC):
     backend: ClassVar[str]
     build: Build
     pruned_tiles = 0
+    has_lanes: ClassVar[bool] = False
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         self.kernel, self.layout, self.index_dtype = kernel, layout, index_dtype
@@ -122,6 +128,10 @@ class Runner(ABC):
 
         A GPU's runner uses only `workspace.array` and `workspace.manager.available`.
         """
+
+    def make_scratches(self, count: int, workspace: Workspace) -> None:
+        """Let several threads launch at once, each with a different `Page.scratch`."""
+        raise NotImplementedError(self.backend)
 
     @abstractmethod
     def launch(self, page: Page) -> None: ...

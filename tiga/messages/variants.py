@@ -123,6 +123,7 @@ def findings_of(stage: str, report: PassReport) -> list[AnalysisFinding]:
     note = partial(AnalysisFinding, stage)
     across = ", over the transpose" * report.transposed
     built = f"compiled in {build.compile_ms:.0f} ms" if build.compile_ms else "nothing compiled"
+    at_once = f"{size.slots} side by side" if size.in_lanes else f"{size.slots - 1} read ahead"
     findings = [
         note(
             "warning" if choice.advice else "accepted",
@@ -133,7 +134,7 @@ def findings_of(stage: str, report: PassReport) -> list[AnalysisFinding]:
         note(
             "remark",
             f"{report.pages} pages of up to {size.rows} rows and {size.edges} edges, "
-            f"{size.slots - 1} read ahead, {report.split_rows} rows split",
+            f"{at_once}, {report.split_rows} rows split",
             estimate=report.pages,
         ),
         note(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -13,16 +12,18 @@ from tiga.compiler.kernel import DST, EDGE, PARAM, SRC
 from tiga.dtypes import CPU, Array
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.runner import Degrees, Layout, Page
-from tiga.paging import planner
+from tiga.paging import kept_tiles, lanes, planner
 from tiga.paging.building import SMALL_LAYOUT
+from tiga.paging.checked_read import reading_in_c
 from tiga.paging.device_relations import part_on
 from tiga.paging.jobs import Job
+from tiga.paging.kept_tiles import KeptTiles
 from tiga.paging.outputs import Output
 from tiga.paging.overlap import Departures, arriving
 from tiga.paging.pages import Extent, cut
 from tiga.paging.planner import Choice, Strategy
 from tiga.paging.relations import INT64
-from tiga.paging.reports import PassReport, bytes_moved
+from tiga.paging.reports import Laps, PassReport, bytes_moved
 from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize
 from tiga.paging.sources import (
     CoalescedReads,
@@ -32,11 +33,10 @@ from tiga.paging.sources import (
     TiledSources,
 )
 from tiga.paging.streams import Stream
-from tiga.paging.tiling import CacheTiles, cache_tiles
+from tiga.paging.turns import Turns
 from tiga.paging.whole import run_whole, write_totals
 from tiga.storage.buffers import Workspace
 from tiga.storage.rows import RowSink, spans
-from tiga.storage.scope import current_scope
 
 _PLANS: dict[Strategy, type[SourcePlan]] = {
     Strategy.RESIDENT: ResidentSources,
@@ -44,6 +44,7 @@ _PLANS: dict[Strategy, type[SourcePlan]] = {
     Strategy.STRIPES: SourceBlocks,
 }
 _ABSENT = np.empty(0)
+_SCRATCHES_PER_LANE = 4
 
 
 def run_pass(job: Job, outputs: Sequence[Output]) -> PassReport:
@@ -59,15 +60,15 @@ def run_pass(job: Job, outputs: Sequence[Output]) -> PassReport:
         return _Pass(job, choice, tiles, outputs, work).run()
 
 
-def _tiles(job: Job, choice: Choice, held: int) -> CacheTiles | None:
+def _tiles(job: Job, choice: Choice, held: int) -> KeptTiles | None:
     if job.relation is None or choice.strategy is not Strategy.RESIDENT or job.deterministic:
         return None
-    sources = list(job.with_role(SRC).values())
-    if job.device is not CPU or not CacheTiles.would_help(job.kernel, sources, job.relation):
+    if job.device is not CPU or not kept_tiles.suit(job.kernel):
         return None
-    room = current_scope().memory.available() - held - sum(source.nbytes for source in sources)
-    return cache_tiles(
-        sources, job.relation, job.cost() + planner.state_cost(job.kernel), room // 3
+    width = sum(source.row_bytes for source in job.with_role(SRC).values())
+    room = job.memory.available() - held - width * job.relation.num_src
+    return kept_tiles.for_pass(
+        job.relation, width, job.cost() + planner.state_cost(job.kernel), room
     )
 
 
@@ -76,7 +77,7 @@ class _Pass:
         self,
         job: Job,
         choice: Choice,
-        tiles: CacheTiles | None,
+        tiles: KeptTiles | None,
         outputs: Sequence[Output],
         work: Workspace,
     ) -> None:
@@ -87,11 +88,9 @@ class _Pass:
         self.params = {
             i: work.load(x).reshape(kernel.inputs[i].shape) for i, x in job.with_role(PARAM).items()
         }
-        plan = TiledSources if tiles else _PLANS[choice.strategy]
-        self.plan = plan(job, work)
-        self.reads, self.writes, self.columns = job.reads(), job.writes(), job.columns(self.layout)
-        if tiles:
-            self.columns = Stream(EDGE, (), tiles.entries.dtype, tiles.entries)
+        self.plan = TiledSources(job, work, tiles) if tiles else _PLANS[choice.strategy](job, work)
+        self.reads, self.writes = job.reads(), job.writes()
+        self.columns = None if tiles else job.columns(self.layout)
         self.total_sinks = self._open(outputs)
         index_dtype = tiles.entries.dtype if tiles else job.index_dtype(self.layout)
         self.runner = chosen_backend(job.device)(kernel, self.layout, index_dtype)
@@ -128,32 +127,25 @@ class _Pass:
 
     def _allocate_pages(self, streams: list[Stream]) -> tuple[PageSize, list[Stream]]:
         job, tiles, memory = self.job, self.tiles, self.work.manager
-        extra = (
-            planner.state_cost(job.kernel)
-            if tiles
-            else planner.strategy_cost(job, self.choice.strategy)
-        )
+        strategy = self.choice.strategy
+        extra = planner.state_cost(job.kernel) if tiles else planner.strategy_cost(job, strategy)
         # Pinning what is resident must leave room for the pages of the rest.
         cost = job.in_its_tier(PageCost.of(streams, job.relation) + extra)
-        wanted = 2 * cost.at(tiles.rows, tiles.edges) if tiles else cost.least(job.relation)
+        wanted = 2 * cost.at(tiles.rows, 0) if tiles else cost.least(job.relation)
         keep_free = max(wanted, min(memory.available() // 8, LARGEST_PAGE))
         for stream in streams:
             assert stream.store is not None
             stream.array = stream.work.pin_leaving(stream.store, keep_free)
         buffered = [stream for stream in streams if stream.array is None]
-        cost = PageCost.of(buffered, job.relation) + extra
-        prefetch = job.prefetch_depth > 0
+        cost = PageCost.of(buffered, None if tiles else job.relation) + extra
         if tiles:
-            has_room = 2 * cost.at(tiles.rows, tiles.edges) <= memory.available()
-            size = PageSize(tiles.rows, tiles.edges, 2 if prefetch and has_room else 1)
+            size = lanes.size_stripes(job, tiles, cost)
         else:
-            is_reading = (
-                any(s.is_input for s in buffered) or self.choice.strategy is Strategy.COALESCED
-            )
-            size = planner.choose_size(job, self.layout, cost, is_reading)
+            is_reading = any(s.is_input for s in buffered) or strategy is Strategy.COALESCED
+            size = planner.choose_size(job, strategy, cost, is_reading)
             if job.device is not CPU:
                 on_host = [stream for stream in buffered if stream.work is not self.work]
-                size = planner.fit_host(job, self.choice.strategy, size, on_host, cost.fixed)
+                size = planner.fit_host(job, strategy, size, on_host, cost.fixed)
         for stream in buffered:
             shape = (size.rows if stream.role == DST else size.edges, *stream.row_shape)
             stream.buffers = [stream.work.array(shape, stream.dtype) for _ in range(size.slots)]
@@ -165,75 +157,105 @@ class _Pass:
             self._send_first = [
                 self.work.sender((size.rows,), self.runner.index_dtype) for _ in slots
             ]
-        self.plan.allocate(size, self.runner, prefetch)
+        self.plan.allocate(size, self.runner, prefetch=job.prefetch_depth > 0)
         return size, buffered
 
     def run(self) -> PassReport:
-        job, runner = self.job, self.runner
-        moved = bytes_moved(job, self.choice, self.buffered, reads_offsets=not self.tiles)
-        report = PassReport(
+        job, runner, tiles = self.job, self.runner, self.tiles
+        moved = bytes_moved(job, self.choice, self.buffered, reads_offsets=not tiles)
+        report = self.report = PassReport(
             job.kernel, self.layout, self.choice, runner.build, self.size, *moved, runner.threads
         )
-        seconds = dict.fromkeys(("waiting", "computing", "writing"), 0.0)
-        clock = time.perf_counter()
-
-        def lap(activity: str) -> None:
-            nonlocal clock
-            before, clock = clock, time.perf_counter()
-            seconds[activity] += clock - before
-
-        departures = Departures(self.work, self.size.slots)
-        with closing(arriving(self._loads(), self.size.slots - 1, self.work)) as pages:
-            for extent, page in pages:
-                lap("waiting")
-                self.plan.launch(page)
-                lap("computing")
-                departures.add(partial(self._flush, extent, page))
-                lap("writing")
-                report.pages += 1
-                report.split_rows += extent.suspend and not extent.resume
-        departures.finish()
-        lap("writing")
+        with reading_in_c(runner.has_lanes):
+            laps = self._run_in_lanes() if self.size.in_lanes else [self._run_shared()]
         write_totals(runner, self.total_sinks)
-        report.seconds, report.pruned_tiles = seconds, runner.pruned_tiles
-        report.edge_scratch = self.tiles.entries.nbytes if self.tiles else 0
+        report.seconds, report.pruned_tiles = Laps.mean(laps), runner.pruned_tiles
+        if tiles:
+            report.edge_scratch = tiles.entries.nbytes
+            report.bytes_to_read += report.edge_scratch * (not tiles.entries.resident)
         return report
 
-    def _flush(self, extent: Extent, page: Page) -> None:
-        for stream, values in zip(self.writes, page.outputs, strict=True):
-            stream.flush(extent, values)
+    def _run_shared(self) -> Laps:
+        """Readers run ahead, and all threads compute each page."""
+        slots, laps = self.size.slots, Laps()
+        departures, extents = Departures(self.work, slots), self._extents()
+        loads = (
+            partial(self._load, *self._take(extent, turn % slots), turn, turn % slots)
+            for turn, extent in enumerate(extents)
+        )
+        with closing(arriving(loads, slots - 1, self.work)) as pages:
+            for turn, (extent, page) in enumerate(pages):
+                laps.end("waiting")
+                self.plan.launch(page, turn % slots, laps)
+                departures.add(partial(self._flush, extent, page))
+                laps.end("writing")
+        departures.finish()
+        laps.end("writing")
+        return laps
 
-    def _loads(self) -> Iterator[partial[tuple[Extent, Page]]]:
+    def _run_in_lanes(self) -> list[Laps]:
+        """Each thread reads, computes and writes a page of its own."""
+        turns, extents = Turns(), self._extents()
+        laps = [Laps() for _ in range(self.size.slots)]
+        # A page's totals go by its turn, not by its thread, so that they add in a fixed order.
+        scratches = _SCRATCHES_PER_LANE * self.size.slots
+        self.runner.make_scratches(scratches, self.work)
+        writes_files = any(stream.array is None for stream in self.writes)
+
+        def take(lane: int) -> tuple[Extent, Array | None] | None:
+            extent = next(extents, None)
+            return None if extent is None else self._take(extent, lane)
+
+        def work(taken: tuple[Extent, Array | None], turn: int, lane: int) -> None:
+            extent, page = self._load(*taken, turn, lane)
+            turns.wait_for(turn - (1 if extent.resume or extent.suspend else scratches))
+            laps[lane].end("waiting")
+            page.scratch = turn % scratches
+            self.plan.launch(page, lane, laps[lane])
+            if writes_files:
+                turns.wait_for(turn - 1)
+                self._flush(extent, page)
+                laps[lane].end("writing")
+
+        turns.run(take, work, self.size.slots)
+        return laps
+
+    def _extents(self) -> Iterator[Extent]:
         job, size = self.job, self.size
-        if job.relation is None or self.tiles:
-            rows = (Extent(range(*span)) for span in spans(job.rows, size.rows))
-            for turn, extent in enumerate(self.tiles.stripes if self.tiles else rows):
-                yield partial(self._load, extent, None, turn)
-            return
-        offsets = self.work.host.array((size.slots, size.rows + 1), INT64)
-        for turn, extent in enumerate(
-            cut(job.relation, size.rows, size.edges, self.work.host, job.kernel.reverse)
-        ):
-            yield partial(
-                self._load, extent, extent.local_offsets(offsets[turn % size.slots]), turn
-            )
+        if self.tiles:
+            return iter(self.tiles.stripes)
+        if job.relation is None:
+            return (Extent(range(*span)) for span in spans(job.rows, size.rows))
+        self._offsets = self.work.host.array((size.slots, size.rows + 1), INT64)
+        return cut(job.relation, size.rows, size.edges, self.work.host, job.kernel.reverse)
 
-    def _load(self, extent: Extent, offsets: Array | None, turn: int) -> tuple[Extent, Page]:
-        slot, relation = turn % self.size.slots, self.job.relation
+    def _take(self, extent: Extent, slot: int) -> tuple[Extent, Array | None]:
+        """With a copy of its offsets, which the next page would overwrite."""
+        self.report.pages += 1
+        self.report.split_rows += extent.suspend and not extent.resume
+        return extent, None if extent.offsets is None else extent.local_offsets(self._offsets[slot])
+
+    def _load(
+        self, extent: Extent, offsets: Array | None, turn: int, slot: int
+    ) -> tuple[Extent, Page]:
+        relation = self.job.relation
         arrays = self.params | {index: s.load(extent, slot) for index, s in self.reads.items()}
         inputs = [arrays.get(index, _ABSENT) for index in range(len(self.job.inputs))]
         page = Page(len(extent.rows), inputs, [s.place(extent, slot) for s in self.writes], offsets)
         page.resume, page.suspend = extent.resume, extent.suspend
+        page.tile = self.tiles.tile(turn) if self.tiles else None
         if offsets is not None and self.job.device is not CPU:
             page.degrees = Degrees.of(offsets)
             if self.layout is not Layout.TILE:
                 page.offsets = self._send_offsets[slot](offsets)
         if self.columns and relation:
             page.columns = self.columns.load(extent, slot)
-            if self.tiles:
-                page.tile = self.tiles.tile(turn)
-            elif self.layout is Layout.BAND:
+            if self.layout is Layout.BAND:
                 page.columns = self._send_first[slot](page.columns + extent.edges_before)
             elif self.columns.work is self.work.host:  # `part_on` checks the others
                 relation.check_columns(page.columns, extent.edges.start)
         return extent, self.plan.attach(page, slot)
+
+    def _flush(self, extent: Extent, page: Page) -> None:
+        for stream, values in zip(self.writes, page.outputs, strict=True):
+            stream.flush(extent, values)

@@ -9,7 +9,8 @@ from enum import Enum
 
 from tiga.compiler.kernel import BLOCK_EDGES, SRC, Kernel
 from tiga.dtypes import CPU
-from tiga.kernels.runner import BAND_ROWS, Layout, tile_state_dtypes
+from tiga.kernels.runner import BAND_ROWS, ENTRIES_AHEAD, Layout, tile_state_dtypes
+from tiga.paging import lanes
 from tiga.paging.gathering import UNIQUE_BYTES, Coalescer, coalesced_cost
 from tiga.paging.jobs import MOST_WORK, Job
 from tiga.paging.relations import Relation
@@ -70,7 +71,8 @@ def strategy_cost(job: Job, strategy: Strategy) -> PageCost:
         per_edge = sum(source.row_bytes for source in sources) + UNIQUE_BYTES
         return PageCost(0, per_edge, sum(Coalescer(source).scratch_bytes for source in sources))
     if strategy is Strategy.STRIPES:  # each edge's entry, and its position if it has values
-        return state_cost(job.kernel) + PageCost(edge=8 + 4 * job.kernel.has_edge_values)
+        per_edge = 8 + 4 * job.kernel.has_edge_values
+        return state_cost(job.kernel) + PageCost(0, per_edge, per_edge * ENTRIES_AHEAD)
     return PageCost()
 
 
@@ -80,8 +82,11 @@ def choose_layout(job: Job, strategy: Strategy) -> Layout:
     return Layout.TILE if strategy is Strategy.STRIPES else Layout.CSR
 
 
-def choose_size(job: Job, layout: Layout, cost: PageCost, is_reading: bool) -> PageSize:
+def choose_size(job: Job, strategy: Strategy, cost: PageCost, is_reading: bool) -> PageSize:
     """The pages for the memory that is available now."""
+    layout = choose_layout(job, strategy)
+    if is_reading and strategy is Strategy.RESIDENT and (size := lanes.size_pages_for(job, cost)):
+        return size
     memory, cost = job.memory, job.in_its_tier(cost)
     available, least = memory.available(), cost.least(job.relation)
     if layout is Layout.TILE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
@@ -45,6 +46,24 @@ class PassReport:
     seconds: dict[str, float] = field(default_factory=dict)  # waiting, computing, writing
 
 
+class Laps:
+    """One thread's seconds, by what it was doing."""
+
+    def __init__(self) -> None:
+        self._seconds = dict.fromkeys(("waiting", "computing", "writing"), 0.0)
+        self._clock = time.perf_counter()
+
+    def end(self, activity: str) -> None:
+        before, self._clock = self._clock, time.perf_counter()
+        self._seconds[activity] += self._clock - before
+
+    @staticmethod
+    def mean(threads: Sequence[Laps]) -> dict[str, float]:
+        return {
+            key: sum(x._seconds[key] for x in threads) / len(threads) for key in threads[0]._seconds
+        }
+
+
 def bytes_moved(
     job: Job, choice: Choice, buffered: Sequence[Stream], reads_offsets: bool = True
 ) -> tuple[int, int]:
@@ -66,7 +85,9 @@ def forecast_pass(job: Job) -> PassReport:
     streams = filter(None, [*job.reads().values(), job.columns(layout)])
     buffered = [each for each in streams if not is_on(cast(RowSource, each.store), job.device)]
     cost = PageCost.of(buffered, relation) + strategy_cost(job, choice.strategy)
-    size = job.whole_page if choice.whole else choose_size(job, layout, cost, bool(buffered))
+    size = (
+        job.whole_page if choice.whole else choose_size(job, choice.strategy, cost, bool(buffered))
+    )
     build = chosen_backend(job.device)(job.kernel, layout, job.index_dtype(layout)).build
     pages = max(-(-job.rows // max(size.rows, 1)), -(-relation.num_edges // max(size.edges, 1)))
     read, written = bytes_moved(job, choice, buffered)

@@ -82,6 +82,7 @@ class PageSize:
     rows: int
     edges: int
     slots: int  # pages in memory at once
+    in_lanes: bool = False  # each is read and computed by one thread
 
 
 def size_pages(

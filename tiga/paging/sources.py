@@ -11,12 +11,15 @@ import numpy as np
 
 from tiga.compiler.kernel import SRC, Kernel
 from tiga.dtypes import Array
-from tiga.kernels.runner import Page, Runner, tile_state_dtypes
+from tiga.kernels.runner import ENTRIES_AHEAD, Page, Runner, Tile, tile_state_dtypes
+from tiga.kernels.threads import thread_count
 from tiga.paging.gathering import UNIQUE_BYTES, Coalescer
 from tiga.paging.jobs import Job
+from tiga.paging.kept_tiles import EntryReader, KeptTiles
 from tiga.paging.overlap import arriving
 from tiga.paging.planner import source_block_rows, state_hosts
 from tiga.paging.relations import INT32, INT64
+from tiga.paging.reports import Laps
 from tiga.paging.sizing import PageSize
 from tiga.paging.tiling import Bucketer
 from tiga.storage.buffers import Workspace
@@ -47,8 +50,9 @@ class SourcePlan:
         """Give the page its source fields. This runs on a reader thread."""
         return page
 
-    def launch(self, page: Page) -> None:
+    def launch(self, page: Page, slot: int, laps: Laps) -> None:
         self.runner.launch(page)
+        laps.end("computing")
 
 
 class ResidentSources(SourcePlan):
@@ -64,14 +68,28 @@ class ResidentSources(SourcePlan):
 
 
 class TiledSources(ResidentSources):
-    """Resident too, for pages that are already tiles."""
+    """Resident too, for pages that are the stripes of kept tiles."""
+
+    def __init__(self, job: Job, work: Workspace, tiles: KeptTiles) -> None:
+        super().__init__(job, work)
+        self._tiles = tiles
 
     def allocate(self, size: PageSize, runner: Runner, prefetch: bool) -> None:
-        self.runner, self._states = runner, _States(runner.kernel, size.rows, self.work)
+        self.runner, slots = runner, range(size.slots)
+        self._states = [_States(runner.kernel, size.rows, self.work) for _ in slots]
+        self._readers = [EntryReader(self._tiles, size.edges, self.work) for _ in slots]
 
-    def launch(self, page: Page) -> None:
+    def launch(self, page: Page, slot: int, laps: Laps) -> None:
         assert page.tile is not None
-        self.runner.launch(replace(page, tile=replace(page.tile, states=self._states.of(page))))
+        stripe, done = page.tile, 0
+        states, edges = self._states[slot].of(page), int(stripe.bounds[-1] - stripe.bounds[0])
+        for block, bounds, page.columns in self._readers[slot].pieces(stripe.bounds):
+            laps.end("waiting")
+            opens, done = not done, done + int(bounds[-1] - bounds[0])
+            page.tile = Tile(stripe.shift, bounds, stripe.shares, states, opens, done == edges)
+            sources = {index: x[block << stripe.shift :] for index, x in self._arrays.items()}
+            self.runner.launch(_with_inputs(page, sources))
+            laps.end("computing")
 
 
 class CoalescedReads(SourcePlan):
@@ -113,20 +131,21 @@ class SourceBlocks(SourcePlan):
         self._count = next(iter(sources.values())).shape[0]
         self._block_rows = source_block_rows(job, work.manager.available())
         self._blocks = [_buffers(sources, self._block_rows, work) for _ in range(2)]
-        self._bucketer = Bucketer(self._count, self._block_rows.bit_length() - 1, work.host)
+        shift = self._block_rows.bit_length() - 1
+        self._bucketer = Bucketer(self._count, shift, work.host, thread_count())
         work.reserve(2 * sum(source.read_scratch for source in sources.values()))
 
     def allocate(self, size: PageSize, runner: Runner, prefetch: bool) -> None:
         self.runner, self._depth, kernel = runner, int(prefetch), runner.kernel
         work, self._positions = self.work, None
         self._states = _States(kernel, size.rows, work)
-        self._entries = work.host.array(size.edges, INT64)
+        self._entries = work.host.array(size.edges + ENTRIES_AHEAD, INT64)
         self._send_entries = work.sender((size.edges,), INT64)
         if kernel.has_edge_values:
-            self._positions = work.host.array(size.edges, INT32)
+            self._positions = work.host.array(size.edges + ENTRIES_AHEAD, INT32)
             self._send_positions = work.sender((size.edges,), INT32)
 
-    def launch(self, page: Page) -> None:
+    def launch(self, page: Page, slot: int, laps: Laps) -> None:
         assert page.offsets is not None and page.columns is not None
         tile = self._bucketer.tile(page.offsets, page.columns, self._entries, self._positions)
         tile = replace(tile, states=self._states.of(page))
@@ -134,10 +153,13 @@ class SourceBlocks(SourcePlan):
         stripe = replace(page, columns=self._send_entries(self._entries[:edges]), tile=tile)
         if self._positions is not None:
             stripe.positions = self._send_positions(self._positions[:edges])
+        laps.end("computing")
         loads = self._loads(stripe, tile.bounds)
         with closing(arriving(loads, self._depth, self.work)) as launches:
             for each in launches:
+                laps.end("waiting")
                 self.runner.launch(each)
+                laps.end("computing")
 
     def _loads(self, stripe: Page, bounds: Array) -> Iterator[partial[Page]]:
         blocks = np.flatnonzero(np.diff(bounds)).tolist() or [0]

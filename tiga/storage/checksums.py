@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from itertools import chain
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from tiga.dtypes import Array
 from tiga.storage.budgets import KiB, MiB
+from tiga.storage.files import traffic
 from tiga.storage.handles import OpenFile, damaged
 from tiga.storage.rows import spans
 
@@ -17,6 +22,11 @@ BLOCK_BYTES = 128 * KiB
 _SCRATCH = 32 * KiB
 _STEP = MiB  # read this much, then hash it while it is still in the cache
 _MOST_CHECKSUMS = 512  # read at once
+_SHORTEST_LONG_READ = 3 * BLOCK_BYTES
+
+LongReader = Callable[[int, int, int, Array, int, Array], int]
+long_reader: ContextVar[LongReader | None] = ContextVar("long_reader", default=None)
+"""A pass that has a C compiler lends `paging/checked_read.c`. Without it, reading needs none."""
 
 
 def new_hash(data: bytes | memoryview = b"") -> xxh3_64:
@@ -81,6 +91,28 @@ class CheckedBytes:
         self._passed_huge_blocks: set[int] = set()
 
     def read(self, offset: int, into: memoryview) -> None:
+        done, reader = 0, long_reader.get()
+        if reader and self._block_bytes == BLOCK_BYTES:
+            done = self._read_long(reader, offset, into)
+        if done < len(into):
+            self._read_by_block(offset + done, into[done:])
+
+    def _read_long(self, reader: LongReader, offset: int, into: memoryview) -> int:
+        """Returns how many bytes it read. It leaves the file's short last block, and any fault."""
+        done, wanted = 0, min(len(into), self._size - self._size % BLOCK_BYTES - offset)
+        while wanted - done >= _SHORTEST_LONG_READ:
+            first, skip = divmod(offset + done, BLOCK_BYTES)
+            part = into[done : min(wanted, done + _MOST_CHECKSUMS * BLOCK_BYTES - skip)]
+            expected = self._checksums(first, first - (-(skip + len(part)) // BLOCK_BYTES))
+            start, target = self._origin + first * BLOCK_BYTES, np.frombuffer(part, np.uint8)
+            checksums = np.array(expected, np.uint64)
+            if not reader(self._file.descriptor, start, skip, target, len(part), checksums):
+                break
+            traffic.get().count(read=len(expected) * BLOCK_BYTES)
+            done += len(part)
+        return done
+
+    def _read_by_block(self, offset: int, into: memoryview) -> None:
         size, end = self._block_bytes, offset + len(into)
         blocks, step = range(offset // size, -(-end // size)), max(_STEP // size, 1)
         expected = chain.from_iterable(

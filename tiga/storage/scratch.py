@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tiga.dtypes import Array
+from tiga.storage.direct import read_if_dropped
 from tiga.storage.files import as_bytes, read_exactly, write_all
 from tiga.storage.handles import opened
 
@@ -147,7 +148,8 @@ class ScratchFile:
     def read(self, offset: int, out: Array) -> None:
         if out.size:
             with opened(self.path, os.O_RDONLY) as descriptor:
-                read_exactly(descriptor, offset, as_bytes(out), self.path)
+                done = read_if_dropped(descriptor, self.path, offset, out)
+                read_exactly(descriptor, offset + done, as_bytes(out)[done:], self.path)
 
     def _grow(self, size: int) -> None:
         if size > self._reservation.nbytes:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from tiga.compiler.kernel import EDGE, SRC, Kernel
-from tiga.kernels.runner import Layout, tile_state_dtypes
+from tiga.kernels.runner import ENTRIES_AHEAD, Layout, tile_state_dtypes
 
 _CACHE_LINE = 64
 _MOST_LINES = 16  # of one row; the hardware fetches those after them
@@ -28,22 +28,27 @@ def row_prefetches(kernel: Kernel) -> Iterator[str]:
         yield f"if ((row - begin) % {_ROWS_BETWEEN_SAMPLES} == 0) scattered = {sample};"
 
 
-def prefetches(kernel: Kernel, layout: Layout, column_ahead: str) -> Iterator[str]:
-    """The statements for one edge. `column_ahead` is the column of the edge called `ahead`."""
+def prefetches(kernel: Kernel, layout: Layout, column_ahead: str, sweeps: bool) -> Iterator[str]:
+    """The statements for one edge. `column_ahead` is the column of the edge called `ahead`.
+
+    A kernel that `sweeps` has blocks so small that it fetches each whole, during the one before.
+    """
     sources = [(f"in{i}", x.nbytes) for i, x in enumerate(kernel.inputs) if x.attr == SRC]
     if layout is Layout.BAND or not sources:
         return
     is_tile = layout is Layout.TILE
-    rows = [(name, column_ahead, nbytes) for name, nbytes in sources]
+    rows = [] if sweeps else [(name, column_ahead, nbytes) for name, nbytes in sources]
     rows += _rows_of_a_tile(kernel) if is_tile else []
     lines = [
         (name, f"{row} * {nbytes} + {at}") for name, row, nbytes in rows for at in _lines(nbytes)
     ]
     distance = max(_FEWEST_EDGES_AHEAD, _LINES_IN_FLIGHT // max(len(lines), 1))
-    yield f"i64 ahead = minimum_i64(edge + {distance}, {'high' if is_tile else 'edges'} - 1);"
+    if is_tile:
+        yield f"i64 ahead = edge + {min(distance, ENTRIES_AHEAD)};"
+    else:
+        yield f"i64 ahead = minimum_i64(edge + {distance}, edges - 1);"
     yield from (f"PREFETCH({name}, {offset}, KEEP);" for name, offset in lines)
-    if is_tile and sum(nbytes for _, nbytes in sources) < _CACHE_LINE:
-        # The next block, a little with each entry. It must not push the states out of the cache.
+    if sweeps:  # a little with each entry, which must not push the states out of the cache
         row = "(base + mask + 1 + (edge - low) * sweep)"
         yield from (f"PREFETCH({name}, {row} * {nbytes}, PASSING);" for name, nbytes in sources)
 

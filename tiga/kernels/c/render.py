@@ -23,7 +23,7 @@ from tiga.dtypes import NumpyDType, Shape
 from tiga.kernels.c.emitter import Emitter, Variable
 from tiga.kernels.c.prefetching import prefetches, row_prefetches
 from tiga.kernels.c.scalars import c_type, is_computed, literal, stored_type
-from tiga.kernels.runner import BAND_ROWS, Layout, tile_state_dtypes
+from tiga.kernels.runner import BAND_ROWS, SMALL_BLOCK_ENTRY, Layout, tile_state_dtypes
 
 PAGE_FIELDS = (
     *("edges", "resume", "suspend", "tiles", "shift", "opens", "closes"),
@@ -61,6 +61,7 @@ class _Renderer(Emitter):
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         super().__init__()
         self.kernel, self.layout, self.index_type = kernel, layout, c_type(index_dtype)
+        self.sweeps = layout is Layout.TILE and index_dtype == SMALL_BLOCK_ENTRY
         self.merging = [fold for fold in kernel.folds if fold.merge]
         self.roles: dict[Node, set[str]] = {}
         for node in kernel.nodes:
@@ -219,10 +220,8 @@ class _Renderer(Emitter):
             self._finish_row()
 
     def _tile_entries(self, stored: dict[Node, Variable]) -> None:
-        # How many rows of the next block each entry prefetches past.
-        self.line(
-            "i64 sweep = tile + 1 < tiles ? (((i64)1 << shift) - 1) / (high - low + 1) + 1 : 0;"
-        )
+        if self.sweeps:  # how many rows of the next block each entry prefetches past
+            self.line("i64 sweep = mask / (high - low + 1) + 1;")
         with self.block("for (i64 first = low, count = 1; first < high; first += count)"):
             self.line("i64 row = columns[first] >> shift;")
             self._start_row()
@@ -345,7 +344,9 @@ class _Renderer(Emitter):
         with self.block(f"for (i64 n = {begin}, stop = {end}; n < stop; n++)"):
             self._start_edge()
             with self.block(guard):
-                for statement in prefetches(kernel, self.layout, self._column("ahead")):
+                for statement in prefetches(
+                    kernel, self.layout, self._column("ahead"), self.sweeps
+                ):
                     self.line(statement)
             self.prepare(kernel.edge_roots)
             for position, node in enumerate(kernel.edge_outputs, len(kernel.row_outputs)):

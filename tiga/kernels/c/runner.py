@@ -40,6 +40,7 @@ _compiled: dict[Hashable, _Compiled] = {}
 
 class CRunner(Runner):
     backend = "cpu-c"
+    has_lanes = True
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         super().__init__(kernel, layout, index_dtype)
@@ -63,17 +64,20 @@ class CRunner(Runner):
         # Each thread has its scratch, then its totals, on cache lines of its own.
         self._pitch = -(-(compiled.rendered.scratch_bytes + compiled.total_offsets[-1]) // 64) * 64
         self.threads = thread_count()
-        if self.threads * self._pitch + compiled.carry_bytes <= _LARGEST_UNRESERVED:
-            self._memory = fresh_bytes(self.threads * self._pitch + compiled.carry_bytes)
-        else:
+        if self.threads * self._pitch + compiled.carry_bytes > _LARGEST_UNRESERVED:
             affordable = workspace.manager.available() // 4 // max(self._pitch, 1)
             self.threads = max(1, min(self.threads, affordable))
-            self._memory = workspace.array(self.threads * self._pitch + compiled.carry_bytes, "u1")
-        self._base = _address(self._memory)
+        self.make_scratches(self.threads, workspace)
         if "constants" not in kernel.derived:
             kernel.derived["constants"] = _constants(kernel)
         self._constants = kernel.derived["constants"]
-        for total, partials in zip(kernel.totals, self._partial_totals(), strict=True):
+
+    def make_scratches(self, count: int, workspace: Workspace) -> None:
+        nbytes = count * self._pitch + self._compiled.carry_bytes
+        is_small = nbytes <= _LARGEST_UNRESERVED
+        self._memory = fresh_bytes(nbytes) if is_small else workspace.array(nbytes, "u1")
+        self._scratches, self._base = count, _address(self._memory)
+        for total, partials in zip(self.kernel.totals, self._partial_totals(), strict=True):
             partials[...] = identity_of(total.reduce.combine, partials.dtype)
 
     def launch(self, page: Page) -> None:
@@ -81,9 +85,9 @@ class CRunner(Runner):
         function, scratch_bytes = self._compiled.function, self._compiled.rendered.scratch_bytes
         address = ctypes.addressof(packed)
         threads = max(1, min(self.threads, work // _WORK_PER_THREAD))
-        if threads == 1 and work <= _LONGEST_TASK:
-            totals = self._base + scratch_bytes
-            self.pruned_tiles += function(address, 0, page.rows, self._base, totals)
+        if page.scratch is not None or (threads == 1 and work <= _LONGEST_TASK):
+            scratch = self._base + (page.scratch or 0) * self._pitch
+            self.pruned_tiles += function(address, 0, page.rows, scratch, scratch + scratch_bytes)
             return
         # With totals, tasks run in rounds of one a thread, so that they add in a fixed order.
         # Each task sweeps all of the small blocks of a tile, so those tasks are few too.
@@ -114,7 +118,7 @@ class CRunner(Runner):
         edges = 0 if offsets is None else offsets.item(-1) - offsets.item(0)
         values = [edges, page.resume, page.suspend, *tiling]
         values += map(_address, (offsets, page.columns, page.positions))
-        values += ctypes.addressof(self._constants), self._base + self.threads * self._pitch
+        values += ctypes.addressof(self._constants), self._base + self._scratches * self._pitch
         values += map(_address, arrays)
         return (ctypes.c_int64 * len(values))(*values), (edges + rows) * self.kernel.cost
 
@@ -126,10 +130,10 @@ class CRunner(Runner):
             ]
 
     def _partial_totals(self) -> Iterator[Array]:
-        """For each total, a row from each thread."""
+        """For each total, a row from each scratch."""
         for total, offset in zip(self.kernel.totals, self._compiled.total_offsets, strict=False):
             start, dtype = self._compiled.rendered.scratch_bytes + offset, widest(total.value.dtype)
-            shape, strides = (self.threads, total.value.size), (self._pitch, dtype.itemsize)
+            shape, strides = (self._scratches, total.value.size), (self._pitch, dtype.itemsize)
             yield np.ndarray(shape, dtype, self._memory, start, strides)
 
     def _bounds(self, page: Page, tasks: int) -> list[int]:

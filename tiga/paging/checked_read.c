@@ -1,0 +1,90 @@
+/* Reads a range of a file and checks its blocks, in one call. Python has to take the GIL back for
+   each block, and threads that read side by side then mostly wait for each other.
+   The hash is XXH3 for the one length that a block has, on a little-endian machine. */
+
+#include <stdint.h>
+#include <string.h>
+#include <unistd.h>
+
+#define BLOCK (128 * 1024)
+#define STEP (2 * BLOCK) /* read this much, then hash it while it is in the nearest caches */
+#define STRIPE 64
+#define ROUND 1024
+
+/* XXH3's default secret and its primes. */
+static const uint64_t SECRET[24] = {
+    0xbe4ba423396cfeb8, 0x1cad21f72c81017c, 0xdb979083e96dd4de, 0x1f67b3b7a4a44072,
+    0x78e5c0cc4ee679cb, 0x2172ffcc7dd05a82, 0x8e2443f7744608b8, 0x4c263a81e69035e0,
+    0xcb00c391bb52283c, 0xa32e531b8b65d088, 0x4ef90da297486471, 0xd8acdea946ef1938,
+    0x3f349ce33f76faa8, 0x1d4f0bc7c7bbdcf9, 0x3159b4cd4be0518a, 0x647378d9c97e9fc8,
+    0xc3ebd33483acc5ea, 0xeb6313faffa081c5, 0x49daf0b751dd0d17, 0x9e68d429265516d3,
+    0xfca1477d58be162b, 0xce31d07ad1b8f88f, 0x280416958f3acb45, 0x7e404bbbcafbd7af};
+static const uint64_t PRIME32[3] = {0x9e3779b1, 0x85ebca77, 0xc2b2ae3d};
+static const uint64_t PRIME64[5] = {0x9e3779b185ebca87, 0xc2b2ae3d27d4eb4f, 0x165667b19e3779f9,
+                                    0x85ebca77c2b2ae63, 0x27d4eb2f165667c5};
+
+static inline uint64_t word(const void *bytes, int offset) {
+  uint64_t value;
+  memcpy(&value, (const char *)bytes + offset, sizeof value);
+  return value;
+}
+
+static inline void absorb(uint64_t *restrict state, uint64_t *restrict sums, const char *stripe,
+                          int key) {
+#pragma omp simd
+  for (int i = 0; i < 8; i++) {
+    uint64_t value = word(stripe, 8 * i), mixed = value ^ word(SECRET, key + 8 * i);
+    sums[i] += value;
+    state[i] += (uint64_t)(uint32_t)mixed * (uint32_t)(mixed >> 32);
+  }
+}
+
+static uint64_t checksum(const char *block) {
+  uint64_t state[8] = {PRIME32[2], PRIME64[0], PRIME64[1], PRIME64[2],
+                       PRIME64[3], PRIME32[1], PRIME64[4], PRIME32[0]};
+  for (int done = 0; done < BLOCK; done += ROUND) {
+    int is_last = done + ROUND == BLOCK;
+    uint64_t sums[8] = {0};
+    for (int i = 0; i < 15; i++) absorb(state, sums, block + done + i * STRIPE, 8 * i);
+    absorb(state, sums, block + done + 15 * STRIPE, 8 * 15 + is_last);
+    for (int i = 0; i < 8; i++) state[i] += sums[i ^ 1];
+    if (is_last) break;
+    for (int i = 0; i < 8; i++) state[i] = (state[i] ^ state[i] >> 47 ^ SECRET[16 + i]) * PRIME32[0];
+  }
+  uint64_t hash = BLOCK * PRIME64[0];
+  for (int i = 0; i < 8; i += 2) {
+    unsigned __int128 product = state[i] ^ word(SECRET, 11 + 8 * i);
+    product *= state[i + 1] ^ word(SECRET, 19 + 8 * i);
+    hash += (uint64_t)product ^ (uint64_t)(product >> 64);
+  }
+  hash = (hash ^ hash >> 37) * 0x165667919e3779f9;
+  return hash ^ hash >> 32;
+}
+
+static int read_blocks(int file, int64_t at, char *into, int64_t bytes, const uint64_t *expected) {
+  if (pread(file, into, bytes, at) != bytes) return 0;
+  for (int64_t done = 0; done < bytes; done += BLOCK)
+    if (checksum(into + done) != *expected++) return 0;
+  return 1;
+}
+
+/* The blocks start at byte `at`, and `into` gets their `bytes` from `skip` on: three blocks or
+   more. Returns whether all went well; if not, the general reader finds out why. */
+int64_t read_checked(int64_t file, int64_t at, int64_t skip, char *into, int64_t bytes,
+                     const uint64_t *expected) {
+  int64_t end = skip + bytes, first = skip ? BLOCK : 0, last = end / BLOCK * BLOCK;
+  char *spare = into + BLOCK; /* holds a block of which only a part is wanted */
+  if (skip) {
+    if (!read_blocks(file, at, spare, BLOCK, expected)) return 0;
+    memcpy(into, spare + skip, BLOCK - skip);
+  }
+  if (last < end) {
+    if (!read_blocks(file, at + last, spare, BLOCK, expected + last / BLOCK)) return 0;
+    memcpy(into + last - skip, spare, end - last);
+  }
+  for (int64_t done = first; done < last; done += STEP) {
+    int64_t count = last - done < STEP ? last - done : STEP;
+    if (!read_blocks(file, at + done, into + done - skip, count, expected + done / BLOCK)) return 0;
+  }
+  return 1;
+}
