@@ -26,7 +26,7 @@ _PIECE = 2 * MiB  # of a stripe's entries
 def size_pages_for(job: Job, cost: PageCost) -> PageSize | None:
     """None if lanes would not pay."""
     slots, most = _slots(job), _WORK_PER_PAGE // job.kernel.cost
-    if slots < 2 or job.resident_layout is Layout.BAND:
+    if not slots or thread_count() == 1 or job.resident_layout is Layout.BAND:
         return None
     room = min(job.memory.available() // 2, slots * LARGEST_PAGE)
     max_rows = min(job.paging.page_rows, most) if job.paging else most
@@ -54,6 +54,6 @@ def size_stripes(job: Job, tiles: KeptTiles, cost: PageCost) -> PageSize:
 
 
 def _slots(job: Job) -> int:
-    """One for each thread and for each page that is read ahead, or none."""
+    """One for each thread, and spares that read ahead if the disk is slow; or none."""
     depth = job.prefetch_depth
     return thread_count() + depth - 1 if depth and chosen_backend(job.device).has_lanes else 0

@@ -217,8 +217,8 @@ class _Pass:
                 self._flush(extent, page)
                 laps[lane].end("writing")
 
-        turns.run(take, work, self.size.slots)
-        return laps
+        turns.run(take, work, self.size.slots, self.runner.threads)
+        return laps[: self.runner.threads]
 
     def _extents(self) -> Iterator[Extent]:
         job, size = self.job, self.size
