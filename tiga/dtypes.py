@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -54,15 +55,16 @@ def as_dtype(value: Any) -> DType:
     """The element type that a Tiga, NumPy or Torch dtype, or its name, stands for."""
     if isinstance(value, DType):
         return value
-    name = _numpy_name(value) if isinstance(value, (np.dtype, type)) else str(value)
+    name = _name_of(value) if isinstance(value, Hashable) else str(value)
     if found := DTYPES.get(name.removeprefix("torch.")):
         return found
     raise TypeError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}")
 
 
-@cache
-def _numpy_name(dtype: NumpyDType | type) -> str:
-    return np.dtype(dtype).name  # which NumPy works out anew each time
+@lru_cache(maxsize=64, typed=True)
+def _name_of(dtype: Hashable) -> str:
+    """NumPy and Torch work it out anew each time."""
+    return np.dtype(dtype).name if isinstance(dtype, (np.dtype, type)) else str(dtype)
 
 
 @dataclass(frozen=True)

@@ -153,11 +153,11 @@ class Kernel:
     def reads_sources(self) -> bool:
         return any(node.attr == SRC for node in self.inputs)
 
-    @property
+    @cached_property
     def has_edge_values(self) -> bool:
         return bool(self.edge_outputs) or any(node.attr == EDGE for node in self.inputs)
 
-    @property
+    @cached_property
     def takes_edges_in_any_order(self) -> bool:
         return all(fold.merge and fold.commutative for fold in self.folds) and not (
             set(self.states) & set(ordered(self.edge_outputs))

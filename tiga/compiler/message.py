@@ -59,8 +59,7 @@ class Counts(NamedTuple):
         return cls(relation.num_src, relation.num_dst, relation.num_edges)
 
 
-@dataclass(frozen=True)
-class Traversal:
+class Traversal(NamedTuple):
     """The edges that a kernel runs over. Edge values are always in `relation`'s own order."""
 
     relation: Topology
@@ -72,6 +71,9 @@ class Traversal:
     @property
     def rows(self) -> int:
         return self.relation.num_src if self.transposed else self.relation.num_dst
+
+    def over(self, relation: Topology, paging: Any) -> Traversal:
+        return Traversal(relation, self.transposed, self.deterministic, paging, self.device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,11 +100,18 @@ class Message(Bundle):
         observer: Any = None,
     ) -> Nodes:
         """The kernel's results. `values` has a tensor for each argument that it may read."""
+        kernel, args = self.closed(kernel, values)
+        return self.of(Pass(kernel, traversal, observer), args)
+
+    def closed(self, kernel: Kernel, values: Mapping[Node, Node]) -> tuple[Kernel, list[Node]]:
+        """The kernel as a `Pass` has it, and the values that it reads."""
         inputs = tuple(filter(kernel.used.__contains__, values))
         kernel = replace(kernel, inputs=inputs, row_outputs=kernel.states)
-        attr = Pass(kernel.interned(), traversal, observer)
-        node = Node(self, tuple(values[x] for x in inputs), (), FLOAT64, attr)
-        node.place(traversal.device)
+        return kernel.interned(), [values[x] for x in inputs]
+
+    def of(self, attr: Pass, args: Sequence[Node]) -> Nodes:
+        node = Node(self, tuple(args), (), FLOAT64, attr)
+        node.place(attr.traversal.device)
         return self.results(node)
 
     def forms(self, node: Node) -> list[tuple[Shape, NumpyDType]]:
@@ -117,13 +126,13 @@ class Message(Bundle):
     ) -> dict[int, Node]:
         """They are worked out once for a kernel, over stand-ins for its graph and its values."""
         kernel, traversal, observer = node.attr.kernel, node.attr.traversal, node.attr.observer
-        bare = replace(traversal, relation=Counts.of(traversal.relation), paging=None)
+        bare = traversal.over(Counts.of(traversal.relation), paging=None)
         given, inner, found = _gradient_template(kernel, bare, tuple(cotangents), tuple(wanted))
         real = dict(zip(given, (node, *node.args, *cotangents.values()), strict=True))
         for each in inner:
             real[each] = each.with_args(tuple(real[arg] for arg in each.args))
             if each.op is self:
-                way = replace(traversal, transposed=each.attr.traversal.transposed)
+                way = each.attr.traversal.over(traversal.relation, traversal.paging)
                 real[each].attr = Pass(each.attr.kernel, way, observer and observer.backward)
         return {index: real[gradient] for index, gradient in found.items()}
 
@@ -236,7 +245,7 @@ class _Backward:
         traversal = self.traversal
         if swap:
             kernel = kernel.renamed({SRC: DST, DST: SRC})
-            traversal = replace(traversal, transposed=not traversal.transposed)
+            traversal = traversal._replace(transposed=not traversal.transposed)
         values = dict(zip(kernel.inputs, self.values.values(), strict=True))
         results = message(kernel, values, traversal)
         found = dict(zip(rows + edges + totals, results[len(base.states) :], strict=True))

@@ -89,7 +89,7 @@ def _copied(
         if node.op is message:
             traversal, old = node.attr.traversal, node.attr.traversal.relation
             new = counts.setdefault(old, _Counts(old.num_src, old.num_dst, old.num_edges))
-            copy.attr = Pass(node.attr.kernel, replace(traversal, relation=new))
+            copy.attr = Pass(node.attr.kernel, traversal.over(new, traversal.paging))
         elif isinstance(node.op, Bundle):
             regions = [_copied_region(each, counts) for each in node.op.regions(node)]
             copy.op, copy.attr = _Outlined(node, node.op, regions), None

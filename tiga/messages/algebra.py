@@ -12,7 +12,7 @@ from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.reductions import accumulator
 from tiga.compiler.rowwise import placeholder, traced_region
 from tiga.dtypes import NumpyDType
-from tiga.messages.capture import reducer_folds
+from tiga.messages.folding import Lifted
 from tiga.messages.reducers import Reducer
 from tiga.tensors.operands import parts_of
 from tiga.tensors.tensor import Tensor, as_node, as_operand, wrap
@@ -37,7 +37,8 @@ def reducer_text(reducer: Reducer, dtypes: Sequence[NumpyDType], symbol: str) ->
     with Trace().running(f"the reducer {reducer.name}"):
         messages = [argument((), dtype, EDGE) for dtype in dtypes]
         sent = [each.node for each in stand_ins(messages)]
-        folds, packed = reducer_folds(reducer, sent, region, 1)
+        lifted = Lifted.of(reducer, sent)
+        folds, packed = lifted.folds(region, 1), lifted.packed
         left = [state for fold in folds for state in fold.state]
         right = [argument(x.shape, x.dtype, STATE) for x in left]
         before, after = packed(stand_ins(left)), packed(stand_ins(right))

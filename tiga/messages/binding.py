@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from tiga.compiler.ir import Node
-from tiga.dtypes import DTYPES, as_dtype
+from tiga.dtypes import CPU, DTYPES, Device, as_dtype
 from tiga.graphs.graph import ROLES, Graph
 from tiga.graphs.persistence import check_rows
 from tiga.messages.reducers import PlainReducer, Reducer, ReducerCall
@@ -163,12 +163,9 @@ def _check_fields(graph: Graph, role: str, named: Named) -> None:
             raise TypeError(
                 f"{what} must be a Torch, NumPy or Tiga array, not {type(value).__name__}"
             )
-        if str(value.device) != str(graph.device):
+        if not _is_on(value, graph.device):
             raise ValueError(f"{what} is on {value.device}, but the graph is on {graph.device}")
-        if (
-            str(value.dtype).rpartition(".")[2] not in DTYPES
-            and getattr(value.dtype, "name", "") not in DTYPES
-        ):
+        if not _is_supported(value.dtype):
             raise TypeError(f"{what} is {value.dtype}; use one of {', '.join(DTYPES)}")
         try:
             check_rows(graph, role, name, tuple(value.shape))
@@ -178,6 +175,17 @@ def _check_fields(graph: Graph, role: str, named: Named) -> None:
                     f"{error} that the rank owns; graph.owned_range(rank, {role!r}) says which"
                 ) from None
             raise
+
+
+def _is_on(value: Any, device: Device) -> bool:
+    return (device is CPU and getattr(value, "is_cpu", False) is True) or str(value.device) == str(
+        device
+    )
+
+
+@lru_cache(maxsize=64)
+def _is_supported(dtype: Any) -> bool:
+    return str(dtype).rpartition(".")[2] in DTYPES or getattr(dtype, "name", "") in DTYPES
 
 
 def _as_inputs(named: Named) -> Named:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -86,8 +86,8 @@ class _Realization:
             self.held = {each for x in roots if hold and x not in sinks for each in _viewed(x)}
             # A reshape changes no element's place, so what it reshapes can go straight to the sink.
             self.direct = {_viewed(root, views.reshape)[-1]: root for root in sinks}
-        self.readers = Counter(node for step in self.steps for node in step.inputs)
-        if any(node.op is ARGUMENT for node in (*roots, *self.readers)):
+        self.last_readers = {node: step for step in self.steps for node in step.inputs}
+        if any(node.op is ARGUMENT for node in (*roots, *self.last_readers)):
             raise StagedValueError(
                 "a value inside a staged loop has no elements yet, so Python cannot look at them; "
                 "carry it out of the loop"
@@ -129,9 +129,10 @@ class _Realization:
                 if output.value is not None:
                     self._keep(node, output.value)
         for node in step.inputs:
-            self.readers[node] -= 1
-            if not self.readers[node] and node not in self.roots:
-                self.values.pop(node, None)
+            if self.last_readers.get(node) is step:
+                del self.last_readers[node]
+                if node not in self.roots:
+                    self.values.pop(node, None)
 
     def _output(self, node: Node) -> Output:
         sink = self.sinks[self.direct[node]] if node in self.direct else None

@@ -71,8 +71,8 @@ def coalesced_cost(sources: list[RowSource], index: RowSource, page: int) -> int
 class Taken(RowSource):
     """The rows of an array in memory, in the order of an index, gathered when they are read."""
 
-    def __init__(self, array: Array, index: RowSource) -> None:
-        self._array, self._index = array, index
+    def __init__(self, array: Array, index: RowSource, trusted: bool = False) -> None:
+        self._array, self._index, self._trusted = array, index, trusted
         self.shape, self.dtype = index.shape + array.shape[1:], array.dtype
         self._step = max(1, min(index.size, span_buffer_bytes() // 16))
         self.read_scratch = 16 * self._step + index.read_scratch
@@ -84,18 +84,19 @@ class Taken(RowSource):
         first, rows = start // self.row_size, out.reshape(-1, *self.shape[1:])
         for begin, end in spans(len(rows), self._step):
             index = self._index.rows(first + begin, first + end)
-            check_bounds(index, len(self._array), "gather")
+            if not self._trusted:
+                check_bounds(index, len(self._array), "gather")
             self._array.take(index, 0, rows[begin:end], "clip")
 
 
 def reordered(source: RowSource, index: RowSource, work: Workspace) -> RowSource:
-    """`source[index]` for as long as `work` lasts, never whole in memory."""
+    """`source[index]` while `work` lasts, never whole in memory. Tiga has made the index."""
     available = work.manager.available()
     array = work.pin_leaving(source, available // 2)
     if array is None and source.nbytes <= min(SMALL_LAYOUT, available // 8):
         array = work.load(source)
     if array is not None:
-        return Taken(array, index)
+        return Taken(array, index, trusted=True)
     output = Output(index.shape + source.shape[1:], source.dtype)
     gather(source, index, lambda: output.open(room=0))
     assert output.value

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 UNLIMITED = 1 << 60
 _POOL_SLACK = 64 * MiB
+_SMALLEST_POOLED_LOAN = MiB  # malloc reuses smaller ones, at less cost
 
 
 class Evictable(Protocol):
@@ -54,10 +55,12 @@ class Tier:
     def touch(self, block: Evictable) -> None:
         """Note that a resident block was used, or that its `evictable` changed."""
         with lock:
-            self.forget(block)
-            self._blocks[id(block)] = weakref.ref(block)
+            key = id(block)
+            self._blocks.pop(key, None)
+            self._blocks[key] = weakref.ref(block)
+            self.idle_bytes -= self._idle.pop(key, 0)
             if block.evictable:
-                nbytes = self._idle[id(block)] = block.nbytes
+                nbytes = self._idle[key] = block.nbytes
                 self.idle_bytes += nbytes
 
     def forget(self, block: Evictable) -> None:
@@ -126,8 +129,10 @@ class BufferManager(Tier):
 
     def lend(self, shape: Shape, dtype: DTypeLike) -> Array:
         """An array for the caller to keep, outside the budget. Its memory returns to the pool."""
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        if nbytes < _SMALLEST_POOLED_LOAN:
+            return np.empty(shape, dtype)
         with lock:
-            nbytes = math.prod(shape) * np.dtype(dtype).itemsize
             raw = self.pool.take(nbytes)
         raw = fresh_bytes(nbytes) if raw is None else raw
         owner = np.frombuffer(raw.data, dtype)  # every view of the result keeps this one alive
@@ -202,7 +207,10 @@ class Workspace(ExitStack):
             self.enter_context(self.manager.reserve(nbytes, self.what))
 
     def pin(self, source: RowSource | RowSink) -> Array | None:
-        return self.enter_context(self._pinning(source))
+        pinning = self._pinning(source)
+        if isinstance(pinning, nullcontext):  # nothing to give back
+            return cast("Array | None", pinning.enter_result)
+        return self.enter_context(pinning)
 
     def pin_leaving(self, store: RowSource | RowSink, free: int) -> Array | None:
         """Pin `store`, unless that would bring the available memory below `free`."""

@@ -56,7 +56,7 @@ class RowSource(ABC):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def row_size(self) -> int:
@@ -112,15 +112,17 @@ class InMemory(RowSource):
 
     def __init__(self, array: Array) -> None:
         self.array = array
-        self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
+        flags, is_native = array.flags, array.dtype.isnative
+        self.shape = array.shape
+        self.dtype = array.dtype if is_native else array.dtype.newbyteorder("=")
+        self._is_usable = flags.c_contiguous and flags.aligned and is_native
 
     @property
     def resident(self) -> bool:
-        flags = self.array.flags
-        return flags.c_contiguous and flags.aligned and self.array.dtype.isnative
+        return self._is_usable
 
     def pin(self) -> AbstractContextManager[Array | None]:
-        return nullcontext(self.array if self.resident else None)
+        return nullcontext(self.array if self._is_usable else None)
 
     def read(self, start: int, out: Array) -> None:
         for box, piece in pieces(self.shape, start, out):

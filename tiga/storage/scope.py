@@ -204,7 +204,7 @@ def _environment_budget(setting: str) -> int:
 
 
 def positive_integer(value: object, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < 1:
         raise ValueError(f"{name} must be a positive integer, not {value!r}")
     return int(value)
 

@@ -77,9 +77,9 @@ def torch_source(tensor: torch.Tensor) -> RowSource:
         raise TypeError(f"Tiga takes dense Torch tensors, not {tensor.layout}")
     as_dtype(tensor.dtype)
     plain = tensor.detach()
-    array = plain.resolve_conj().resolve_neg()
     if tensor.is_cpu:
-        return borrowed(array.numpy(), partial(TorchMemory, plain))
+        return borrowed(plain.numpy(force=True), partial(TorchMemory, plain))
+    array = plain.resolve_conj().resolve_neg()
     device = usable_device(tensor.device)
     if array.is_contiguous():
         return TorchDeviceMemory(plain, array, device)

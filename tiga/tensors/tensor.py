@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -83,11 +84,13 @@ class Tensor:
 
     def __init__(self, node: Node) -> None:
         self._node = node
+        if node.traced:  # it is only ever translated
+            return
         if node.scope is None:
             node.scope = current_scope()
         if node.handle is None or node.handle() is None:
             node.handle = weakref.ref(self)
-        if node.args and not node.traced:
+        if node.args:
             unfinished[id(self)] = self
 
     @property
@@ -417,9 +420,14 @@ def _unpickle(source: Any, requires_grad: bool, version: int) -> Tensor:
 def wrap(node: Node) -> Tensor:
     if (trace := active_trace.get()) is None:
         return Tensor(node)
+    return (trace.as_tensor or _traced_tensor())(node)
+
+
+@cache
+def _traced_tensor() -> type[Tensor]:
     from tiga.tensors.traced import TracedTensor
 
-    return (trace.as_tensor or TracedTensor)(node)
+    return TracedTensor
 
 
 def is_operand(value: object) -> bool:

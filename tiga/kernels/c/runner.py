@@ -19,7 +19,6 @@ from tiga.kernels.runner import BAND_ROWS, SHARES, Build, Layout, Page, Runner
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import load_library
 from tiga.storage.buffers import Workspace
-from tiga.storage.pool import fresh_bytes
 
 _WORK_PER_THREAD = 1 << 19  # elements; for less, waking a thread costs more than it saves
 _TASKS_PER_THREAD = 4
@@ -74,9 +73,13 @@ class CRunner(Runner):
 
     def make_scratches(self, count: int, workspace: Workspace) -> None:
         nbytes = count * self._pitch + self._compiled.carry_bytes
-        is_small = nbytes <= _LARGEST_UNRESERVED
-        self._memory = fresh_bytes(nbytes) if is_small else workspace.array(nbytes, "u1")
-        self._scratches, self._base = count, _address(self._memory)
+        if nbytes <= _LARGEST_UNRESERVED:
+            self._memory = np.empty(nbytes + 64, np.uint8)
+        else:
+            self._memory = workspace.array(nbytes + 64, np.uint8)
+        start = _address(self._memory)
+        self._scratches, self._skip = count, -start % 64
+        self._base = start + self._skip
         for total, partials in zip(self.kernel.totals, self._partial_totals(), strict=True):
             partials[...] = identity_of(total.reduce.combine, partials.dtype)
 
@@ -134,7 +137,7 @@ class CRunner(Runner):
         for total, offset in zip(self.kernel.totals, self._compiled.total_offsets, strict=False):
             start, dtype = self._compiled.rendered.scratch_bytes + offset, widest(total.value.dtype)
             shape, strides = (self._scratches, total.value.size), (self._pitch, dtype.itemsize)
-            yield np.ndarray(shape, dtype, self._memory, start, strides)
+            yield np.ndarray(shape, dtype, self._memory, self._skip + start, strides)
 
     def _bounds(self, page: Page, tasks: int) -> list[int]:
         """Where each task starts, and the last one ends. No row belongs to two of them."""
@@ -158,4 +161,8 @@ def _constants(kernel: Kernel) -> ctypes.Array[ctypes.c_int64]:
 
 
 def _address(array: Array | None) -> int:
-    return 0 if array is None else array.ctypes.data
+    if array is None:
+        return 0
+    if array.flags.carray and array.size:  # writable, so ctypes takes it, at a third of the cost
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    return array.ctypes.data
