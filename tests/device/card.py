@@ -24,7 +24,16 @@ ALIGNMENT = 16
 NO_DATA = {
     *("__get__", "__getitem__", "__len__", "view", "reshape", "as_strided", "detach", "expand"),
     *("t", "resolve_conj", "resolve_neg", "is_contiguous", "is_inference", "stride", "data_ptr"),
-    *("storage_offset", "requires_grad_", "dim", "size", "numel", "is_floating_point"),
+    *(
+        "storage_offset",
+        "requires_grad_",
+        "dim",
+        "size",
+        "numel",
+        "is_floating_point",
+        "is_conj",
+        "is_neg",
+    ),
 }
 
 

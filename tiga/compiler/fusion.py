@@ -180,7 +180,11 @@ class _Splitter:
                 group.load += _load(arg, group.rows, self.widest_row)
 
     def _new_group(self, node: Node, scope: Any) -> _Group | None:
-        if node.op.is_view or not 0 < len(node.args) <= _LARGEST_GROUP:
+        if (
+            node.op.is_view
+            or isinstance(node.op, Bundle)
+            or not 0 < len(node.args) <= _LARGEST_GROUP
+        ):
             return None
         shape = node.args[0].shape if isinstance(node.op, Reduce) else node.shape
         axes = min(1, len(shape))

@@ -7,6 +7,7 @@ operations describe the work for one row or one edge, so their shapes lack the l
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -20,6 +21,7 @@ It is a prime, so no reshape can split the axis, and unlike any feature width.
 """
 
 _serials = itertools.count()
+_age = operator.attrgetter("serial")
 
 
 class RowMixingError(TypeError):
@@ -236,7 +238,7 @@ def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -
                 if arg not in seen:
                     seen.add(arg)
                     pending.append(arg)
-    return sorted(seen, key=lambda node: node.serial)
+    return sorted(seen, key=_age)
 
 
 def in_order_of_use(roots: Sequence[Node], given: Iterable[Node] = ()) -> Iterator[Node]:

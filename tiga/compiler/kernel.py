@@ -187,7 +187,7 @@ class Kernel:
         """Equal for kernels that render to the same code."""
         number = {node: index for index, node in enumerate(self.nodes)}
         variables = set(self.variables)
-        return (
+        form = (
             tuple(
                 (
                     *(node.op, node.shape, node.dtype.char),
@@ -202,6 +202,7 @@ class Kernel:
             self.reverse,
             self.pruning and self.pruning.threshold,
         )
+        return frozenset([form])  # which, unlike a tuple, remembers its hash
 
     @cached_property
     def derived(self) -> dict[Hashable, Any]:

@@ -17,8 +17,8 @@ def chosen_backend(device: Device = CPU) -> type[Runner]:
     name = os.environ.get("TIGA_TENSOR_BACKEND") or "auto"
     if name not in _NAMES:
         raise ValueError(f"TIGA_TENSOR_BACKEND is one of {', '.join(_NAMES)}, not {name!r}")
-    if device == CPU and name != "triton":
+    if device is CPU and name != "triton":
         return OracleRunner if name == "python" else CRunner
     from tiga.kernels.triton.runner import InterpretedRunner, TritonRunner
 
-    return InterpretedRunner if device == CPU else TritonRunner
+    return InterpretedRunner if device is CPU else TritonRunner

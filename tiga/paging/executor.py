@@ -100,8 +100,8 @@ class _Realization:
                 step = self.steps.popleft()  # so that its inputs can be freed
                 with step.scope.activated():
                     self._run(step)
-            with self.scope.activated():
-                for root, sink in self.sinks.items():
+            for root, sink in self.sinks.items():
+                with self.scope.activated():
                     copy_rows(in_reading_order(self._value(root)), sink)
         finally:
             self.values.clear()

@@ -81,6 +81,8 @@ def view(step: Step, inputs: list[RowSource]) -> RowSource:
 
 def compute(step: Step, inputs: list[RowSource], outputs: list[Output]) -> PassReport | None:
     first, device = step.outputs[0], step.device
+    if step.kernel is not None and device is CPU and all(map(_is_in_ram, inputs)):
+        return _run_kernel(step, step.kernel, list(inputs), outputs, device)
     inputs = [_warmed(source, device) for source in inputs]
     if step.kernel is not None:
         if device is not CPU:
@@ -91,6 +93,10 @@ def compute(step: Step, inputs: list[RowSource], outputs: list[Output]) -> PassR
         copy_rows(filled(np.zeros((), first.dtype), first.shape), outputs[0].open())
         return None
     return ROUTINES[first.op](first, inputs, outputs[0])
+
+
+def _is_in_ram(source: RowSource) -> bool:
+    return source.device is CPU and source.resident
 
 
 def _warmed(source: RowSource, device: Device) -> RowSource:

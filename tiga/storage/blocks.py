@@ -94,8 +94,9 @@ class Block(RowSource):
 
     @property
     def evictable(self) -> bool:
-        may_leave = self.manager.lru or not self.held or self.stored is not None
-        return self.resident and may_leave and not self._pins
+        if self._pins or self._buffer is None:
+            return False
+        return self.manager.lru or not self.held or self.stored is not None
 
     @contextmanager
     def pin(self) -> Iterator[Array | None]:

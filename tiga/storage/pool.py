@@ -47,10 +47,16 @@ class Pool:
             self.nbytes -= self._idle.pop(0).nbytes
 
 
+def address_of(array: Array) -> int:
+    if array.flags.carray and array.size:  # writable, so ctypes takes it, at a third of the cost
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    return array.ctypes.data
+
+
 def fresh_bytes(nbytes: int) -> Array:
     if nbytes < _MAPPED:
         padded = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        skip = -padded.__array_interface__["data"][0] % _ALIGNMENT
+        skip = -address_of(padded) % _ALIGNMENT
         return padded[skip : skip + nbytes]
     try:
         mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

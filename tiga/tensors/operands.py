@@ -39,10 +39,10 @@ class _Watched(RowSource):
 
     def __init__(self, tensor: torch.Tensor, *memory: Any) -> None:
         super().__init__(*memory)
-        self._tensor, self._version = tensor, torch_version(tensor)
+        self._tensor, self._version = tensor, None if tensor.is_inference() else tensor._version
 
     def _check(self) -> None:
-        if torch_version(self._tensor) != self._version:
+        if self._version is not None and self._tensor._version != self._version:
             raise RuntimeError(
                 f"a Torch tensor of shape {tuple(self._tensor.shape)} was changed in place after "
                 "Tiga took it, and its old values are still needed; pass a clone"
@@ -76,10 +76,11 @@ def torch_source(tensor: torch.Tensor) -> RowSource:
     if tensor.layout != torch.strided:
         raise TypeError(f"Tiga takes dense Torch tensors, not {tensor.layout}")
     as_dtype(tensor.dtype)
-    plain = tensor.detach()
+    plain = array = tensor.detach()
+    if plain.is_conj() or plain.is_neg():
+        array = plain.resolve_conj().resolve_neg()
     if tensor.is_cpu:
-        return borrowed(plain.numpy(force=True), partial(TorchMemory, plain))
-    array = plain.resolve_conj().resolve_neg()
+        return borrowed(array.numpy(), partial(TorchMemory, plain))
     device = usable_device(tensor.device)
     if array.is_contiguous():
         return TorchDeviceMemory(plain, array, device)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +20,13 @@ from tiga.kernels.runner import BAND_ROWS, SHARES, Build, Layout, Page, Runner
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import load_library
 from tiga.storage.buffers import Workspace
+from tiga.storage.pool import address_of
 
 _WORK_PER_THREAD = 1 << 19  # elements; for less, waking a thread costs more than it saves
 _TASKS_PER_THREAD = 4
 _LONGEST_TASK = 1 << 25  # elements; Ctrl-C is noticed only between tasks
 _LARGEST_UNRESERVED = 4096  # bytes, which do not grow with the data
+_SmallScratch = ctypes.c_char * (_LARGEST_UNRESERVED + 64)
 
 
 @dataclass(frozen=True)
@@ -74,14 +77,16 @@ class CRunner(Runner):
     def make_scratches(self, count: int, workspace: Workspace) -> None:
         nbytes = count * self._pitch + self._compiled.carry_bytes
         if nbytes <= _LARGEST_UNRESERVED:
-            self._memory = np.empty(nbytes + 64, np.uint8)
+            self._memory: Any = _SmallScratch()
+            start = ctypes.addressof(self._memory)
         else:
-            self._memory = workspace.array(nbytes + 64, np.uint8)
-        start = _address(self._memory)
+            start = address_of(memory := workspace.array(nbytes, np.uint8))
+            self._memory = memory
         self._scratches, self._skip = count, -start % 64
         self._base = start + self._skip
-        for total, partials in zip(self.kernel.totals, self._partial_totals(), strict=True):
-            partials[...] = identity_of(total.reduce.combine, partials.dtype)
+        if self.kernel.totals:
+            for total, partials in zip(self.kernel.totals, self._partial_totals(), strict=True):
+                partials[...] = identity_of(total.reduce.combine, partials.dtype)
 
     def launch(self, page: Page) -> None:
         packed, work = self._pack(page)
@@ -161,8 +166,4 @@ def _constants(kernel: Kernel) -> ctypes.Array[ctypes.c_int64]:
 
 
 def _address(array: Array | None) -> int:
-    if array is None:
-        return 0
-    if array.flags.carray and array.size:  # writable, so ctypes takes it, at a third of the cost
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    return array.ctypes.data
+    return 0 if array is None else address_of(array)
