@@ -8,10 +8,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from numpy.testing import assert_allclose
 
 import tiga as tg
 from tiga.kernels import toolchain
+from tiga.paging import checked_read
+from tiga.storage.checksums import BLOCK_BYTES
 
 SOURCES, ROWS = 6000, 200
 
@@ -51,6 +54,12 @@ def run(folder):
             result = attend(graph, {"x": tg.open_array(folder / "x.npy")}, {"q": q})
             assert_allclose(result, attention(weights, x, q), 2e-5)
         assert attend.last_variant.lowering == layout
+
+    data = np.frombuffer(random.bytes(3 * BLOCK_BYTES), np.uint8)
+    sums = np.array([xxhash.xxh3_64_intdigest(each) for each in np.split(data, 3)], np.uint64)
+    data.tofile(folder / "blocks")
+    with (folder / "blocks").open("rb") as file:
+        assert checked_read._read(file.fileno(), 0, 0, np.empty_like(data), len(data), sums)
 
     t = tg.from_numpy(x)
     mixed = (t.log().tanh().astype(tg.float16).astype(tg.float32) + 1j * t.sigmoid()).exp().abs()

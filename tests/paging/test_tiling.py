@@ -5,7 +5,7 @@ import pytest
 from scipy.sparse import csr_array
 
 import tiga as tg
-from tiga.paging import kept_tiles, tiling
+from tiga.paging import kept_tiles, lanes, tiling
 
 NODES = 3000
 
@@ -15,6 +15,8 @@ def small_cache(monkeypatch):
     monkeypatch.setattr(kept_tiles, "_CACHE_BYTES", 1024)
     monkeypatch.setattr(kept_tiles, "_CACHE_BLOCK", 512)
     monkeypatch.setattr(kept_tiles, "_SAMPLE", 64)
+    monkeypatch.setattr(kept_tiles, "_COUNTED_TOGETHER", 512)
+    monkeypatch.setattr(lanes, "_PIECE", 1000)
     monkeypatch.setattr(tiling, "_EDGES_PER_THREAD", 64)
 
 
@@ -58,6 +60,30 @@ def test_tiles_give_what_csr_gives(matrix, monkeypatch, tmp_path, threads, row_s
     for total, values, _ in runs:
         np.testing.assert_allclose(values, expected, 1e-6)
         assert total == pytest.approx(expected.sum(), 1e-6)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("sector", [4096, 64])
+def test_pagerank_builds_them_first_and_counts_degrees_from_them(
+    matrix, monkeypatch, tmp_path, stored, sector
+):
+    monkeypatch.setenv("TIGA_NUM_THREADS", "3")
+    monkeypatch.setattr(kept_tiles, "ALIGNMENT", sector)
+    graph = tg.Graph.from_csr(matrix.indptr, matrix.indices)
+    if stored:
+        tg.save(graph, tmp_path / "g.gfg")
+        graph = tg.load(tmp_path / "g.gfg")
+    degrees, ranks = np.bincount(matrix.indices, minlength=NODES), np.full(NODES, 1 / NODES)
+    for _ in range(2):
+        spread = matrix @ (ranks / np.maximum(degrees, 1)) + ranks[degrees == 0].sum() / NODES
+        ranks = 0.15 / NODES + 0.85 * spread
+    monkeypatch.setattr("tiga.graphs.statistics._count", None)
+    with tg.execution(memory={"ram": "1MiB" if stored else "64MiB"}):
+        np.testing.assert_allclose(tg.algorithms.pagerank(graph, iterations=2), ranks, 1e-5)
+        np.testing.assert_array_equal(graph.out_degree(), degrees)
+        assert kept_tiles.existing(graph.relation).entries.resident != stored
+        call(program := Blend(), graph, *np.ones((2, NODES), np.float32))
+    assert "side by side" in program.explain()
 
 
 def test_no_tiles_where_they_would_change_bits_or_not_help(matrix):

@@ -14,6 +14,8 @@ from tests.robustness.fuzzers import fuzz
 from tests.robustness.programs import Gather, Weighted
 from tests.storage.processes import in_fork
 from tiga.kernels.toolchain import load_library
+from tiga.paging import kept_tiles, lanes
+from tiga.paging.checked_read import reading_in_c
 from tiga.storage import buffers
 
 libc = ctypes.CDLL(None)
@@ -97,6 +99,29 @@ def test_kernels_over_a_store(graph, reducer, width, budget, tmp_path):
     reduce = getattr(np, reducer.name)
     for row in np.flatnonzero(np.diff(offsets[:20])):
         assert_allclose(found[row], reduce(messages[offsets[row] : offsets[row + 1]], 0), 1e-4)
+
+
+def test_kept_tiles_in_lanes(graph, monkeypatch):
+    monkeypatch.setattr(kept_tiles, "_CACHE_BYTES", 1024)
+    monkeypatch.setattr(kept_tiles, "_CACHE_BLOCK", 512)
+    monkeypatch.setattr(kept_tiles, "_SAMPLE", 64)
+    monkeypatch.setattr(kept_tiles, "layout_room", lambda _: 0)
+    monkeypatch.setattr(lanes, "_PIECE", 1000)
+    expected = tg.algorithms.pagerank(tg.Graph.from_csr(*graph.resolve_csr()), iterations=1)
+    kept_tiles.expect_passes((tiled := tg.load(graph.store.path)).relation, 4)
+    assert kept_tiles.existing(tiled.relation)
+    assert_allclose(tg.algorithms.pagerank(tiled, iterations=1), expected, 1e-5)
+
+
+def test_a_long_checked_read(tmp_path):
+    columns = np.arange(300_001, dtype=np.int32)
+    tg.save(
+        tg.Graph.from_csr(np.array([0, len(columns)], np.int32), columns, num_src=len(columns)),
+        tmp_path / "g.gfg",
+    )
+    with reading_in_c():
+        found = tg.load(tmp_path / "g.gfg").store.columns.rows(5, 250_000)
+    assert_array_equal(found, columns[5:250_000])
 
 
 def test_a_gradient(graph):

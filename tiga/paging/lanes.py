@@ -6,8 +6,6 @@ for another, and the bytes cross memory once.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.runner import ENTRIES_AHEAD, Layout
 from tiga.kernels.runner import SMALL_BLOCK_ENTRY as ENTRY
@@ -28,12 +26,11 @@ def size_pages_for(job: Job, cost: PageCost) -> PageSize | None:
     slots, most = _slots(job), _WORK_PER_PAGE // job.kernel.cost
     if not slots or thread_count() == 1 or job.resident_layout is Layout.BAND:
         return None
-    room = min(job.memory.available() // 2, slots * LARGEST_PAGE)
+    room = min(job.memory.available() // 2 // slots, LARGEST_PAGE)
     max_rows = min(job.paging.page_rows, most) if job.paging else most
-    size = size_pages(cost, job.rows, job.relation, room, max(max_rows, 1), slots)
-    if size is None or size.slots < slots:
+    if not most or (one := size_pages(cost, job.rows, job.relation, room, max_rows, 1)) is None:
         return None
-    size, whole = replace(size, edges=min(size.edges, most), in_lanes=True), job.whole_page
+    size, whole = PageSize(one.rows, min(one.edges, most), slots, in_lanes=True), job.whole_page
     pages = max(whole.rows / size.rows, whole.edges / max(size.edges, 1))
     page_bytes = cost.at(whole.rows, whole.edges) / pages
     return (

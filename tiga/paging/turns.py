@@ -38,8 +38,9 @@ class Turns:
 
         def lane(index: int, _: int) -> None:
             try:
-                if index >= threads:
-                    self._spares_may_start.wait()
+                # Ctrl-C may stop the lane that would call this one before it has begun.
+                while index >= threads and not self._spares_may_start.wait(1) and self._unfinished:
+                    pass
                 with suppress(_AbandonedError):
                     self._work_through(take, work, index)
             except BaseException:

@@ -1,0 +1,61 @@
+"""The C reader of checked blocks, against the general one and the xxhash library."""
+
+import numpy as np
+import pytest
+import xxhash
+
+from tiga.paging.checked_read import reading_in_c
+from tiga.storage import checksums
+from tiga.storage.checksums import BLOCK_BYTES, CheckedBytes
+from tiga.storage.handles import OpenFile
+
+ORIGIN, SIZE = 40, 12 * BLOCK_BYTES + 777
+
+
+@pytest.fixture
+def stored(tmp_path):
+    data = np.random.default_rng(0).bytes(SIZE)
+    (path := tmp_path / "member").write_bytes(bytes(ORIGIN) + data)
+    starts = range(0, SIZE, BLOCK_BYTES)
+    sums = [xxhash.xxh3_64_intdigest(data[at : at + BLOCK_BYTES]) for at in starts]
+    return CheckedBytes(OpenFile(path), BLOCK_BYTES, lambda a, b: sums[a:b], ORIGIN), data, path
+
+
+def read(checked, begin, end):
+    with reading_in_c():
+        checked.read(begin, memoryview(into := bytearray(end - begin)))
+    return into
+
+
+def test_it_reads_any_long_range_without_the_general_reader(stored, monkeypatch):
+    checked, data, _ = stored
+    monkeypatch.setattr(CheckedBytes, "_read_by_block", None)
+    for begin in (0, 1, BLOCK_BYTES - 1, BLOCK_BYTES, 200_001):
+        for end in (begin + 3 * BLOCK_BYTES, 7 * BLOCK_BYTES + 1, 12 * BLOCK_BYTES):
+            assert read(checked, begin, end) == data[begin:end]
+
+
+def test_the_general_reader_takes_what_is_left(stored, monkeypatch):
+    checked, data, _ = stored
+    monkeypatch.setattr(checksums, "_MOST_CHECKSUMS", 5)
+    for begin, end in np.sort(np.random.default_rng(1).integers(SIZE, size=(40, 2))).tolist():
+        assert read(checked, begin, end) == data[begin:end]
+        assert read(checked, begin, SIZE) == data[begin:]
+
+
+@pytest.mark.parametrize("place", [3, 4 * BLOCK_BYTES + 5, 9 * BLOCK_BYTES - 1])
+def test_it_finds_damage_also_in_the_parts_of_blocks_that_were_not_asked_for(stored, place):
+    checked, data, path = stored
+    with path.open("r+b") as file:
+        file.seek(ORIGIN + place)
+        file.write(bytes([data[place] ^ 1]))
+    with pytest.raises(ValueError, match=f"block {place // BLOCK_BYTES} .* fails its checksum"):
+        read(checked, 100, 8 * BLOCK_BYTES + 100)
+
+
+def test_a_file_that_shrinks_is_truncated(stored):
+    checked, _, path = stored
+    with path.open("r+b") as file:
+        file.truncate(5 * BLOCK_BYTES)
+    with pytest.raises(ValueError, match="truncated"):
+        read(checked, 0, SIZE)

@@ -1,0 +1,134 @@
+"""Pages that each go to one thread give what shared pages give."""
+
+import gc
+import threading
+import time
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse import csr_array
+
+import tiga as tg
+from tests.robustness.programs import Weighted
+from tiga.paging import lanes
+from tiga.paging.turns import Turns
+
+NODES = 2000
+
+
+@pytest.fixture(autouse=True)
+def small_pages(monkeypatch):
+    monkeypatch.setenv("TIGA_NUM_THREADS", "3")
+    monkeypatch.setattr(lanes, "_SMALLEST_PAGE", 0)
+    monkeypatch.setattr(lanes, "_WORK_PER_PAGE", 20_000)
+
+
+@pytest.fixture(scope="module")
+def matrix():
+    """With empty rows, and two neighbouring rows that no page can hold."""
+    random = np.random.default_rng(0)
+    degrees = random.integers(0, 30, NODES)
+    degrees[700:702] = 9000
+    columns = random.integers(NODES, size=degrees.sum())
+    weights = random.random(len(columns))
+    return csr_array((weights, columns, np.r_[0, degrees.cumsum()]), (NODES, NODES))
+
+
+@pytest.fixture
+def graph(matrix, tmp_path):
+    whole = tg.Graph.from_csr(matrix.indptr, matrix.indices)
+    tg.save(whole, tmp_path / "g.gfg", fields={"edge": {"w": matrix.data}})
+    return tg.load(tmp_path / "g.gfg")
+
+
+@pytest.fixture(scope="module")
+def x():
+    return np.random.default_rng(1).random(NODES)
+
+
+def test_results_and_totals_are_right_and_the_same_each_time(matrix, graph, x):
+    program, totals = Weighted(), set()
+    for _ in range(5):
+        result = program(graph, {"x": x}, {}, graph.fields("edge"))
+        totals.add(result.sum().item())
+        assert_allclose(result.to_numpy(), matrix @ x, 1e-12)
+    assert "4 side by side, 2 rows split" in program.explain()
+    assert list(totals) == [pytest.approx((matrix @ x).sum(), 1e-12)]
+
+
+def test_a_file_gets_its_pages_in_order(matrix, graph, x, tmp_path):
+    program = Weighted()
+    program(graph, {"x": x}, {}, graph.fields("edge")).save(tmp_path / "y.npy")
+    assert "side by side" in program.explain()
+    assert_allclose(np.load(tmp_path / "y.npy"), matrix @ x, 1e-12)
+
+
+def test_a_scan_and_its_gradients_have_the_bits_of_shared_pages(graph, x):
+    class Decay(tg.Reducer):
+        def identity(self):
+            return 0.0
+
+        def combine(self, left, right):
+            return 0.5 * left + right
+
+    def run(prefetch):
+        program, weights = Weighted(), graph.fields("edge", requires_grad=True)
+        program.reducer, source = Decay(), tg.tensor(x, requires_grad=True)
+        result = program(graph, {"x": source}, {}, weights, prefetch=prefetch)
+        gradient = tg.autograd.grad(result.sum(), weights["w"])
+        return result.to_numpy(), gradient.to_numpy(), program.explain().count("side by side")
+
+    (*ours, in_lanes), (*shared, none) = run(True), run(False)
+    assert in_lanes > 1
+    assert not none
+    for pair in zip(ours, shared, strict=True):
+        assert_array_equal(*pair)
+
+
+def test_damage_that_any_lane_finds_is_raised_and_frees_the_pages(graph, x, tmp_path):
+    with (tmp_path / "g.gfg" / "field_0.bin").open("r+b") as file:
+        file.seek(300_000)
+        file.write(b"damage")
+    with tg.execution(memory={"ram": "8MiB"}) as scope:
+        with pytest.raises(ValueError, match="fails its checksum"):
+            Weighted()(graph, {"x": x}, {}, graph.fields("edge")).realize()
+        gc.collect()
+        assert scope.memory_report()["live_bytes"]["ram"] == 0
+
+
+def test_a_pass_leaves_no_cycle_that_holds_its_result(graph, x):
+    gc.disable()
+    try:
+        with tg.execution(memory={"ram": "8MiB"}) as scope:
+            Weighted()(graph, {"x": x}, {}, graph.fields("edge")).realize()
+            assert scope.memory_report()["live_bytes"]["ram"] == 0
+    finally:
+        gc.enable()
+
+
+def run_turns(count, work, lanes, threads):
+    turns, items = Turns(), iter(range(1, count + 1))
+    turns.run(lambda lane: next(items, None), lambda _, *at: work(turns, *at), lanes, threads)
+
+
+def test_spare_lanes_join_when_the_others_wait():
+    seen = set()
+    run_turns(30, lambda _, turn, lane: (seen.add(lane), time.sleep(0.01)), 3, 1)
+    assert seen == {0, 1, 2}
+
+
+def test_an_error_releases_the_turns_that_wait_for_it():
+    is_waiting, finished = threading.Event(), []
+
+    def work(turns, turn, lane):
+        if turn == 0:
+            assert is_waiting.wait(30)
+            raise KeyError(turn)
+        is_waiting.set()
+        turns.wait_for(turn - 1)
+        finished.append(turn)
+
+    with pytest.raises(KeyError):
+        run_turns(9, work, 3, 3)
+    assert not finished
