@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from scipy.sparse import csr_array
 
 import tiga as tg
 from tests.robustness.programs import Weighted
+from tiga.kernels import threads
 from tiga.paging import lanes
 from tiga.paging.turns import Turns
 
@@ -107,15 +109,43 @@ def test_a_pass_leaves_no_cycle_that_holds_its_result(graph, x):
         gc.enable()
 
 
-def run_turns(count, work, lanes, threads):
+def test_the_totals_of_all_lanes_count_against_the_budget(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIGA_NUM_THREADS", "8")
+    monkeypatch.setattr(lanes, "_WORK_PER_PAGE", 1 << 26)
+    np.save(tmp_path / "x.npy", np.ones((200, 1 << 14), np.float32))
+    with tg.execution(memory={"ram": "24MiB"}):
+        x = tg.open_array(tmp_path / "x.npy")
+        assert_array_equal(x.sum(0) + (x * x).sum(0) + (x * x * x).sum(0), 600)
+
+
+def test_a_kernel_too_costly_for_a_block_of_edges_shares_its_pages(matrix, graph, x, monkeypatch):
+    monkeypatch.setattr(lanes, "_WORK_PER_PAGE", 1000)
+    assert_allclose(Weighted()(graph, {"x": x}, {}, graph.fields("edge")), matrix @ x, 1e-12)
+
+
+def run_turns(count, work, *sizes):
     turns, items = Turns(), iter(range(1, count + 1))
-    turns.run(lambda lane: next(items, None), lambda _, *at: work(turns, *at), lanes, threads)
+    turns.run(lambda lane: next(items, None), lambda _, *at: work(turns, *at), *sizes)
 
 
 def test_spare_lanes_join_when_the_others_wait():
     seen = set()
     run_turns(30, lambda _, turn, lane: (seen.add(lane), time.sleep(0.01)), 3, 1)
     assert seen == {0, 1, 2}
+
+
+def test_ctrl_c_before_the_caller_has_a_lane_stops_the_helpers(monkeypatch):
+    pool, done = threads._pool(2), []
+
+    def submit(*arguments):
+        if done.append("submitted") or len(done) > 1:
+            raise KeyboardInterrupt
+        return pool.submit(*arguments)
+
+    monkeypatch.setattr(threads, "_pool", lambda _: SimpleNamespace(submit=submit))
+    with pytest.raises(KeyboardInterrupt):
+        run_turns(3000, lambda *_: (time.sleep(0.01), done.append("turn")), 3, 3)
+    assert done.count("turn") < 3000
 
 
 def test_an_error_releases_the_turns_that_wait_for_it():

@@ -207,3 +207,8 @@ def test_pickling(place):
     for tensor, expected in [(value, array), (value.T[1:], array.T[1:]), (value * 2, array * 2)]:
         copy = pickle.loads(pickle.dumps(tensor))
         assert copy.requires_grad and copy.tolist() == expected.tolist()
+
+
+def test_an_array_that_only_seems_writable():
+    x, _ = np.broadcast_arrays(np.ones(6), np.zeros((1, 6)))
+    assert (tg.from_numpy(x) * 2).tolist() == [[2.0] * 6]

@@ -70,6 +70,13 @@ def test_values_may_swap_stay_or_become_constants():
     assert [each.tolist() for each in results] == expected
 
 
+def test_two_results_that_are_one_value_can_be_spilled_apart():
+    a, b = tg.repeat((tg.ones(3), tg.ones(3)), lambda a, b: (a + b,) * 2, iterations=2)
+    for each in (a.realize(), b.realize()):
+        each.spill()
+    assert a.tolist() == b.tolist() == [4.0] * 3
+
+
 @pytest.mark.parametrize("slots", [1, 2, 3, 100])
 def test_gradients_through_message_passing_equal_torchs(slots, monkeypatch):
     monkeypatch.setattr(loops, "_checkpoint_slots", lambda *_: slots)

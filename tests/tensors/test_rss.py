@@ -52,6 +52,7 @@ STENCIL_JOB = f"""
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TIGA_SPILL_DIR", str(tmp_path))
+    monkeypatch.setenv("TIGA_NUM_THREADS", "4")  # each may keep memory in an arena of its own
     yield tmp_path
     shutil.rmtree(tmp_path)
 

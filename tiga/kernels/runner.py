@@ -116,7 +116,8 @@ class Runner(ABC):
     backend: ClassVar[str]
     build: Build
     pruned_tiles = 0
-    has_lanes: ClassVar[bool] = False
+    is_compiled_c: ClassVar[bool] = False
+    scratch_bytes = 0  # of one of `make_scratches`
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         self.kernel, self.layout, self.index_dtype = kernel, layout, index_dtype
@@ -130,7 +131,7 @@ class Runner(ABC):
         """
 
     def make_scratches(self, count: int, workspace: Workspace) -> None:
-        """Let several threads launch at once, each with a different `Page.scratch`."""
+        """Let several threads launch compiled C at once, each with its own `Page.scratch`."""
         raise NotImplementedError(self.backend)
 
     @abstractmethod

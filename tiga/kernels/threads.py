@@ -17,26 +17,40 @@ def thread_count() -> int:
     return environment_integer("TIGA_NUM_THREADS", usable or 1)
 
 
-def run_tasks(task: Callable[[int, int], object], count: int, threads: int) -> None:
+def run_tasks(
+    task: Callable[[int, int], object],
+    count: int,
+    threads: int,
+    on_error: Callable[[], None] = lambda: None,
+) -> None:
     """Call `task(index, thread)` for each index below `count`, on the caller and its helpers.
 
-    No task is still running when this returns or raises, so its buffers can be reused.
+    No task is still running when this returns or raises, so its buffers can be reused. `on_error`
+    can tell long tasks to end, after one has failed or on Ctrl-C.
     """
     indices = iter(range(count))
+
+    def stop() -> None:
+        on_error()
+        for _ in indices:  # leave the other threads nothing to start
+            pass
 
     def work(thread: int) -> None:
         try:
             for index in indices:
                 task(index, thread)
-        finally:
-            for _ in indices:  # after an error, leave the other threads nothing to start
-                pass
+        except BaseException:
+            stop()
+            raise
 
     helpers: list[Future[None]] = []
     try:
         for thread in range(1, min(threads, count)):
             helpers.append(_pool(threads - 1).submit(contextvars.copy_context().run, work, thread))
         work(0)
+    except BaseException:
+        stop()
+        raise
     finally:
         _outlast(helpers)
     for helper in helpers:

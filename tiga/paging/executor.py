@@ -20,7 +20,7 @@ from tiga.paging.reports import PassReport, forecast_pass
 from tiga.paging.routines import filled, in_reading_order
 from tiga.paging.steps import BUNDLES, Run, compute, is_view, job_of, view, widest_row
 from tiga.storage.ledger import lock
-from tiga.storage.rows import RowSink, RowSource
+from tiga.storage.rows import RowSink, RowSource, Window
 from tiga.storage.scope import ExecutionScope, current_scope
 from tiga.storage.strided import copy_rows, underlying
 
@@ -144,6 +144,9 @@ class _Realization:
     def _run_bundle(self, step: Step, bundle: Node) -> None:
         self.report.add(step, None)
         results = BUNDLES[bundle.op](bundle, self._inputs(step), self.report)
+        for index, value in enumerate(results):
+            if results.index(value) < index:  # as a view, so that the two can be spilled apart
+                results[index] = Window(value, value.shape)
         for node in step.outputs:
             if node in self.held:
                 results[node.attr] = self._output(node).adopt(results[node.attr])

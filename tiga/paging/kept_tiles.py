@@ -53,7 +53,7 @@ _COUNTED_TOGETHER = 1 << 19  # sources, whose counts stay in the cache while eve
 
 @dataclass(frozen=True)
 class KeptTiles:
-    """A stripe's entries are where its columns were."""
+    """A stripe's entries are where its columns were. The first sources' width sets the shift."""
 
     shift: int
     stripes: list[Extent]
@@ -87,7 +87,7 @@ class KeptTiles:
             for stripe in range(len(self.stripes)):
                 self.tables.read(stripe * self.tables.row_size + SHARES + 1 + first, bounds)
                 for block, part, entries in readers[thread].pieces(bounds):
-                    sources = counts[first + block << self.shift :]
+                    sources = counts[(first + block) << self.shift :]
                     count(entries, part, len(part) - 1, self.shift, sources)
 
         run_tasks(task, len(groups), threads)
@@ -141,7 +141,7 @@ def for_pass(relation: Relation, width: int, cost: PageCost, room: int) -> KeptT
     if not _outgrow_the_cache(relation, width):
         return None
     if _KEY not in relation.derived:
-        relation.derived[_KEY] = None
+        relation.derived[_KEY] = None  # each later pass asks again, since it may have more room
     elif not existing(relation):
         relation.derived[_KEY] = _build_if_worthwhile(relation, width, cost, room)
     tiles = existing(relation)
@@ -164,7 +164,7 @@ def _build_if_worthwhile(
     fitting = (room // 2 - building.fixed) / (building.row + building.edge * degree * _HEADROOM)
     useful = min(_MOST_EDGES_PER_LINE * lines, _LONGEST_STRIPE) / degree
     rows = min(fitting, useful, (room // 4 - cost.fixed) / max(cost.row, 1))
-    rows = min(int(rows), 1 << 32 - shift, relation.num_dst)
+    rows = min(int(rows), 1 << (32 - shift), relation.num_dst)
     if rows * degree < _FEWEST_EDGES_PER_LINE * lines or not _is_scattered(relation, width):
         return None
     if not _disk_has_room(relation.num_edges * ENTRY.itemsize):
@@ -194,14 +194,14 @@ def _disk_has_room(nbytes: int) -> bool:
 def _build(relation: Relation, shift: int, rows: int, edges: int, room: int) -> KeptTiles:
     """Each thread takes a stripe of its own if that many fit; else they share each."""
     memory, columns, threads = current_scope().memory, relation.columns, thread_count()
-    lanes = threads if threads * _building_cost(relation).at(rows, edges) <= room * 3 // 4 else 1
+    builders = threads if threads * _building_cost(relation).at(rows, edges) <= room * 3 // 4 else 1
     shape = (relation.num_edges + ENTRIES_AHEAD,)
     entries = Block.create(memory, shape, ENTRY, room=layout_room(columns.resident))
     with memory.workspace("tiling the graph") as work:
-        work.reserve(lanes * columns.read_scratch)
+        work.reserve(builders * columns.read_scratch)
         idle: SimpleQueue[tuple[Bucketer, Array, Array]] = SimpleQueue()
-        for _ in range(lanes):
-            bucketer = Bucketer(relation.num_src, shift, work, threads // lanes)
+        for _ in range(builders):
+            bucketer = Bucketer(relation.num_src, shift, work, threads // builders)
             idle.put((bucketer, work.array(edges, columns.dtype), work.array(edges, ENTRY)))
 
         def tile(stripe: Extent, offsets: Array) -> tuple[Extent, Array]:
@@ -215,13 +215,13 @@ def _build(relation: Relation, shift: int, rows: int, edges: int, room: int) -> 
             finally:
                 idle.put(tools)
 
-        offsets = work.array((lanes + 1, rows + 1), INT64)
+        offsets = work.array((builders + 1, rows + 1), INT64)
         tasks = (
             partial(tile, stripe, stripe.local_offsets(offsets[turn % len(offsets)]))
             for turn, stripe in enumerate(cut(relation, rows, edges, work))
         )
         stripes, tables = [], Spool(memory, INT64, (SHARES + 2 - (-relation.num_src >> shift),))
-        with reading_in_c(), closing(prefetched(tasks, lanes)) as tiled:
+        with reading_in_c(), closing(prefetched(tasks, builders)) as tiled:
             for stripe, table in tiled:
                 stripes.append(replace(stripe, offsets=None))
                 tables.append(table[None])

@@ -6,51 +6,73 @@ for another, and the bytes cross memory once.
 
 from __future__ import annotations
 
-from tiga.kernels.backends import chosen_backend
-from tiga.kernels.runner import ENTRIES_AHEAD, Layout
+from collections.abc import Sequence
+
+from tiga.compiler.kernel import BLOCK_EDGES
+from tiga.kernels.runner import ENTRIES_AHEAD, Layout, Runner
 from tiga.kernels.runner import SMALL_BLOCK_ENTRY as ENTRY
 from tiga.kernels.threads import thread_count
 from tiga.paging.jobs import MOST_WORK, Job
 from tiga.paging.kept_tiles import KeptTiles
 from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize, size_pages
-from tiga.storage.budgets import MiB
+from tiga.paging.streams import Stream
+from tiga.storage.budgets import KiB, MiB
 
+SCRATCHES_PER_LANE = 4
+"""A page's totals go to a scratch by its turn, not by its thread, so they add in a fixed order."""
+
+_MOST_READ_SCRATCH = 64 * KiB
 _SMALLEST_PAGE = MiB  # Python's share of a smaller one keeps the threads waiting for the GIL
 _WORK_PER_PAGE = 1 << 26  # elements, so that the threads finish at about the same time
 _FEWEST_PAGES = 4  # for each thread
 _PIECE = 2 * MiB  # of a stripe's entries
 
 
-def size_pages_for(job: Job, cost: PageCost) -> PageSize | None:
-    """None if lanes would not pay."""
-    slots, most = _slots(job), _WORK_PER_PAGE // job.kernel.cost
-    if not slots or thread_count() == 1 or job.resident_layout is Layout.BAND:
+def size_pages_for(
+    job: Job, runner: Runner, buffered: Sequence[Stream], cost: PageCost
+) -> PageSize | None:
+    """For a pass whose sources are resident. None if lanes would not pay."""
+    slots, most = _slots(job, runner), _WORK_PER_PAGE // job.kernel.cost
+    if not slots or thread_count() == 1 or runner.layout is Layout.BAND or most < BLOCK_EDGES:
         return None
-    room = min(job.memory.available() // 2 // slots, LARGEST_PAGE)
+    if not any(stream.is_input for stream in buffered) or _allocate_much(buffered):
+        return None
+    room = min(job.memory.available() // 2 // slots, LARGEST_PAGE) - _scratch_bytes(runner)
     max_rows = min(job.paging.page_rows, most) if job.paging else most
-    if not most or (one := size_pages(cost, job.rows, job.relation, room, max_rows, 1)) is None:
+    if (one := size_pages(cost, job.rows, job.relation, max(room, 0), max_rows, slots=1)) is None:
         return None
     size, whole = PageSize(one.rows, min(one.edges, most), slots, in_lanes=True), job.whole_page
     pages = max(whole.rows / size.rows, whole.edges / max(size.edges, 1))
-    page_bytes = cost.at(whole.rows, whole.edges) / pages
-    return (
-        size if page_bytes >= _SMALLEST_PAGE and pages >= _FEWEST_PAGES * thread_count() else None
-    )
+    is_large = cost.at(whole.rows, whole.edges) >= pages * _SMALLEST_PAGE
+    return size if is_large and pages >= _FEWEST_PAGES * thread_count() else None
 
 
-def size_stripes(job: Job, tiles: KeptTiles, cost: PageCost) -> PageSize:
+def size_stripes(
+    job: Job, runner: Runner, buffered: Sequence[Stream], cost: PageCost, tiles: KeptTiles
+) -> PageSize:
     """A page is a stripe, of whose edges only a piece is in memory at a time."""
     room = job.memory.available() * 3 // 4
     cost = PageCost(cost.row, ENTRY.itemsize, cost.fixed + ENTRIES_AHEAD * ENTRY.itemsize)
     edges = min(tiles.edges, _PIECE // ENTRY.itemsize)
-    slots = min(_slots(job), len(tiles.stripes), room // cost.at(tiles.rows, edges))
-    if slots >= max(thread_count(), 2) and tiles.edges * job.kernel.cost <= MOST_WORK:
+    fitting = room // (cost.at(tiles.rows, edges) + _scratch_bytes(runner))
+    slots = min(_slots(job, runner), len(tiles.stripes), fitting)
+    is_short = tiles.edges * job.kernel.cost <= MOST_WORK  # Ctrl-C waits for a lane's whole stripe
+    if slots >= max(thread_count(), 2) and is_short and not _allocate_much(buffered):
         return PageSize(tiles.rows, edges, slots, in_lanes=True)
     piece = min(room - cost.at(tiles.rows, 0), LARGEST_PAGE) // ENTRY.itemsize
     return PageSize(tiles.rows, max(1, min(tiles.edges, piece)), slots=1)
 
 
-def _slots(job: Job) -> int:
+def _slots(job: Job, runner: Runner) -> int:
     """One for each thread, and spares that read ahead if the disk is slow; or none."""
     depth = job.prefetch_depth
-    return thread_count() + depth - 1 if depth and chosen_backend(job.device).has_lanes else 0
+    return thread_count() + depth - 1 if depth and runner.is_compiled_c else 0
+
+
+def _scratch_bytes(runner: Runner) -> int:
+    return SCRATCHES_PER_LANE * runner.scratch_bytes
+
+
+def _allocate_much(streams: Sequence[Stream]) -> bool:
+    """malloc would keep what a decoder frees, once for each thread and outside the budget."""
+    return any(stream.read_scratch > _MOST_READ_SCRATCH for stream in streams)

@@ -44,7 +44,6 @@ _PLANS: dict[Strategy, type[SourcePlan]] = {
     Strategy.STRIPES: SourceBlocks,
 }
 _ABSENT = np.empty(0)
-_SCRATCHES_PER_LANE = 4
 
 
 def run_pass(job: Job, outputs: Sequence[Output]) -> PassReport:
@@ -139,10 +138,9 @@ class _Pass:
         buffered = [stream for stream in streams if stream.array is None]
         cost = PageCost.of(buffered, None if tiles else job.relation) + extra
         if tiles:
-            size = lanes.size_stripes(job, tiles, cost)
+            size = lanes.size_stripes(job, self.runner, buffered, cost, tiles)
         else:
-            is_reading = any(s.is_input for s in buffered) or strategy is Strategy.COALESCED
-            size = planner.choose_size(job, strategy, cost, is_reading)
+            size = planner.choose_size(job, strategy, self.runner, buffered, cost)
             if job.device is not CPU:
                 on_host = [stream for stream in buffered if stream.work is not self.work]
                 size = planner.fit_host(job, strategy, size, on_host, cost.fixed)
@@ -166,7 +164,7 @@ class _Pass:
         report = self.report = PassReport(
             job.kernel, self.layout, self.choice, runner.build, self.size, *moved, runner.threads
         )
-        with reading_in_c(runner.has_lanes):
+        with reading_in_c(runner.is_compiled_c):
             laps = self._run_in_lanes() if self.size.in_lanes else [self._run_shared()]
         write_totals(runner, self.total_sinks)
         report.seconds, report.pruned_tiles = Laps.mean(laps), runner.pruned_tiles
@@ -197,8 +195,7 @@ class _Pass:
         """Each thread reads, computes and writes a page of its own."""
         turns, extents = Turns(), self._extents()
         laps = [Laps() for _ in range(self.size.slots)]
-        # A page's totals go by its turn, not by its thread, so that they add in a fixed order.
-        scratches = _SCRATCHES_PER_LANE * self.size.slots
+        scratches = lanes.SCRATCHES_PER_LANE * self.size.slots
         self.runner.make_scratches(scratches, self.work)
         writes_files = any(stream.array is None for stream in self.writes)
 

@@ -9,7 +9,7 @@ from enum import Enum
 
 from tiga.compiler.kernel import BLOCK_EDGES, SRC, Kernel
 from tiga.dtypes import CPU
-from tiga.kernels.runner import BAND_ROWS, ENTRIES_AHEAD, Layout, tile_state_dtypes
+from tiga.kernels.runner import BAND_ROWS, ENTRIES_AHEAD, Layout, Runner, tile_state_dtypes
 from tiga.paging import lanes
 from tiga.paging.gathering import UNIQUE_BYTES, Coalescer, coalesced_cost
 from tiga.paging.jobs import MOST_WORK, Job
@@ -82,11 +82,16 @@ def choose_layout(job: Job, strategy: Strategy) -> Layout:
     return Layout.TILE if strategy is Strategy.STRIPES else Layout.CSR
 
 
-def choose_size(job: Job, strategy: Strategy, cost: PageCost, is_reading: bool) -> PageSize:
-    """The pages for the memory that is available now."""
-    layout = choose_layout(job, strategy)
-    if is_reading and strategy is Strategy.RESIDENT and (size := lanes.size_pages_for(job, cost)):
+def choose_size(
+    job: Job, strategy: Strategy, runner: Runner, buffered: Sequence[Stream], cost: PageCost
+) -> PageSize:
+    """The pages for the memory that is available now. `cost` includes the `buffered` streams."""
+    if strategy is Strategy.RESIDENT and (
+        size := lanes.size_pages_for(job, runner, buffered, cost)
+    ):
         return size
+    is_reading = any(stream.is_input for stream in buffered) or strategy is Strategy.COALESCED
+    layout = runner.layout
     memory, cost = job.memory, job.in_its_tier(cost)
     available, least = memory.available(), cost.least(job.relation)
     if layout is Layout.TILE:

@@ -69,7 +69,7 @@ class Relation:
         if self.trusted or not len(columns):
             return
         unsigned = columns.view(f"u{columns.itemsize}")  # negative ones become huge
-        limit = min(self.num_src, 1 << 8 * columns.itemsize - 1)
+        limit = min(self.num_src, 1 << (8 * columns.itemsize - 1))
         if int(unsigned.max()) >= limit:
             edge = int(np.argmax(unsigned >= limit))
             raise self.invalid(

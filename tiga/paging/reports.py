@@ -85,10 +85,13 @@ def forecast_pass(job: Job) -> PassReport:
     streams = filter(None, [*job.reads().values(), job.columns(layout)])
     buffered = [each for each in streams if not is_on(cast(RowSource, each.store), job.device)]
     cost = PageCost.of(buffered, relation) + strategy_cost(job, choice.strategy)
-    size = (
-        job.whole_page if choice.whole else choose_size(job, choice.strategy, cost, bool(buffered))
+    runner, size = (
+        chosen_backend(job.device)(job.kernel, layout, job.index_dtype(layout)),
+        job.whole_page,
     )
-    build = chosen_backend(job.device)(job.kernel, layout, job.index_dtype(layout)).build
+    if not choice.whole:
+        size = choose_size(job, choice.strategy, runner, buffered, cost)
     pages = max(-(-job.rows // max(size.rows, 1)), -(-relation.num_edges // max(size.edges, 1)))
     read, written = bytes_moved(job, choice, buffered)
-    return PassReport(job.kernel, layout, choice, build, size, read, written, thread_count(), pages)
+    threads = thread_count() if job.device is CPU else 1
+    return PassReport(job.kernel, layout, choice, runner.build, size, read, written, threads, pages)

@@ -83,9 +83,10 @@ class TiledSources(ResidentSources):
         assert page.tile is not None
         stripe, done = page.tile, 0
         states, edges = self._states[slot].of(page), int(stripe.bounds[-1] - stripe.bounds[0])
-        for block, bounds, page.columns in self._readers[slot].pieces(stripe.bounds):
+        for block, bounds, entries in self._readers[slot].pieces(stripe.bounds):
             laps.end("waiting")
             opens, done = not done, done + int(bounds[-1] - bounds[0])
+            page.columns = entries
             page.tile = Tile(stripe.shift, bounds, stripe.shares, states, opens, done == edges)
             sources = {index: x[block << stripe.shift :] for index, x in self._arrays.items()}
             self.runner.launch(_with_inputs(page, sources))

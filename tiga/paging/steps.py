@@ -81,13 +81,10 @@ def view(step: Step, inputs: list[RowSource]) -> RowSource:
 
 def compute(step: Step, inputs: list[RowSource], outputs: list[Output]) -> PassReport | None:
     first, device = step.outputs[0], step.device
-    if step.kernel is not None and device is CPU and all(map(_is_in_ram, inputs)):
-        return _run_kernel(step, step.kernel, list(inputs), outputs, device)
-    inputs = [_warmed(source, device) for source in inputs]
     if step.kernel is not None:
-        if device is not CPU:
-            inputs = [packed_on(source, device) for source in inputs]
-        return _run_kernel(step, step.kernel, list(map(in_reading_order, inputs)), outputs, device)
+        ready = [_for_kernel(source, device) for source in inputs]
+        return _run_kernel(step, step.kernel, ready, outputs, device)
+    inputs = [_warmed(source, device) for source in inputs]
     is_zero = not first.size or (first.op in _EMPTY_SUMS and not inputs[0].size)
     if is_zero and not first.op.is_collective:
         copy_rows(filled(np.zeros((), first.dtype), first.shape), outputs[0].open())
@@ -95,8 +92,12 @@ def compute(step: Step, inputs: list[RowSource], outputs: list[Output]) -> PassR
     return ROUTINES[first.op](first, inputs, outputs[0])
 
 
-def _is_in_ram(source: RowSource) -> bool:
-    return source.device is CPU and source.resident
+def _for_kernel(source: RowSource, device: Device) -> RowSource:
+    if device is CPU and source.device is CPU and source.resident:
+        return source
+    source = _warmed(source, device)
+    # Putting a GPU's own value in order packs it there.
+    return in_reading_order(source if device in (CPU, source.device) else packed_on(source, device))
 
 
 def _warmed(source: RowSource, device: Device) -> RowSource:

@@ -167,8 +167,10 @@ class Buffer:
             raw = manager.pool.take(nbytes)
             self._reservation = manager.reserve(nbytes, what)
             if raw is None:
-                # Idle buffers of other sizes must not raise the high-water mark by much.
-                manager.pool.shrink_to(manager.ram.peak - manager.ram.used + _POOL_SLACK)
+                # Idle buffers of other sizes must not raise the high-water mark by much: malloc
+                # may still hold memory that a library has freed.
+                slack = min(_POOL_SLACK, (manager.ram.limit or UNLIMITED) // 8)
+                manager.pool.shrink_to(manager.ram.peak - manager.ram.used + slack)
                 raw = fresh_bytes(nbytes)
         self.array: Array = raw.view(dtype).reshape(shape)
         self._raw = raw  # last, since `release` may follow a Ctrl-C at any line

@@ -48,9 +48,10 @@ class Pool:
 
 
 def address_of(array: Array) -> int:
-    if array.flags.carray and array.size:  # writable, so ctypes takes it, at a third of the cost
+    try:  # at a third of the cost, if it is writable and not empty
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    return array.ctypes.data
+    except (TypeError, ValueError):
+        return array.ctypes.data
 
 
 def fresh_bytes(nbytes: int) -> Array:

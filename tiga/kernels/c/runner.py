@@ -42,7 +42,7 @@ _compiled: dict[Hashable, _Compiled] = {}
 
 class CRunner(Runner):
     backend = "cpu-c"
-    has_lanes = True
+    is_compiled_c = True
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         super().__init__(kernel, layout, index_dtype)
@@ -57,17 +57,19 @@ class CRunner(Runner):
             compiled = _Compiled(rendered, function, totals, slot_offsets(kernel.states)[-1])
             _compiled[key], compile_ms = compiled, library.compile_ms
         self._compiled = compiled
+        # Each thread has its scratch, then its totals, on cache lines of its own.
+        self.scratch_bytes = (
+            -(-(compiled.rendered.scratch_bytes + compiled.total_offsets[-1]) // 64) * 64
+        )
         self.build = Build(
             self.backend, {"c": compiled.rendered.source}, compile_ms, not compile_ms
         )
 
     def start(self, workspace: Workspace) -> None:
         kernel, compiled = self.kernel, self._compiled
-        # Each thread has its scratch, then its totals, on cache lines of its own.
-        self._pitch = -(-(compiled.rendered.scratch_bytes + compiled.total_offsets[-1]) // 64) * 64
         self.threads = thread_count()
-        if self.threads * self._pitch + compiled.carry_bytes > _LARGEST_UNRESERVED:
-            affordable = workspace.manager.available() // 4 // max(self._pitch, 1)
+        if self.threads * self.scratch_bytes + compiled.carry_bytes > _LARGEST_UNRESERVED:
+            affordable = workspace.manager.available() // 4 // max(self.scratch_bytes, 1)
             self.threads = max(1, min(self.threads, affordable))
         self.make_scratches(self.threads, workspace)
         if "constants" not in kernel.derived:
@@ -75,7 +77,7 @@ class CRunner(Runner):
         self._constants = kernel.derived["constants"]
 
     def make_scratches(self, count: int, workspace: Workspace) -> None:
-        nbytes = count * self._pitch + self._compiled.carry_bytes
+        nbytes = count * self.scratch_bytes + self._compiled.carry_bytes
         if nbytes <= _LARGEST_UNRESERVED:
             self._memory: Any = _SmallScratch()
             start = ctypes.addressof(self._memory)
@@ -90,12 +92,12 @@ class CRunner(Runner):
 
     def launch(self, page: Page) -> None:
         packed, work = self._pack(page)
-        function, scratch_bytes = self._compiled.function, self._compiled.rendered.scratch_bytes
+        function, to_totals = self._compiled.function, self._compiled.rendered.scratch_bytes
         address = ctypes.addressof(packed)
         threads = max(1, min(self.threads, work // _WORK_PER_THREAD))
         if page.scratch is not None or (threads == 1 and work <= _LONGEST_TASK):
-            scratch = self._base + (page.scratch or 0) * self._pitch
-            self.pruned_tiles += function(address, 0, page.rows, scratch, scratch + scratch_bytes)
+            scratch = self._base + (page.scratch or 0) * self.scratch_bytes
+            self.pruned_tiles += function(address, 0, page.rows, scratch, scratch + to_totals)
             return
         # With totals, tasks run in rounds of one a thread, so that they add in a fixed order.
         # Each task sweeps all of the small blocks of a tile, so those tasks are few too.
@@ -106,9 +108,9 @@ class CRunner(Runner):
         pruned = [0] * (len(bounds) - 1)
 
         def task(first: int, index: int, thread: int) -> None:
-            scratch = self._base + (index if has_totals else thread) * self._pitch
+            scratch = self._base + (index if has_totals else thread) * self.scratch_bytes
             begin, end = bounds[first + index : first + index + 2]
-            pruned[first + index] = function(address, begin, end, scratch, scratch + scratch_bytes)
+            pruned[first + index] = function(address, begin, end, scratch, scratch + to_totals)
 
         batch = threads if has_totals else len(pruned)
         for first in range(0, len(pruned), batch):
@@ -126,7 +128,10 @@ class CRunner(Runner):
         edges = 0 if offsets is None else offsets.item(-1) - offsets.item(0)
         values = [edges, page.resume, page.suspend, *tiling]
         values += map(_address, (offsets, page.columns, page.positions))
-        values += ctypes.addressof(self._constants), self._base + self._scratches * self._pitch
+        values += (
+            ctypes.addressof(self._constants),
+            self._base + self._scratches * self.scratch_bytes,
+        )
         values += map(_address, arrays)
         return (ctypes.c_int64 * len(values))(*values), (edges + rows) * self.kernel.cost
 
@@ -141,7 +146,10 @@ class CRunner(Runner):
         """For each total, a row from each scratch."""
         for total, offset in zip(self.kernel.totals, self._compiled.total_offsets, strict=False):
             start, dtype = self._compiled.rendered.scratch_bytes + offset, widest(total.value.dtype)
-            shape, strides = (self._scratches, total.value.size), (self._pitch, dtype.itemsize)
+            shape, strides = (
+                (self._scratches, total.value.size),
+                (self.scratch_bytes, dtype.itemsize),
+            )
             yield np.ndarray(shape, dtype, self._memory, self._skip + start, strides)
 
     def _bounds(self, page: Page, tasks: int) -> list[int]:
