@@ -85,7 +85,8 @@ def test_a_graph_may_have_as_many_rows_as_a_traced_value(oracle):
     assert_matches_reference(layer, [x, weight], graph=graph, ndata={"x": x})
 
 
-def test_torch_fields_are_not_copied():
+def test_torch_fields_are_not_copied(monkeypatch):
+    monkeypatch.setenv("TIGA_NUM_THREADS", "2")  # each has a scratch
     x, layer = normal(14, 1100), program(lambda src, dst, edge: src.x)
     with tg.execution() as run, torch.no_grad():
         assert not layer(graph=GRAPH, ndata={"x": x}).requires_grad
