@@ -262,3 +262,26 @@ def test_the_gradient_of_a_long_loop_keeps_the_rss_rule():
     )
     assert (low, high) == pytest.approx((slope, slope), rel=1e-4)
     assert peak - baseline <= 1.1 * (64 << 20)
+
+
+@pytest.mark.parametrize(("budget", "fewest", "most"), [("64MiB", 3, 5), ("3MiB", 6, 19)])
+def test_a_loop_keeps_as_much_of_a_store_as_the_budget_spares(tmp_path, budget, fewest, most):
+    class Product(tg.MessagePassing):
+        def edge(self, src, dst, edge):
+            return edge.w * src.x
+
+    random, nodes, degree = np.random.default_rng(0), 1000, 150
+    columns, weights = random.integers(nodes, size=nodes * degree), random.random(nodes * degree)
+    whole = tg.Graph.from_csr(np.arange(nodes + 1) * degree, columns)
+    tg.save(whole, tmp_path / "g.gfg", fields={"edge": {"w": weights}})
+    graph, product, expected = tg.load(tmp_path / "g.gfg"), Product(), np.ones(nodes)
+    for _ in range(20):
+        expected = (weights * expected[columns]).reshape(nodes, degree).sum(1)
+    with tg.execution(memory={"ram": budget}) as scope:
+        fields, start = graph.fields("edge"), tg.ones(nodes, dtype=tg.float64)
+        result = tg.repeat(
+            start, lambda x: product(graph, {"x": x}, {}, fields, page_rows=200), iterations=20
+        )
+        np.testing.assert_allclose(result.to_numpy(), expected, 1e-12)
+    stored = graph.store.columns.nbytes + weights.nbytes
+    assert fewest * stored <= scope.memory_report()["bytes_read"] <= most * stored

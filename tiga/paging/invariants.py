@@ -7,23 +7,29 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from tiga.storage.rows import RowSource
+from tiga.storage.blocks import Block
+from tiga.storage.rows import RowSource, Window
+from tiga.storage.scope import current_scope
 
 
 @dataclass
-class _Loop:
+class Loop:
     fixed: set[RowSource]
+    is_steady: bool
+    steps_done: int = 0
+    spare: int | None = None  # bytes of the budget that no step has needed, less those kept
     derived: dict[Hashable, RowSource] = field(default_factory=dict)
 
 
-_innermost: ContextVar[_Loop | None] = ContextVar("loop", default=None)
+_innermost: ContextVar[Loop | None] = ContextVar("loop", default=None)
 
 
 @contextmanager
-def looping_with(fixed: Iterable[RowSource]) -> Iterator[None]:
-    token = _innermost.set(_Loop(set(fixed)))
+def looping_with(fixed: Iterable[RowSource], is_steady: bool = False) -> Iterator[Loop]:
+    """In a loop that `is_steady`, no step needs more memory than the first two."""
+    token = _innermost.set(loop := Loop(set(fixed), is_steady))
     try:
-        yield
+        yield loop
     finally:
         _innermost.reset(token)
 
@@ -41,3 +47,28 @@ def once_a_loop(key: Hashable, derive: Callable[[], RowSource]) -> RowSource:
     if key not in loop.derived:
         loop.derived[key] = derive()
     return loop.derived[key]
+
+
+def kept_front(source: RowSource) -> RowSource | None:
+    """The first rows of a file that every step reads, in the part of the budget that is unused.
+
+    They are a clean copy, so whatever needs their memory can have it without a write.
+    """
+    loop, scope = _innermost.get(), current_scope()
+    if loop is None or not loop.is_steady or loop.steps_done < 2 or not source.grain:
+        return None
+    if not scope.explicit or (limit := scope.memory.ram.limit) is None:
+        return None
+
+    def front() -> RowSource:
+        if loop.spare is None:
+            loop.spare = limit * 15 // 16 - scope.memory.ram.peak
+        room = max(loop.spare - source.read_scratch, 0)
+        shape = (min(source.shape[0], room // max(source.row_bytes, 1)), *source.shape[1:])
+        block = Block(scope.memory, shape, source.dtype, stored=Window(source, shape))
+        if block.nbytes:
+            block.restore()
+            loop.spare -= block.nbytes
+        return block
+
+    return once_a_loop(("front", source), front)

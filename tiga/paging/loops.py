@@ -22,15 +22,17 @@ _CHECKPOINT_OVERHEAD = 4096  # bytes of Python objects, which count when states 
 
 def _forward(node: Node, inputs: State, run: Run) -> State:
     steps: control.Steps = node.attr
-    state, fixed, count = inputs[: steps.carried], inputs[steps.carried :], 0
-    with looping_with(fixed):
+    state, fixed = inputs[: steps.carried], inputs[steps.carried :]
+    inputs.clear()  # or the first state would live to the end
+    with looping_with(fixed, is_steady=True) as loop:
         test = replay(steps.condition)(state + fixed, run) if steps.condition else []
         body = replay(steps.body_and_condition if steps.condition else steps.body)
-        while count < steps.limit and all(each.whole() for each in test):
+        while loop.steps_done < steps.limit and all(each.whole() for each in test):
             state += fixed
-            state, count = body(state, run), count + 1
+            state = body(state, run)
+            loop.steps_done += 1
             test = [state.pop()] if steps.condition else []
-    return [*state, InMemory(np.array(count, np.int64))]
+    return [*state, InMemory(np.array(loop.steps_done, np.int64))]
 
 
 def _reverse(node: Node, inputs: State, run: Run) -> State:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from tiga.paging import kept_tiles, lanes, planner
 from tiga.paging.building import SMALL_LAYOUT
 from tiga.paging.checked_read import reading_in_c
 from tiga.paging.device_relations import part_on
+from tiga.paging.invariants import is_invariant, kept_front
 from tiga.paging.jobs import Job
 from tiga.paging.kept_tiles import KeptTiles
 from tiga.paging.outputs import Output
@@ -36,7 +38,7 @@ from tiga.paging.streams import Stream
 from tiga.paging.turns import Turns
 from tiga.paging.whole import run_whole, write_totals
 from tiga.storage.buffers import Workspace
-from tiga.storage.rows import RowSink, spans
+from tiga.storage.rows import RowSink, RowSource, spans
 
 _PLANS: dict[Strategy, type[SourcePlan]] = {
     Strategy.RESIDENT: ResidentSources,
@@ -156,7 +158,17 @@ class _Pass:
                 self.work.sender((size.rows,), self.runner.index_dtype) for _ in slots
             ]
         self.plan.allocate(size, self.runner, prefetch=job.prefetch_depth > 0)
+        if job.device is CPU and strategy is Strategy.RESIDENT and not tiles:
+            self._pin_fronts(buffered)
         return size, buffered
+
+    def _pin_fronts(self, buffered: list[Stream]) -> None:
+        for stream in buffered:
+            source = cast(RowSource, stream.store)
+            is_fixed = stream is self.columns or (stream.is_input and is_invariant(source))
+            if is_fixed and source.row_size == stream.row_size and (front := kept_front(source)):
+                rows = self.work.pin(front)
+                stream.front = None if rows is None else rows.reshape(len(rows), *stream.row_shape)
 
     def run(self) -> PassReport:
         job, runner, tiles = self.job, self.runner, self.tiles

@@ -50,9 +50,10 @@ class Replay:
         places = dict(zip(self.results, sinks, strict=False))
         for step, dying in self._dying.items():
             inputs = [values[node] for node in step.inputs]
-            values.update(zip(step.outputs, _run(step, inputs, places, run), strict=True))
-            for node in dying:
-                del values[node]
+            for node in dying:  # now, so that a loop can let go of the state that it starts from
+                values.pop(node, None)
+            made = zip(step.outputs, _run(step, inputs, places, run), strict=True)
+            values.update(pair for pair in made if pair[0] not in dying)
         results = [in_reading_order(values[node]) for node in self.results]
         for result, sink in zip(results, sinks, strict=False):
             if underlying(result) is not sink:  # type: ignore[comparison-overlap]

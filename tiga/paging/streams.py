@@ -25,6 +25,7 @@ class Stream:
     is_input: bool = True
     array: Array | None = None
     buffers: Sequence[Array] = ()
+    front: Array | None = None  # the first rows, if a loop keeps those in memory
     work: Workspace = field(init=False)  # that has the array or the buffers
 
     @property
@@ -48,6 +49,8 @@ class Stream:
         )
 
     def load(self, extent: Extent, slot: int) -> Array:
+        if self.front is not None and (span := self._span(extent)).stop <= len(self.front):
+            return self.front[span.start : span.stop]
         page = self.place(extent, slot)
         if self.array is None and len(page) * self.row_size:
             start = self._span(extent).start * self.row_size
