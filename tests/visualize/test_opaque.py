@@ -153,7 +153,8 @@ def test_an_upright_picture_holds_a_wide_subject():
 )
 def test_any_kind_of_array(convert):
     arrays = TRIANGLE.round(), np.array([[0, 1, 2]]), np.array([1.0, 2, 6])
-    expected = covered(*arrays)
+    expected = field(mesh(*arrays, **FRAME, **GRAY))  # some pixels lie exactly on an edge
+    assert expected[CENTRE] == 3
     assert_array_equal(field(mesh(*map(convert, arrays), **FRAME, **GRAY)), expected)
 
 
