@@ -1,11 +1,14 @@
 """`@tg.jit` against the same function run by Python on NumPy or Torch."""
 
+import gc
 import inspect
 import math
 import runpy
 import textwrap
+import time
 import traceback
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -339,6 +342,24 @@ def test_a_torch_module_with_a_loop():
 
     model, x = Propagate(), normal(14, 2)
     assert_same(tg.jit(model.forward)(x).materialize(), model(x), [x, *model.parameters()])
+
+
+def test_threads_may_stage_at_once_while_garbage_is_collected():
+    def doubled(x):
+        for _ in range(3):
+            x = 2 * x
+        return x
+
+    def let_others_run(phase, info):
+        time.sleep(1e-4)
+
+    gc.callbacks.append(let_others_run)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            staged = list(pool.map(tg.jit, [doubled] * 8))
+    finally:
+        gc.callbacks.remove(let_others_run)
+    assert [each(tg.ones(1)).tolist() for each in staged] == [[8]] * 8
 
 
 def test_a_traceback_names_the_users_line():

@@ -12,6 +12,8 @@ from __future__ import annotations
 
 import ast
 import inspect
+import os
+import threading
 from types import FunctionType
 from typing import Any, NoReturn
 from weakref import WeakSet
@@ -20,6 +22,10 @@ from tiga.messages.staging import conditions, liveness, loops, source
 from tiga.messages.staging.liveness import Loop, in_scope
 
 _staged: WeakSet[FunctionType] = WeakSet()
+# Python 3.11 counts a syntax tree's depth in one place for all threads, and a finalizer that runs
+# during `ast.parse` lets another thread in.
+_parsing = threading.Lock()
+os.register_at_fork(after_in_child=_parsing._at_fork_reinit)  # type: ignore[attr-defined]
 
 _BODY = "<loop body>"
 _ONLY_ONCE = "inside a loop, which would happen only once; carry the value in a variable"
@@ -46,9 +52,10 @@ def staged(function: FunctionType, max_iterations: int | None) -> FunctionType:
         return function
     if function.__code__.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise TypeError(f"tg.jit cannot stage {function.__qualname__}, which is async")
-    tree = source.definition(function)
-    rewriter = _Rewriter(tree, function.__code__.co_filename, max_iterations)
-    result = source.recompiled(function, rewriter.rewritten(), rewriter.helpers)
+    with _parsing:
+        tree = source.definition(function)
+        rewriter = _Rewriter(tree, function.__code__.co_filename, max_iterations)
+        result = source.recompiled(function, rewriter.rewritten(), rewriter.helpers)
     _staged.add(result)
     return result
 
