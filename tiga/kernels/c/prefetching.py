@@ -10,7 +10,7 @@ from tiga.kernels.runner import ENTRIES_AHEAD, Layout, tile_state_dtypes
 
 _CACHE_LINE = 64
 _MOST_LINES = 16  # of one row; the hardware fetches those after them
-_LINES_IN_FLIGHT = 64
+_LINES_IN_FLIGHT = 128
 _FEWEST_EDGES_AHEAD = 8
 _STREAM_BYTES_AHEAD = 2048
 _ROWS_BETWEEN_SAMPLES = 1024
@@ -20,7 +20,7 @@ def row_prefetches(kernel: Kernel) -> Iterator[str]:
     """The statements for one row of CSR. The hardware does not look far enough ahead."""
     streams = [(f"in{i}", x.nbytes) for i, x in enumerate(kernel.inputs) if x.attr == EDGE]
     for name, nbytes in [("columns", "sizeof *columns")] * kernel.reads_sources + streams:
-        yield f"PREFETCH({name}, first * {nbytes} + {_STREAM_BYTES_AHEAD}, KEEP);"
+        yield f"PREFETCH({name}, first * {nbytes} + {_STREAM_BYTES_AHEAD}, TO_L1);"
     widest = max((x.nbytes for x in kernel.inputs if x.attr == SRC), default=0)
     if 0 < widest < _CACHE_LINE:  # a prefetch then costs as much as the edge's own work
         middle = f"offsets[(row + minimum_i64(row + {_ROWS_BETWEEN_SAMPLES}, end)) / 2]"
@@ -47,7 +47,9 @@ def prefetches(kernel: Kernel, layout: Layout, column_ahead: str, sweeps: bool) 
         yield f"i64 ahead = edge + {min(distance, ENTRIES_AHEAD)};"
     else:
         yield f"i64 ahead = minimum_i64(edge + {distance}, edges - 1);"
-    yield from (f"PREFETCH({name}, {offset}, KEEP);" for name, offset in lines)
+    # Far more lines can be on their way to L2 than to L1. A sweep's states are that near already.
+    level = "TO_L1" if sweeps else "TO_L2"
+    yield from (f"PREFETCH({name}, {offset}, {level});" for name, offset in lines)
     if sweeps:  # a little with each entry, which must not push the states out of the cache
         row = "(base + mask + 1 + (edge - low) * sweep)"
         yield from (f"PREFETCH({name}, {row} * {nbytes}, PASSING);" for name, nbytes in sources)

@@ -14,7 +14,8 @@ typedef double _Complex c128;
 #define INLINE static inline __attribute__((always_inline, unused))
 #define ALIGNED __attribute__((aligned(64)))
 #define SIMD _Pragma("omp simd")
-#define KEEP 3
+#define TO_L1 3
+#define TO_L2 2
 #define PASSING 0
 #define PREFETCH(array, bytes, locality) \
   __builtin_prefetch((const char *)((__UINTPTR_TYPE__)(array) + (bytes)), 0, locality)
