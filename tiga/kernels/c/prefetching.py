@@ -47,9 +47,8 @@ def prefetches(kernel: Kernel, layout: Layout, column_ahead: str, sweeps: bool) 
         yield f"i64 ahead = edge + {min(distance, ENTRIES_AHEAD)};"
     else:
         yield f"i64 ahead = minimum_i64(edge + {distance}, edges - 1);"
-    # Far more lines can be on their way to L2 than to L1. A sweep's states are that near already.
-    level = "TO_L1" if sweeps else "TO_L2"
-    yield from (f"PREFETCH({name}, {offset}, {level});" for name, offset in lines)
+    # Far more lines can be on their way to L2 than to L1.
+    yield from (f"PREFETCH({name}, {offset}, TO_L2);" for name, offset in lines)
     if sweeps:  # a little with each entry, which must not push the states out of the cache
         row = "(base + mask + 1 + (edge - low) * sweep)"
         yield from (f"PREFETCH({name}, {row} * {nbytes}, PASSING);" for name, nbytes in sources)
