@@ -153,3 +153,12 @@ def test_bad_programs(edge, reducer, error, message):
 def test_bad_reducer_options(make, options, error):
     with pytest.raises(error, match=next(iter(options))):
         make(**options)
+
+
+@pytest.mark.parametrize("edge", [0, (1 << 21) - 1, 1 << 21, 5_000_000 - 1])
+def test_a_bad_column_is_found_in_any_part_of_a_large_graph(edge):
+    columns = np.zeros(5_000_000, np.int32)
+    graph = tg.Graph.from_csr(np.array([0, len(columns)], np.int32), columns, num_src=19)
+    columns[edge] = 19
+    with pytest.raises(ValueError, match=f"col_idx has 19 at edge {edge},"):
+        COPY(graph=graph, src={"x": X}, dst={}).tolist()
