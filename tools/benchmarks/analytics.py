@@ -1,6 +1,7 @@
 """PageRank and import, against Torch and DuckDB."""
 
 import os
+import shutil
 from functools import partial
 
 import numpy as np
@@ -74,6 +75,17 @@ def torch_pagerank(workload):
     return lambda: _power_iteration(lambda: matrix, degree)
 
 
+def _padded_columns(workload):
+    """Torch's AVX-512 kernel loads a vector past the last column, which must still be mapped."""
+    path = workload.path("-mapped") / "columns.bin"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        shutil.copyfile(workload.store() / "col_idx.bin", path)
+        os.truncate(path, path.stat().st_size + 64)
+        drop_from_cache(path.parent)  # so that writing it out is not timed
+    return path
+
+
 def mapped_pagerank(workload):
     """Only the columns come from the disk: the offsets, values and degrees stay in memory."""
     import torch
@@ -82,12 +94,13 @@ def mapped_pagerank(workload):
         np.fromfile(workload.store() / "row_ptr.bin", "<i8").astype(np.int32)
     )
     values, shape = torch.ones(workload.edges), (workload.nodes,) * 2
+    path = _padded_columns(workload)
 
     def columns():
-        return torch.from_numpy(np.memmap(workload.store() / "col_idx.bin", "<i4", "c"))
+        return torch.from_numpy(np.memmap(path, "<i4", "c")[: workload.edges])
 
     def cold_matrix():
-        drop_from_cache(workload.store())
+        drop_from_cache(path.parent)
         return torch.sparse_csr_tensor(offsets, columns(), values, shape, check_invariants=False)
 
     degree = torch.bincount(columns(), minlength=workload.nodes)

@@ -83,10 +83,18 @@ def compare(row, workload, repeats):
     context, pipes, workers = multiprocessing.get_context("spawn"), [], []
     sides = Side(), Side()
 
+    def receive(index):
+        try:
+            return pipes[index].recv()
+        except EOFError:
+            workers[index].join()
+            name, code = ("Tiga", row.peer_name)[index], workers[index].exitcode
+            raise RuntimeError(f"{row.name}: the process of {name} ended with {code}") from None
+
     def run(index, wants_result=False):
         time.sleep(SETTLE)
         pipes[index].send(wants_result)
-        seconds, rss, sides[index].disk_bytes, result = pipes[index].recv()
+        seconds, rss, sides[index].disk_bytes, result = receive(index)
         sides[index].peak_rss = max(sides[index].peak_rss, rss)
         return seconds, result
 
@@ -97,8 +105,8 @@ def compare(row, workload, repeats):
             workers[-1].start()
             theirs.close()
             pipes.append(pipe)
-        for pipe in pipes:
-            pipe.recv()
+        for index in (0, 1):
+            receive(index)
         (sides[0].first_seconds, ours), (sides[1].first_seconds, peers) = (
             run(i, True) for i in (0, 1)
         )
