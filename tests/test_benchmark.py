@@ -20,3 +20,12 @@ def test_a_row_is_checked_timed_and_drawn(tmp_path):
     assert len(result["ratios"]) == 2
     assert result["ours"]["peak_rss"] < result["peer"]["peak_rss"]
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_cold_peer_runs_on_columns_that_end_with_a_page():
+    run = subprocess.run(
+        [sys.executable, TOOL, "pagerank-cold", "--shrink", "10", "--graph", "uniform"],
+        capture_output=True,
+        text=True,
+    )
+    assert "| pagerank-cold | uniform | Torch, mapped |" in run.stdout, run.stderr
