@@ -1,11 +1,14 @@
 """Narrow sources that outgrow the CPU's cache get tiles, from a graph's second use on."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
 import tiga as tg
 from tiga.paging import kept_tiles, lanes, tiling
+from tiga.paging.sizing import PageCost
 
 NODES = 3000
 
@@ -16,7 +19,8 @@ def small_cache(monkeypatch):
     monkeypatch.setattr(kept_tiles, "_CACHE_BLOCK", 512)
     monkeypatch.setattr(kept_tiles, "_SAMPLE", 64)
     monkeypatch.setattr(kept_tiles, "_COUNTED_TOGETHER", 512)
-    monkeypatch.setattr(lanes, "_PIECE", 1000)
+    monkeypatch.setattr(lanes, "_SHORTEST_PIECE", 1000)
+    monkeypatch.setattr(lanes, "LARGEST_PAGE", 1000)
     monkeypatch.setattr(tiling, "_EDGES_PER_THREAD", 64)
 
 
@@ -84,6 +88,17 @@ def test_pagerank_builds_them_first_and_counts_degrees_from_them(
         assert kept_tiles.existing(graph.relation).entries.resident != stored
         call(program := Blend(), graph, *np.ones((2, NODES), np.float32))
     assert "side by side" in program.explain()
+
+
+@pytest.mark.parametrize("free", [100_000, 400_000, 10_000_000])
+def test_lanes_read_the_longest_pieces_that_fit(monkeypatch, free):
+    monkeypatch.setenv("TIGA_NUM_THREADS", "2")
+    monkeypatch.setattr(lanes, "LARGEST_PAGE", 200_000)
+    job = Mock(prefetch_depth=2, kernel=Mock(cost=1), memory=Mock(available=lambda: free))
+    tiles, cost = Mock(rows=100, edges=10**6, stripes=range(9)), PageCost(row=8)
+    size = lanes.size_stripes(job, Mock(scratch_bytes=64), [], cost, tiles)
+    assert (size.slots, size.in_lanes) == (3, True)
+    assert min(free // 5, 200_000) <= 4 * size.edges <= min(free // 4, 200_000)
 
 
 def test_no_tiles_where_they_would_change_bits_or_not_help(matrix):

@@ -25,7 +25,7 @@ _MOST_READ_SCRATCH = 64 * KiB
 _SMALLEST_PAGE = MiB  # Python's share of a smaller one keeps the threads waiting for the GIL
 _WORK_PER_PAGE = 1 << 26  # elements, so that the threads finish at about the same time
 _FEWEST_PAGES = 4  # for each thread
-_PIECE = 2 * MiB  # of a stripe's entries
+_SHORTEST_PIECE = 2 * MiB  # of a stripe's entries, for which a lane is worth its memory
 
 
 def size_pages_for(
@@ -52,15 +52,19 @@ def size_stripes(
 ) -> PageSize:
     """A page is a stripe, of whose edges only a piece is in memory at a time."""
     room = job.memory.available() * 3 // 4
-    cost = PageCost(cost.row, ENTRY.itemsize, cost.fixed + ENTRIES_AHEAD * ENTRY.itemsize)
-    edges = min(tiles.edges, _PIECE // ENTRY.itemsize)
-    fitting = room // (cost.at(tiles.rows, edges) + _scratch_bytes(runner))
+    stripe = cost.at(tiles.rows, 0) + ENTRIES_AHEAD * ENTRY.itemsize
+    lane = stripe + _scratch_bytes(runner)
+    fitting = room // (lane + min(tiles.edges * ENTRY.itemsize, _SHORTEST_PIECE))
     slots = min(_slots(job, runner), len(tiles.stripes), fitting)
     is_short = tiles.edges * job.kernel.cost <= MOST_WORK  # Ctrl-C waits for a lane's whole stripe
     if slots >= max(thread_count(), 2) and is_short and not _allocate_much(buffered):
-        return PageSize(tiles.rows, edges, slots, in_lanes=True)
-    piece = min(room - cost.at(tiles.rows, 0), LARGEST_PAGE) // ENTRY.itemsize
-    return PageSize(tiles.rows, max(1, min(tiles.edges, piece)), slots=1)
+        return PageSize(tiles.rows, _piece(tiles, room // slots - lane), slots, in_lanes=True)
+    return PageSize(tiles.rows, _piece(tiles, room - stripe), slots=1)
+
+
+def _piece(tiles: KeptTiles, room: int) -> int:
+    """As many edges as fit: longer reads keep a disk busier, and cost less CPU."""
+    return max(1, min(tiles.edges, min(room, LARGEST_PAGE) // ENTRY.itemsize))
 
 
 def _slots(job: Job, runner: Runner) -> int:
