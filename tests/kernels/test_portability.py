@@ -19,9 +19,18 @@ def run_job(folder, **variables):
     return sorted(folder.glob("*.c"))
 
 
+def has_avx2():
+    return sys.platform == "linux" and "avx2" in Path("/proc/cpuinfo").read_text()
+
+
 @pytest.mark.parametrize("name", ["clang", "zig"])
 def test_other_compilers(name, need_program, tmp_path):
     assert run_job(tmp_path, CC=shlex.join(ZIG if name == "zig" else [need_program(name)]))
+
+
+@pytest.mark.skipif(not has_avx2(), reason="this CPU has no AVX2")
+def test_vectors_of_half_the_width(need_program, tmp_path):
+    assert run_job(tmp_path, CC=need_program("gcc"), TIGA_CFLAGS="-march=x86-64-v3")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's instruction sets")

@@ -29,27 +29,56 @@ static inline uint64_t word(const void *bytes, int offset) {
   return value;
 }
 
-static inline void absorb(uint64_t *restrict state, uint64_t *restrict sums, const char *stripe,
-                          int key) {
-#pragma omp simd
-  for (int i = 0; i < 8; i++) {
-    uint64_t value = word(stripe, 8 * i), mixed = value ^ word(SECRET, key + 8 * i);
-    sums[i] += value;
-    state[i] += (uint64_t)(uint32_t)mixed * (uint32_t)(mixed >> 32);
+/* As wide as the CPU's registers. A compiler splits a wider vector poorly. */
+#if defined(__AVX512F__)
+#define LANES 8
+#elif defined(__AVX2__)
+#define LANES 4
+#else
+#define LANES 2
+#endif
+typedef uint64_t Lanes __attribute__((vector_size(8 * LANES)));
+
+static inline Lanes words(const void *bytes, int offset) {
+  Lanes value;
+  memcpy(&value, (const char *)bytes + offset, sizeof value);
+  return value;
+}
+
+static inline Lanes low_times_high(Lanes x) {
+#if defined(__AVX2__) /* gcc would multiply all 64 bits, at three times the cost */
+  __asm__("vpmuludq %2, %1, %0" : "=v"(x) : "v"(x), "v"(x >> 32));
+#elif defined(__SSE2__)
+  __asm__("pmuludq %1, %0" : "+x"(x) : "x"(x >> 32));
+#else
+  x = (x & UINT32_MAX) * (x >> 32);
+#endif
+  return x;
+}
+
+/* One round, for the lanes that start at byte `at` of each stripe. */
+static inline Lanes absorb(Lanes state, const char *round, int at, int is_last) {
+  Lanes sums = {0}, swapped;
+#pragma GCC unroll 16
+  for (int i = 0; i < ROUND / STRIPE; i++) {
+    Lanes value = words(round, i * STRIPE + at);
+    state += low_times_high(value ^ words(SECRET, 8 * i + at + (is_last && i == 15)));
+    sums += value;
   }
+  for (int i = 0; i < LANES; i++) swapped[i] = sums[i ^ 1];
+  state += swapped;
+  return is_last ? state : (state ^ state >> 47 ^ words(SECRET, 128 + at)) * PRIME32[0];
 }
 
 static uint64_t checksum(const char *block) {
   uint64_t state[8] = {PRIME32[2], PRIME64[0], PRIME64[1], PRIME64[2],
                        PRIME64[3], PRIME32[1], PRIME64[4], PRIME32[0]};
   for (int done = 0; done < BLOCK; done += ROUND) {
-    int is_last = done + ROUND == BLOCK;
-    uint64_t sums[8] = {0};
-    for (int i = 0; i < 15; i++) absorb(state, sums, block + done + i * STRIPE, 8 * i);
-    absorb(state, sums, block + done + 15 * STRIPE, 8 * 15 + is_last);
-    for (int i = 0; i < 8; i++) state[i] += sums[i ^ 1];
-    if (is_last) break;
-    for (int i = 0; i < 8; i++) state[i] = (state[i] ^ state[i] >> 47 ^ SECRET[16 + i]) * PRIME32[0];
+#pragma GCC unroll 4
+    for (int at = 0; at < STRIPE; at += sizeof(Lanes)) {
+      Lanes next = absorb(words(state, at), block + done, at, done + ROUND == BLOCK);
+      memcpy((char *)state + at, &next, sizeof next);
+    }
   }
   uint64_t hash = BLOCK * PRIME64[0];
   for (int i = 0; i < 8; i += 2) {
