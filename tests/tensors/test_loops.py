@@ -1,4 +1,3 @@
-import gc
 import math
 
 import numpy as np
@@ -169,17 +168,6 @@ def test_a_loop_runs_once_for_all_its_results_and_computes_a_shared_value_once()
     assert total.realize().execution is None
 
 
-def test_a_carried_value_takes_two_buffers():
-    with tg.execution(memory={"ram": "64MiB"}) as scope:
-        gc.disable()
-        try:
-            y = tg.repeat(tg.ones(1 << 20), lambda x: x * 0.5 + 1, iterations=20).realize()
-        finally:
-            gc.enable()
-    np.testing.assert_allclose(y.to_numpy(), 2, 1e-5)
-    assert scope.memory_report()["peak_bytes"]["ram"] < 2.1 * y.nbytes
-
-
 def test_carried_values_may_be_larger_than_the_budget(tmp_path):
     start = np.linspace(0, 1, 1 << 18)
     with tg.execution(memory={"ram": "1MiB"}) as scope:
@@ -262,26 +250,3 @@ def test_the_gradient_of_a_long_loop_keeps_the_rss_rule():
     )
     assert (low, high) == pytest.approx((slope, slope), rel=1e-4)
     assert peak - baseline <= 1.1 * (64 << 20)
-
-
-@pytest.mark.parametrize(("budget", "fewest", "most"), [("64MiB", 3, 5), ("3MiB", 6, 19)])
-def test_a_loop_keeps_as_much_of_a_store_as_the_budget_spares(tmp_path, budget, fewest, most):
-    class Product(tg.MessagePassing):
-        def edge(self, src, dst, edge):
-            return edge.w * src.x
-
-    random, nodes, degree = np.random.default_rng(0), 1000, 150
-    columns, weights = random.integers(nodes, size=nodes * degree), random.random(nodes * degree)
-    whole = tg.Graph.from_csr(np.arange(nodes + 1) * degree, columns)
-    tg.save(whole, tmp_path / "g.gfg", fields={"edge": {"w": weights}})
-    graph, product, expected = tg.load(tmp_path / "g.gfg"), Product(), np.ones(nodes)
-    for _ in range(20):
-        expected = (weights * expected[columns]).reshape(nodes, degree).sum(1)
-    with tg.execution(memory={"ram": budget}) as scope:
-        fields, start = graph.fields("edge"), tg.ones(nodes, dtype=tg.float64)
-        result = tg.repeat(
-            start, lambda x: product(graph, {"x": x}, {}, fields, page_rows=200), iterations=20
-        )
-        np.testing.assert_allclose(result.to_numpy(), expected, 1e-12)
-    stored = graph.store.columns.nbytes + weights.nbytes
-    assert fewest * stored <= scope.memory_report()["bytes_read"] <= most * stored

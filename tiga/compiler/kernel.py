@@ -150,6 +150,11 @@ class Kernel:
         return bool(self.edge_roots)
 
     @cached_property
+    def is_by_element(self) -> bool:
+        """Whether it has no edges, and each of its rows is a single element."""
+        return not self.has_edges and all(node.size <= 1 for node in self.nodes)
+
+    @cached_property
     def reads_sources(self) -> bool:
         return any(node.attr == SRC for node in self.inputs)
 

@@ -117,6 +117,7 @@ class Runner(ABC):
     build: Build
     pruned_tiles = 0
     is_compiled_c: ClassVar[bool] = False
+    works_in_place: ClassVar[bool] = False  # an output may be an input, if the kernel is by element
     scratch_bytes = 0  # of one of `make_scratches`
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:

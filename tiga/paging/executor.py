@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tiga.compiler.control import Loop
 from tiga.compiler.fusion import Step, has_value, schedule
 from tiga.compiler.ir import ARGUMENT, RESULT, Node
 from tiga.compiler.ops import views
@@ -86,6 +87,7 @@ class _Realization:
             self.held = {each for x in roots if hold and x not in sinks for each in _viewed(x)}
             # A reshape changes no element's place, so what it reshapes can go straight to the sink.
             self.direct = {_viewed(root, views.reshape)[-1]: root for root in sinks}
+        self.first_states = {node for step in self.steps for node in _first_state(step)}
         self.last_readers = {node: step for step in self.steps for node in step.inputs}
         if any(node.op is ARGUMENT for node in (*roots, *self.last_readers)):
             raise StagedValueError(
@@ -115,35 +117,39 @@ class _Realization:
         return value
 
     def _run(self, step: Step) -> None:
+        is_ready = all(node in self.values or has_value(node) for node in step.inputs)
+        inputs = self._take_inputs(step)
         if is_view(step):
-            if all(node in self.values or has_value(node) for node in step.inputs):
-                self._keep(step.outputs[0], view(step, self._inputs(step)))
+            if is_ready:
+                self._keep(step.outputs[0], view(step, inputs))
         elif step.bundle:
-            self._run_bundle(step, step.bundle)
+            self._run_bundle(step, step.bundle, inputs)
         else:
             outputs = [self._output(node) for node in step.outputs]
-            self.report.add(step, compute(step, self._inputs(step), outputs))
+            self.report.add(step, compute(step, inputs, outputs))
             for node, output in zip(step.outputs, outputs, strict=True):
                 if output.sink and (output.value is None or getattr(output.sink, "lent", False)):
                     del self.sinks[self.direct[node]]
                 if output.value is not None:
                     self._keep(node, output.value)
+
+    def _take_inputs(self, step: Step) -> list[RowSource]:
+        """Those that no later step reads are then the step's alone, to let go of when it likes."""
+        inputs = [self._value(node) for node in step.inputs]
         for node in step.inputs:
             if self.last_readers.get(node) is step:
                 del self.last_readers[node]
                 if node not in self.roots:
                     self.values.pop(node, None)
+        return inputs
 
     def _output(self, node: Node) -> Output:
         sink = self.sinks[self.direct[node]] if node in self.direct else None
         return Output(node.shape, node.dtype, node in self.held, sink, device=node.device or CPU)
 
-    def _inputs(self, step: Step) -> list[RowSource]:
-        return [self._value(node) for node in step.inputs]
-
-    def _run_bundle(self, step: Step, bundle: Node) -> None:
+    def _run_bundle(self, step: Step, bundle: Node, inputs: list[RowSource]) -> None:
         self.report.add(step, None)
-        results = BUNDLES[bundle.op](bundle, self._inputs(step), self.report)
+        results = BUNDLES[bundle.op](bundle, inputs, self.report)
         for index, value in enumerate(results):
             if results.index(value) < index:  # as a view, so that the two can be spilled apart
                 results[index] = Window(value, value.shape)
@@ -164,10 +170,18 @@ class _Realization:
         if self.report.steps and (is_root or node.handle or not node.op.is_view):
             node.report = self.report
         is_lent = any(underlying(value) is sink for sink in self._all_sinks)
-        if not is_lent and (is_root or not node.transient):
+        if not is_lent and (is_root or not (node.transient or node in self.first_states)):
             remember(node, value)
             if node.requires_grad and not is_root and not node.op.is_view:
                 self.report.saved_bytes += node.nbytes
+
+
+def _first_state(step: Step) -> list[Node]:
+    """What a loop starts from, if neither the user nor a gradient will want it afterwards."""
+    loop = step.bundle
+    if loop is None or not isinstance(loop.op, Loop) or loop.requires_grad:
+        return []
+    return [x for x in loop.args[: loop.attr.carried] if not (x.handle and x.handle() is not None)]
 
 
 def _viewed(node: Node, only: object = None) -> list[Node]:

@@ -7,9 +7,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from tiga.dtypes import Array
 from tiga.storage.blocks import Block
-from tiga.storage.rows import RowSource, Window
+from tiga.storage.buffers import Workspace
+from tiga.storage.rows import RowSource, Window, spans
 from tiga.storage.scope import current_scope
+
+_CHECKED_AT_ONCE = 1 << 16  # rows, for which a check's temporaries need no reservation
 
 
 @dataclass
@@ -49,10 +53,13 @@ def once_a_loop(key: Hashable, derive: Callable[[], RowSource]) -> RowSource:
     return loop.derived[key]
 
 
-def kept_front(source: RowSource) -> RowSource | None:
+def kept_front(
+    source: RowSource, work: Workspace, check: Callable[[Array, int], None] | None = None
+) -> Array | None:
     """The first rows of a file that every step reads, in the part of the budget that is unused.
 
-    They are a clean copy, so whatever needs their memory can have it without a write.
+    They are pinned for `work`, and have passed `check(rows, first_row)`. They are a clean copy, so
+    between passes whatever needs their memory can have it without a write.
     """
     loop, scope = _innermost.get(), current_scope()
     if loop is None or not loop.is_steady or loop.steps_done < 2 or not source.grain:
@@ -69,6 +76,9 @@ def kept_front(source: RowSource) -> RowSource | None:
         if block.nbytes:
             block.restore()
             loop.spare -= block.nbytes
+            if check and (rows := work.pin(block)) is not None:
+                for begin, end in spans(len(rows), _CHECKED_AT_ONCE):
+                    check(rows[begin : end + 1], begin)  # a check may compare neighbours
         return block
 
-    return once_a_loop(("front", source), front)
+    return work.pin(once_a_loop(("front", source, check), front))

@@ -29,7 +29,7 @@ def _forward(node: Node, inputs: State, run: Run) -> State:
         body = replay(steps.body_and_condition if steps.condition else steps.body)
         while loop.steps_done < steps.limit and all(each.whole() for each in test):
             state += fixed
-            state = body(state, run)
+            state = body(state, run, carried=steps.carried if loop.steps_done else 0)
             loop.steps_done += 1
             test = [state.pop()] if steps.condition else []
     return [*state, InMemory(np.array(loop.steps_done, np.int64))]

@@ -23,6 +23,7 @@ class Output:
     sink: RowSink | None = None
     value: RowSource | None = None  # where it can be read afterwards, if anywhere
     device: Device = CPU
+    replaces: RowSource | None = None  # an input that nothing will read again
 
     @property
     def bytes_to_hold(self) -> int:
@@ -48,6 +49,10 @@ class Output:
             return self.sink
         if self.sink is not None and in_order:
             return self.sink
+        if isinstance(self.replaces, Block) and self.replaces.resident:
+            self.replaces.drop_spare_copy()
+            self.value = self.replaces
+            return self.replaces
         held = self.held and self.sink is None
         self.value = new_block(self.device, self.shape, self.dtype, held, room)
         return self.value

@@ -39,22 +39,32 @@ class Extent:
 
 
 def cut(
-    relation: Relation, max_rows: int, max_edges: int, work: Workspace, reverse: bool = False
+    relation: Relation,
+    max_rows: int,
+    max_edges: int,
+    work: Workspace,
+    reverse: bool = False,
+    front: Array | None = None,
 ) -> Iterator[Extent]:
     """Pages of at most these sizes. With `reverse`, the parts of a row come last to first.
 
-    It reads each offset once, through a sliding window, and checks it.
+    It reads each offset once, through a sliding window, and checks it. Those in `front`, the
+    first offsets, need neither.
     """
     window = work.array(max_rows + 1, relation.offsets.dtype)
     work.reserve(relation.offsets.read_scratch + max_rows)
-    return _pages(relation, window, max_edges, reverse)
+    return _pages(relation, window, window[:0] if front is None else front, max_edges, reverse)
 
 
-def _pages(relation: Relation, window: Array, max_edges: int, reverse: bool) -> Iterator[Extent]:
+def _pages(
+    relation: Relation, window: Array, front: Array, max_edges: int, reverse: bool
+) -> Iterator[Extent]:
     row, known = 0, window[:0]
     while row < relation.num_dst:
         wanted = min(len(window), relation.num_dst + 1 - row)
-        if len(known) < wanted and (len(known) < 2 or known[-1] - known[0] <= max_edges):
+        if row + wanted <= len(front):
+            known = front[row : row + wanted]
+        elif len(known) < wanted and (len(known) < 2 or known[-1] - known[0] <= max_edges):
             window[: len(known)] = known
             relation.offsets.read(row + len(known), window[len(known) : wanted])
             known = window[:wanted]

@@ -92,6 +92,7 @@ class _Pass:
         self.plan = TiledSources(job, work, tiles) if tiles else _PLANS[choice.strategy](job, work)
         self.reads, self.writes = job.reads(), job.writes()
         self.columns = None if tiles else job.columns(self.layout)
+        self._first_offsets: Array | None = None
         self.total_sinks = self._open(outputs)
         index_dtype = tiles.entries.dtype if tiles else job.index_dtype(self.layout)
         self.runner = chosen_backend(job.device)(kernel, self.layout, index_dtype)
@@ -163,11 +164,17 @@ class _Pass:
         return size, buffered
 
     def _pin_fronts(self, buffered: list[Stream]) -> None:
+        """The topology comes first, since keeping it also saves checking it."""
+        relation, columns = self.job.relation, self.columns
+        if relation:
+            self._first_offsets = kept_front(relation.offsets, self.work, relation.check_offsets)
+            if columns in buffered and self.layout is Layout.CSR:
+                columns.front = kept_front(relation.columns, self.work, relation.check_columns)
         for stream in buffered:
             source = cast(RowSource, stream.store)
-            is_fixed = stream is self.columns or (stream.is_input and is_invariant(source))
-            if is_fixed and source.row_size == stream.row_size and (front := kept_front(source)):
-                rows = self.work.pin(front)
+            is_field = stream.is_input and stream is not columns
+            if is_field and is_invariant(source) and source.row_size == stream.row_size:
+                rows = kept_front(source, self.work)
                 stream.front = None if rows is None else rows.reshape(len(rows), *stream.row_shape)
 
     def run(self) -> PassReport:
@@ -236,7 +243,8 @@ class _Pass:
         if job.relation is None:
             return (Extent(range(*span)) for span in spans(job.rows, size.rows))
         self._offsets = self.work.host.array((size.slots, size.rows + 1), INT64)
-        return cut(job.relation, size.rows, size.edges, self.work.host, job.kernel.reverse)
+        reverse, front = job.kernel.reverse, self._first_offsets
+        return cut(job.relation, size.rows, size.edges, self.work.host, reverse, front)
 
     def _take(self, extent: Extent, slot: int) -> tuple[Extent, Array | None]:
         """With a copy of its offsets, which the next page would overwrite."""
@@ -261,7 +269,8 @@ class _Pass:
             page.columns = self.columns.load(extent, slot)
             if self.layout is Layout.BAND:
                 page.columns = self._send_first[slot](page.columns + extent.edges_before)
-            elif self.columns.work is self.work.host:  # `part_on` checks the others
+            elif self.columns.work is self.work.host and not self.columns.is_in_front(extent):
+                # `part_on` and `kept_front` have checked the others.
                 relation.check_columns(page.columns, extent.edges.start)
         return extent, self.plan.attach(page, slot)
 

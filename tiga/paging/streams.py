@@ -48,8 +48,12 @@ class Stream:
             len(span), *self.row_shape
         )
 
+    def is_in_front(self, extent: Extent) -> bool:
+        return self.front is not None and self._span(extent).stop <= len(self.front)
+
     def load(self, extent: Extent, slot: int) -> Array:
-        if self.front is not None and (span := self._span(extent)).stop <= len(self.front):
+        if self.front is not None and self.is_in_front(extent):
+            span = self._span(extent)
             return self.front[span.start : span.stop]
         page = self.place(extent, slot)
         if self.array is None and len(page) * self.row_size:

@@ -90,12 +90,14 @@ class _Renderer(Emitter):
         outputs = (*kernel.row_outputs, *kernel.edge_outputs)
         arrays = [(f"const {stored_type(x.dtype)}", f"in{i}") for i, x in enumerate(kernel.inputs)]
         arrays += [(stored_type(x.dtype), f"out{i}") for i, x in enumerate(outputs)]
-        is_tile = self.layout is Layout.TILE  # whose states may be in the outputs' memory
+        is_tile = self.layout is Layout.TILE
         arrays += [
             (stored_type(x), f"state{i}") for i, x in enumerate(tile_state_dtypes(kernel))
         ] * is_tile
+        # The outputs' memory may hold a tile's states, or the elements that they replace.
+        restrict = "" if is_tile or kernel.is_by_element else "restrict "
         for position, (kind, name) in enumerate(arrays, len(PAGE_FIELDS)):
-            self.line(f"{kind} *{'restrict ' * (not is_tile)}{name} = ({kind} *)page[{position}];")
+            self.line(f"{kind} *{restrict}{name} = ({kind} *)page[{position}];")
         for slot, node in enumerate(kernel.variables):
             self._bind_scalar(node, _in_buffer("constants", slot * SLOT_BYTES, (), node.dtype))
         self._bind(PARAM, "0")
@@ -137,7 +139,7 @@ class _Renderer(Emitter):
     # The four loop nests.
 
     def _rows(self) -> None:
-        if any(node.size > 1 for node in self.kernel.nodes):
+        if not self.kernel.is_by_element:
             with self.block("for (i64 row = begin; row < end; row++)"):
                 self._bind(DST, "row")
                 self._finish_row()

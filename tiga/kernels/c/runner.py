@@ -42,7 +42,7 @@ _compiled: dict[Hashable, _Compiled] = {}
 
 class CRunner(Runner):
     backend = "cpu-c"
-    is_compiled_c = True
+    is_compiled_c = works_in_place = True
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         super().__init__(kernel, layout, index_dtype)

@@ -1,0 +1,149 @@
+"""What a loop overwrites, what it lets go of, and what it keeps in the budget that is left."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import tiga as tg
+from tiga.paging import invariants
+from tiga.paging.pages import cut
+from tiga.paging.relations import Relation
+from tiga.storage.arrays import open_array
+from tiga.storage.rows import InMemory
+from tiga.storage.scope import current_scope
+
+
+class Product(tg.MessagePassing):
+    def edge(self, src, dst, edge):
+        return edge.w * src.x
+
+
+def peak_in_states(loop):
+    with tg.execution(memory={"ram": "64MiB"}) as scope:
+        gc.disable()
+        try:
+            y = loop(tg.from_numpy(np.ones((1 << 18, 4), np.float32))).realize()
+        finally:
+            gc.enable()
+    np.testing.assert_allclose(y.to_numpy(), 2, 1e-5)
+    return round(scope.memory_report()["peak_bytes"]["ram"] / y.nbytes, 1)
+
+
+def halve(x):
+    return x * 0.5 + 1
+
+
+def test_a_carried_value_is_updated_in_place():
+    assert peak_in_states(lambda start: tg.repeat(start, halve, iterations=20)) == 1
+
+
+def test_one_whose_elements_mix_takes_two_buffers_and_the_first_state_is_let_go():
+    def body(x):
+        return halve(x + x.mean(1, keepdims=True)) / 1.5
+
+    assert peak_in_states(lambda start: tg.repeat(start.sin(), body, iterations=40)) == 2
+
+
+def test_a_first_state_that_the_user_has_is_unchanged():
+    array = np.ones(100)
+    for start in (tg.from_numpy(array), tg.from_numpy(array) * 1.0):
+        np.testing.assert_allclose(tg.repeat(start, halve, iterations=40).to_numpy(), 2)
+        assert start.tolist() == array.tolist() == [1] * 100
+
+
+MOVES = [
+    lambda a, b: a,
+    lambda a, b: a * 0.5 - b * 0.25,
+    lambda a, b: a * 0.5 + b.mean(),
+    lambda a, b: a[::-1],
+    lambda a, b: a[::-1] * 0.5 + b * 0.25,
+    lambda a, b: a.reshape(-1).reshape(a.shape),
+    lambda a, b: a * 0.5 + b[:1] * 0.25,
+    lambda a, b: a * 0.5 + b.mean(-1, keepdims=True),
+]
+
+
+@pytest.mark.parametrize("budget", ["64MiB", "300KiB"])
+@pytest.mark.parametrize("seed", range(8))
+def test_random_bodies_that_share_and_swap_their_values(tmp_path, seed, budget):
+    random = np.random.default_rng(seed)
+    moves = [(random.choice(MOVES), *random.integers(3 + i, size=2)) for i in range(5)]
+    kept = random.integers(2, 8, size=3)
+
+    def body(*state):
+        values = list(state)
+        for move, a, b in moves:
+            values.append(move(values[a], values[b]))
+        return tuple(values[i] for i in kept)
+
+    shape, dtype = [(6000,), (2000, 3)][seed % 2], [np.float64, np.complex64][seed % 3 == 0]
+    expected = [random.normal(size=shape).astype(dtype) for _ in range(3)]
+    with tg.execution(memory={"ram": budget}, eviction="lru", spill_dir=tmp_path):
+        found = tg.repeat(tuple(map(tg.from_numpy, expected)), body, iterations=5)
+        for _ in range(5):
+            expected = body(*expected)
+        for ours, theirs in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours.to_numpy(), theirs, atol=1e-5)
+
+
+def test_results_may_cross_over_the_inputs_that_they_replace():
+    a, b = np.arange(1000), np.ones(1000, int)
+    start = tg.from_numpy(a), tg.from_numpy(b)
+    found = tg.repeat(start, lambda a, b: (b - a, a + 2 * b), iterations=9)
+    for _ in range(9):
+        a, b = b - a, a + 2 * b
+    assert [each.tolist() for each in found] == [a.tolist(), b.tolist()]
+
+
+@pytest.mark.parametrize(("budget", "fewest", "most"), [("64MiB", 3, 5), ("3MiB", 6, 19)])
+def test_a_loop_keeps_as_much_of_a_store_as_the_budget_spares(tmp_path, budget, fewest, most):
+    random, nodes, degree = np.random.default_rng(0), 1000, 150
+    columns, weights = random.integers(nodes, size=nodes * degree), random.random(nodes * degree)
+    whole = tg.Graph.from_csr(np.arange(nodes + 1) * degree, columns)
+    tg.save(whole, tmp_path / "g.gfg", fields={"edge": {"w": weights}})
+    graph, product, expected = tg.load(tmp_path / "g.gfg"), Product(), np.ones(nodes)
+    for _ in range(20):
+        expected = (weights * expected[columns]).reshape(nodes, degree).sum(1)
+    with tg.execution(memory={"ram": budget}) as scope:
+        fields, start = graph.fields("edge"), tg.ones(nodes, dtype=tg.float64)
+        result = tg.repeat(
+            start, lambda x: product(graph, {"x": x}, {}, fields, page_rows=200), iterations=20
+        )
+        np.testing.assert_allclose(result.to_numpy(), expected, 1e-12)
+    stored = graph.store.columns.nbytes + weights.nbytes
+    assert fewest * stored <= scope.memory_report()["bytes_read"] <= most * stored
+
+
+@pytest.mark.parametrize("known", [0, 1, 2, 17, 100, 200, 201])
+def test_pages_are_the_same_however_many_offsets_are_kept(known):
+    degrees = np.random.default_rng(0).choice([0, 3, 40, 700], 200, p=[0.4, 0.4, 0.15, 0.05])
+    offsets = np.append(0, degrees.cumsum())
+    relation = Relation(1, InMemory(offsets), InMemory(np.zeros(offsets[-1], int)))
+
+    def pages(front):
+        with current_scope().memory.workspace("a test") as work:
+            extents = cut(relation, 16, 256, work, front=front)
+            return [(x.rows, x.edges, x.offsets.tolist(), x.suspend) for x in extents]
+
+    assert pages(offsets[:known]) == pages(None)
+
+
+@pytest.mark.parametrize("place", [1, 63, 64, 65, 200])
+def test_what_is_kept_is_checked_as_it_is_read(tmp_path, monkeypatch, place):
+    monkeypatch.setattr(invariants, "_CHECKED_AT_ONCE", 64)
+    offsets, columns = np.arange(201), np.zeros(200, int)
+    offsets[place], columns[place - 1] = offsets[place - 1] - 1, 5
+    np.save(tmp_path / "offsets.npy", offsets)
+    np.save(tmp_path / "columns.npy", columns)
+    relation = Relation(5, *(open_array(tmp_path / f"{x}.npy")[0] for x in ("offsets", "columns")))
+    with (
+        tg.execution(memory={"ram": "8MiB"}),
+        invariants.looping_with([], is_steady=True) as loop,
+        current_scope().memory.workspace("a test") as work,
+    ):
+        loop.steps_done = 2
+        with pytest.raises(ValueError, match=f"decreases at row {place - 1}$"):
+            invariants.kept_front(relation.offsets, work, relation.check_offsets)
+        with pytest.raises(ValueError, match=f"has 5 at edge {place - 1},"):
+            invariants.kept_front(relation.columns, work, relation.check_columns)
