@@ -13,7 +13,15 @@ _MOST_LINES = 16  # of one row; the hardware fetches those after them
 _LINES_IN_FLIGHT = 128
 _FEWEST_EDGES_AHEAD = 8
 _STREAM_BYTES_AHEAD = 2048
-_ROWS_BETWEEN_SAMPLES = 1024
+ROWS_PER_SAMPLE = 1024
+
+
+def is_scattered(kernel: Kernel) -> str:
+    """Whether it pays to prefetch the sources of the rows from `top` to `bottom`."""
+    widest = max((x.nbytes for x in kernel.inputs if x.attr == SRC), default=0)
+    if not 0 < widest < _CACHE_LINE:  # for a narrow row, it costs as much as the edge's own work
+        return "1"
+    return f"IS_SCATTERED(columns, offsets[(top + bottom) / 2], edges, {_CACHE_LINE // widest})"
 
 
 def row_prefetches(kernel: Kernel) -> Iterator[str]:
@@ -21,11 +29,6 @@ def row_prefetches(kernel: Kernel) -> Iterator[str]:
     streams = [(f"in{i}", x.nbytes) for i, x in enumerate(kernel.inputs) if x.attr == EDGE]
     for name, nbytes in [("columns", "sizeof *columns")] * kernel.reads_sources + streams:
         yield f"PREFETCH({name}, first * {nbytes} + {_STREAM_BYTES_AHEAD}, TO_L1);"
-    widest = max((x.nbytes for x in kernel.inputs if x.attr == SRC), default=0)
-    if 0 < widest < _CACHE_LINE:  # a prefetch then costs as much as the edge's own work
-        middle = f"offsets[(row + minimum_i64(row + {_ROWS_BETWEEN_SAMPLES}, end)) / 2]"
-        sample = f"IS_SCATTERED(columns, {middle}, edges, {_CACHE_LINE // widest})"
-        yield f"if ((row - begin) % {_ROWS_BETWEEN_SAMPLES} == 0) scattered = {sample};"
 
 
 def prefetches(kernel: Kernel, layout: Layout, column_ahead: str, sweeps: bool) -> Iterator[str]:

@@ -21,7 +21,7 @@ from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, PARAM, SRC, Fold, Kerne
 from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.dtypes import NumpyDType, Shape
 from tiga.kernels.c.emitter import Emitter, Variable
-from tiga.kernels.c.prefetching import prefetches, row_prefetches
+from tiga.kernels.c.prefetching import ROWS_PER_SAMPLE, is_scattered, prefetches, row_prefetches
 from tiga.kernels.c.scalars import c_type, is_computed, literal, stored_type
 from tiga.kernels.runner import BAND_ROWS, SMALL_BLOCK_ENTRY, Layout, tile_state_dtypes
 
@@ -163,19 +163,34 @@ class _Renderer(Emitter):
                 self.accumulate(target, ["0"] * len(target.shape), total.reduce, lane.load(index))
 
     def _csr(self) -> None:
-        self.line("int scattered = 1;")
-        with self.block("for (i64 row = begin; row < end; row++)"):
-            self.line("i64 first = offsets[row], count = offsets[row + 1] - first;")
-            for statement in row_prefetches(self.kernel):
-                self.line(statement)
-            self._start_row()
-            with self.block(
-                f"if (__builtin_expect(count <= {BLOCK_EDGES} && !resume && !suspend, 1))"
-            ):
-                self._edges("0", "count", guard="if (scattered)")
-            with self.block("else"):
-                self._long_row()
-            self._finish_row()
+        """Rows may have only a few edges, so all that can be is done outside their loop."""
+        self.line(f"i64 longest_short = resume || suspend ? -1 : {BLOCK_EDGES};")
+        with (
+            self._totals_in_registers(),
+            self.block(f"for (i64 top = begin; top < end; top += {ROWS_PER_SAMPLE})"),
+        ):
+            self.line(f"i64 bottom = minimum_i64(top + {ROWS_PER_SAMPLE}, end);")
+            self.line(f"int scattered = {is_scattered(self.kernel)};")
+            with self._rows_to_bottom():
+                for statement in row_prefetches(self.kernel):
+                    self.line(statement)
+                self._start_row()
+                with self.block("if (__builtin_expect(count <= longest_short, 1))"):
+                    self._edges("0", "count", guard="if (scattered)")
+                with self.block("else"):
+                    self._long_row()
+                self._finish_row()
+
+    @contextmanager
+    def _totals_in_registers(self) -> Iterator[None]:
+        stored = self.totals
+        kept = {x: self.declare(x.shape, x.dtype) for x in stored if math.prod(x.shape) == 1}
+        self.totals = [kept.get(x, x) for x in stored]
+        for total, local in kept.items():
+            self.copy(local, total)
+        yield
+        for total, local in kept.items():
+            self.copy(total, local)
 
     def _long_row(self) -> None:
         wide = self._wide_states()
@@ -253,7 +268,7 @@ class _Renderer(Emitter):
         }
         with self.block(f"for (i64 top = begin; top < end; top += {BAND_ROWS})"):
             self.line(f"i64 bottom = minimum_i64(top + {BAND_ROWS}, end), longest = 0;")
-            with self._band_rows():
+            with self._rows_to_bottom():
                 self.line("longest = maximum_i64(longest, count);")
                 self._start_row()
                 self._copy_all(wide, self._states())
@@ -261,12 +276,12 @@ class _Renderer(Emitter):
                     self._copy_all(wide, self.carry)
             with self.block(f"for (i64 done = 0; done < longest; done += {BLOCK_EDGES})"):
                 self._prune(wide)
-                with self._band_rows():
+                with self._rows_to_bottom():
                     self.line("if (done >= count) continue;")
                     self._start_row()
                     self._edges("done", f"minimum_i64(done + {BLOCK_EDGES}, count)")
                     self._merge(wide)
-            with self._band_rows():
+            with self._rows_to_bottom():
                 with self.block("if (suspend)"):
                     self._copy_all(self.carry, wide)
                     self.line("continue;")
@@ -274,17 +289,11 @@ class _Renderer(Emitter):
                 self.variables.update(wide)
                 self._finish_row()
 
-    @contextmanager
-    def _band_rows(self) -> Iterator[None]:
-        with self.block("for (i64 row = top; row < bottom; row++)"):
-            self.line("i64 first = offsets[row], count = offsets[row + 1] - first;")
-            yield
-
     def _prune(self, wide: dict[Node, Variable]) -> None:
         if (pruning := self.kernel.pruning) is None:
             return
         self.line("int negligible = 1;")
-        with self._band_rows():
+        with self._rows_to_bottom():
             self._bind(DST, "row")
             stop = f"minimum_i64(done + {BLOCK_EDGES}, count)"
             with self.block(f"for (i64 n = done; negligible && n < {stop}; n++)"):
@@ -297,6 +306,12 @@ class _Renderer(Emitter):
         self.line("if (negligible) { pruned++; continue; }")
 
     # The parts that they share.
+
+    @contextmanager
+    def _rows_to_bottom(self) -> Iterator[None]:
+        with self.block("for (i64 row = top; row < bottom; row++)"):
+            self.line("i64 first = offsets[row], count = offsets[row + 1] - first;")
+            yield
 
     def _states(self) -> dict[Node, Variable]:
         return {state: self.variables[state] for state in self.kernel.states}
