@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from tiga.storage.pool import address_of
 from tiga.storage.scratch import cache_home
 
 # Contraction is off so that an expression has the same bits in every kernel that recomputes it.
@@ -75,7 +76,7 @@ def _shipped(source_file: Path) -> Library:
 def _as_argument(value: Any) -> ctypes.c_void_p | ctypes.c_int64:
     if isinstance(value, np.ndarray):
         assert value.flags.c_contiguous
-        return ctypes.c_void_p(value.ctypes.data)
+        return ctypes.c_void_p(address_of(value))
     return ctypes.c_void_p() if value is None else ctypes.c_int64(value)
 
 

@@ -17,7 +17,7 @@ Take = Callable[[int], T | None]
 Work = Callable[[T, int, int], object]
 
 _BUSY_SHARE = 0.85  # of its time; a thread that has less of a CPU is waiting for a disk
-_SHORTEST_SAMPLE = 0.02  # seconds
+_HICCUP = 0.01  # seconds that it may lose besides, to the scheduler or the GIL
 
 
 class _AbandonedError(Exception):
@@ -67,7 +67,7 @@ class Turns:
             self._unfinished.remove(turn)
             _ring(self._awaiting_turns)
             elapsed = time.perf_counter() - started
-            if elapsed > _SHORTEST_SAMPLE and time.thread_time() - used < _BUSY_SHARE * elapsed:
+            if time.thread_time() - used + _HICCUP < _BUSY_SHARE * elapsed:
                 self._call_spares()
 
     def _call_spares(self) -> None:

@@ -125,17 +125,25 @@ class _Table:
     def __init__(self, file: OpenFile, seal: Seal) -> None:
         self._file, self._seal = file, seal
         self._trusted = False
+        self._recent = 0, np.empty(0, _CHECKSUM)  # a scan asks for a few at a time
 
     def read(self, first: int, last: int) -> list[int]:
+        start, known = self._recent
+        if first < start or last > start + len(known):
+            start, known = self._recent = first, self._from_file(first, last - first)
+        checksums: list[int] = known[first - start : last - start].tolist()
+        return checksums
+
+    def _from_file(self, first: int, least: int) -> Array:
         if not self._trusted:
             state = new_hash()
             hash_range(state, self._file, 0, self._file.size)
             if state.hexdigest() != self._seal.checksum:
                 raise damaged(self._file.path, "its block checksums are not the manifest's")
             self._trusted = True
-        data = self._file.take(first * _CHECKSUM.itemsize, (last - first) * _CHECKSUM.itemsize)
-        checksums: list[int] = np.frombuffer(data, _CHECKSUM).tolist()
-        return checksums
+        offset = first * _CHECKSUM.itemsize
+        count = max(least * _CHECKSUM.itemsize, min(self._file.grain, self._file.size - offset))
+        return np.frombuffer(self._file.take(offset, count), _CHECKSUM)
 
 
 class TableWriter:
