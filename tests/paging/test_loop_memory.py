@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 
 import tiga as tg
-from tiga.paging import invariants
 from tiga.paging.pages import cut
-from tiga.paging.relations import Relation
-from tiga.storage.arrays import open_array
+from tiga.paging.relations import Checked, Relation
 from tiga.storage.rows import InMemory
 from tiga.storage.scope import current_scope
 
@@ -126,24 +124,23 @@ def test_pages_are_the_same_however_many_offsets_are_kept(known):
             extents = cut(relation, 16, 256, work, front=front)
             return [(x.rows, x.edges, x.offsets.tolist(), x.suspend) for x in extents]
 
-    assert pages(offsets[:known]) == pages(None)
+    assert pages(offsets[:known].astype(np.int32)) == pages(None)
 
 
+def checked(offsets, columns, part, dtype):
+    """Under this budget, it takes steps of 64."""
+    with tg.execution(memory={"ram": 2048}):
+        relation = Relation(5, InMemory(offsets), InMemory(columns))
+        return Checked(relation, part, np.dtype(dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
 @pytest.mark.parametrize("place", [1, 63, 64, 65, 200])
-def test_what_is_kept_is_checked_as_it_is_read(tmp_path, monkeypatch, place):
-    monkeypatch.setattr(invariants, "_CHECKED_AT_ONCE", 64)
+def test_what_is_kept_is_checked_as_it_is_read(place, dtype):
     offsets, columns = np.arange(201), np.zeros(200, int)
-    offsets[place], columns[place - 1] = offsets[place - 1] - 1, 5
-    np.save(tmp_path / "offsets.npy", offsets)
-    np.save(tmp_path / "columns.npy", columns)
-    relation = Relation(5, *(open_array(tmp_path / f"{x}.npy")[0] for x in ("offsets", "columns")))
-    with (
-        tg.execution(memory={"ram": "8MiB"}),
-        invariants.looping_with([], is_steady=True) as loop,
-        current_scope().memory.workspace("a test") as work,
-    ):
-        loop.steps_done = 2
-        with pytest.raises(ValueError, match=f"decreases at row {place - 1}$"):
-            invariants.kept_front(relation.offsets, work, relation.check_offsets)
-        with pytest.raises(ValueError, match=f"has 5 at edge {place - 1},"):
-            invariants.kept_front(relation.columns, work, relation.check_columns)
+    assert checked(offsets, columns, "offsets", dtype).rows(7, 201).tolist() == [*range(7, 201)]
+    offsets[place], columns[place - 1] = offsets[place - 1] - 1, 1 << 32
+    with pytest.raises(ValueError, match=f"decreases at row {place - 1}$"):
+        checked(offsets, columns, "offsets", dtype).whole()
+    with pytest.raises(ValueError, match=f"has {1 << 32} at edge {place - 1},"):
+        checked(offsets, columns, "columns", dtype).whole()

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from tiga.dtypes import Array, Device, NumpyDType
+from tiga.dtypes import Array, Device
 from tiga.kernels.runner import Degrees
 from tiga.paging.device_routines import extremes
 from tiga.paging.pages import degree_chunks, edge_chunks
-from tiga.paging.relations import INT64, Relation
+from tiga.paging.relations import INT64, Checked, Relation
 from tiga.storage.device_blocks import DeviceBlock, is_on
-from tiga.storage.rows import RowSource, spans
+from tiga.storage.rows import RowSource
 from tiga.storage.scope import current_scope
-
-_WIDENED_AT_ONCE = 1 << 14
 
 
 def degrees_of(relation: Relation) -> Degrees:
@@ -40,7 +36,7 @@ def part_on(relation: Relation, part: str, device: Device, share: int = 4) -> Ro
         return source
     kept: DeviceBlock | None = relation.derived.get((part, device))
     if kept is None or not (kept.on_device or kept.memory is memory):
-        kept = DeviceBlock(memory, source.shape, dtype, host=_Checked(relation, part, dtype))
+        kept = DeviceBlock(memory, source.shape, dtype, host=Checked(relation, part, dtype))
         relation.derived[part, device] = kept
     kept.warm(share)
     return kept
@@ -51,21 +47,3 @@ def _check_extremes(relation: Relation, extremes: Array) -> None:
         for _ in edge_chunks(relation):  # raises, and says at which edge
             pass
     relation.derived["checked"] = True
-
-
-class _Checked(RowSource):
-    def __init__(self, relation: Relation, part: str, dtype: NumpyDType) -> None:
-        self._source: RowSource = getattr(relation, part)
-        self.shape, self.dtype, self.grain = self._source.shape, dtype, self._source.grain
-        self.read_scratch = self._source.read_scratch
-        bare = replace(relation, derived={})  # the relation holds this, so this must not hold it
-        self._check = {"columns": bare.check_columns, "offsets": bare.check_offsets}.get(part)
-
-    def read(self, start: int, out: Array) -> None:
-        if self.dtype == self._source.dtype:
-            self._source.read(start, out)
-        else:
-            for begin, end in spans(len(out), _WIDENED_AT_ONCE):
-                out[begin:end] = self._source.rows(start + begin, start + end)
-        if self._check:
-            self._check(out, start)

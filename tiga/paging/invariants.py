@@ -10,10 +10,8 @@ from dataclasses import dataclass, field
 from tiga.dtypes import Array
 from tiga.storage.blocks import Block
 from tiga.storage.buffers import Workspace
-from tiga.storage.rows import RowSource, Window, spans
+from tiga.storage.rows import RowSource, Window
 from tiga.storage.scope import current_scope
-
-_CHECKED_AT_ONCE = 1 << 16  # rows, for which a check's temporaries need no reservation
 
 
 @dataclass
@@ -53,13 +51,10 @@ def once_a_loop(key: Hashable, derive: Callable[[], RowSource]) -> RowSource:
     return loop.derived[key]
 
 
-def kept_front(
-    source: RowSource, work: Workspace, check: Callable[[Array, int], None] | None = None
-) -> Array | None:
+def kept_front(source: RowSource, work: Workspace) -> Array | None:
     """The first rows of a file that every step reads, in the part of the budget that is unused.
 
-    They are pinned for `work`, and have passed `check(rows, first_row)`. They are a clean copy, so
-    between passes whatever needs their memory can have it without a write.
+    They are a clean copy, so after `work` whatever needs their memory can have it without a write.
     """
     loop, scope = _innermost.get(), current_scope()
     if loop is None or not loop.is_steady or loop.steps_done < 2 or not source.grain:
@@ -69,16 +64,13 @@ def kept_front(
 
     def front() -> RowSource:
         if loop.spare is None:
-            loop.spare = limit * 15 // 16 - scope.memory.ram.peak
+            loop.spare = limit * 63 // 64 - scope.memory.ram.peak
         room = max(loop.spare - source.read_scratch, 0)
         shape = (min(source.shape[0], room // max(source.row_bytes, 1)), *source.shape[1:])
         block = Block(scope.memory, shape, source.dtype, stored=Window(source, shape))
         if block.nbytes:
             block.restore()
             loop.spare -= block.nbytes
-            if check and (rows := work.pin(block)) is not None:
-                for begin, end in spans(len(rows), _CHECKED_AT_ONCE):
-                    check(rows[begin : end + 1], begin)  # a check may compare neighbours
         return block
 
-    return work.pin(once_a_loop(("front", source, check), front))
+    return work.pin(once_a_loop(("front", source), front))

@@ -33,7 +33,8 @@ class Extent:
     def local_offsets(self, buffer: Array) -> Array:
         assert self.offsets is not None
         local = buffer[: len(self.offsets)]
-        np.subtract(self.offsets, np.int64(self.edges.start), out=local)
+        local[...] = self.offsets  # widening in the subtraction would take half as long again
+        local -= np.int64(self.edges.start)
         local[0], local[-1] = 0, len(self.edges)  # they differ only for a part of a row
         return local
 

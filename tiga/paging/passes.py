@@ -10,21 +10,21 @@ from typing import cast
 import numpy as np
 
 from tiga.compiler.kernel import DST, EDGE, PARAM, SRC
-from tiga.dtypes import CPU, Array
+from tiga.dtypes import CPU, Array, NumpyDType
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.runner import Degrees, Layout, Page
 from tiga.paging import kept_tiles, lanes, planner
 from tiga.paging.building import SMALL_LAYOUT
 from tiga.paging.checked_read import reading_in_c
 from tiga.paging.device_relations import part_on
-from tiga.paging.invariants import is_invariant, kept_front
+from tiga.paging.invariants import is_invariant, kept_front, once_a_loop
 from tiga.paging.jobs import Job
 from tiga.paging.kept_tiles import KeptTiles
 from tiga.paging.outputs import Output
 from tiga.paging.overlap import Departures, arriving
 from tiga.paging.pages import Extent, cut
 from tiga.paging.planner import Choice, Strategy
-from tiga.paging.relations import INT64
+from tiga.paging.relations import INT64, Checked, Relation, index_dtype
 from tiga.paging.reports import Laps, PassReport, bytes_moved
 from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize
 from tiga.paging.sources import (
@@ -94,8 +94,8 @@ class _Pass:
         self.columns = None if tiles else job.columns(self.layout)
         self._first_offsets: Array | None = None
         self.total_sinks = self._open(outputs)
-        index_dtype = tiles.entries.dtype if tiles else job.index_dtype(self.layout)
-        self.runner = chosen_backend(job.device)(kernel, self.layout, index_dtype)
+        column_dtype = tiles.entries.dtype if tiles else job.index_dtype(self.layout)
+        self.runner = chosen_backend(job.device)(kernel, self.layout, column_dtype)
         self.runner.start(work)
         self.size, self.buffered = self._allocate_pages(self._streams())
 
@@ -165,16 +165,20 @@ class _Pass:
 
     def _pin_fronts(self, buffered: list[Stream]) -> None:
         """The topology comes first, since keeping it also saves checking it."""
-        relation, columns = self.job.relation, self.columns
+        relation, columns, work = self.job.relation, self.columns, self.work
+
+        def checked(relation: Relation, part: str, dtype: NumpyDType) -> Array | None:
+            source = once_a_loop((relation, part), partial(Checked, relation, part, dtype))
+            return kept_front(source, work)
+
         if relation:
-            self._first_offsets = kept_front(relation.offsets, self.work, relation.check_offsets)
+            self._first_offsets = checked(relation, "offsets", index_dtype(relation.num_edges + 1))
             if columns in buffered and self.layout is Layout.CSR:
-                columns.front = kept_front(relation.columns, self.work, relation.check_columns)
-        for stream in buffered:
+                columns.front = checked(relation, "columns", columns.dtype)
+        for stream in filter(buffered.__contains__, self.reads.values()):
             source = cast(RowSource, stream.store)
-            is_field = stream.is_input and stream is not columns
-            if is_field and is_invariant(source) and source.row_size == stream.row_size:
-                rows = kept_front(source, self.work)
+            if is_invariant(source) and source.row_size == stream.row_size:
+                rows = kept_front(source, work)
                 stream.front = None if rows is None else rows.reshape(len(rows), *stream.row_shape)
 
     def run(self) -> PassReport:

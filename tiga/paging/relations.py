@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tiga.dtypes import Array, NumpyDType
-from tiga.storage.rows import Formula, RowSource
+from tiga.storage.rows import Formula, RowSource, spans
 from tiga.storage.strided import span_buffer_bytes
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
@@ -76,6 +76,32 @@ class Relation:
                 f"col_idx has {columns[edge]} at edge {first_edge + edge}, "
                 f"outside the {self.num_src} sources"
             )
+
+
+class Checked(RowSource):
+    """One of a relation's vectors, checked as it is read, in any dtype that holds valid values."""
+
+    def __init__(self, relation: Relation, part: str, dtype: NumpyDType) -> None:
+        source: RowSource = getattr(relation, part)
+        self._source, self.shape, self.dtype, self.grain = source, source.shape, dtype, source.grain
+        self._step = max(min(span_buffer_bytes(), source.size), 1)
+        converting = source.dtype.itemsize * (dtype != source.dtype)
+        self.read_scratch = source.read_scratch + (self._step + 1) * (converting + 1)
+        bare = replace(relation, derived={})  # the relation may hold this, so this must not hold it
+        self._check = {"columns": bare.check_columns, "offsets": bare.check_offsets}.get(part)
+
+    def read(self, start: int, out: Array) -> None:
+        source, size = self._source, min(self._step + 1, len(out))
+        buffer = None if self.dtype == source.dtype else np.empty(size, source.dtype)
+        for begin, end in spans(len(out), self._step):
+            first = max(begin - 1, 0)  # an offset is compared with the one before
+            rows = source.rows(
+                start + first, start + end, out[first:] if buffer is None else buffer
+            )
+            if self._check:
+                self._check(rows, start + first)
+            if buffer is not None:
+                out[first:end] = rows
 
 
 class _Formula(Formula):
