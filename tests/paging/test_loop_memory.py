@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import tiga as tg
+from tiga.paging.invariants import kept_front, looping_with
 from tiga.paging.pages import cut
 from tiga.paging.relations import Checked, Relation
+from tiga.storage.arrays import open_array
 from tiga.storage.rows import InMemory
 from tiga.storage.scope import current_scope
 
@@ -144,3 +146,16 @@ def test_what_is_kept_is_checked_as_it_is_read(place, dtype):
         checked(offsets, columns, "offsets", dtype).whole()
     with pytest.raises(ValueError, match=f"has {1 << 32} at edge {place - 1},"):
         checked(offsets, columns, "columns", dtype).whole()
+
+
+def test_what_is_kept_gives_way_to_a_step_that_needs_more_than_the_first_two(tmp_path):
+    np.save(tmp_path / "field.npy", np.arange(1 << 17))
+    field, _ = open_array(tmp_path / "field.npy")
+    with tg.execution(memory={"ram": "1MiB"}) as scope, looping_with([], is_steady=True) as loop:
+        loop.steps_done = 2
+        with scope.memory.workspace("a step") as work:
+            assert kept_front(field, work, free=1 << 16)[100_000] == 100_000
+            work.array(1 << 16, np.uint8)
+        with scope.memory.workspace("a larger step") as work:
+            assert kept_front(field, work, free=1 << 17) is None
+            work.array(1 << 17, np.uint8)

@@ -51,10 +51,11 @@ def once_a_loop(key: Hashable, derive: Callable[[], RowSource]) -> RowSource:
     return loop.derived[key]
 
 
-def kept_front(source: RowSource, work: Workspace) -> Array | None:
+def kept_front(source: RowSource, work: Workspace, free: int) -> Array | None:
     """The first rows of a file that every step reads, in the part of the budget that is unused.
 
     They are a clean copy, so after `work` whatever needs their memory can have it without a write.
+    None are given if that would leave less than `free`, as in a step that needs more than expected.
     """
     loop, scope = _innermost.get(), current_scope()
     if loop is None or not loop.is_steady or loop.steps_done < 2 or not source.grain:
@@ -65,7 +66,7 @@ def kept_front(source: RowSource, work: Workspace) -> Array | None:
     def front() -> RowSource:
         if loop.spare is None:
             loop.spare = limit * 63 // 64 - scope.memory.ram.peak
-        room = max(loop.spare - source.read_scratch, 0)
+        room = max(min(loop.spare, scope.memory.available() - free) - source.read_scratch, 0)
         shape = (min(source.shape[0], room // max(source.row_bytes, 1)), *source.shape[1:])
         block = Block(scope.memory, shape, source.dtype, stored=Window(source, shape))
         if block.nbytes:
@@ -73,4 +74,4 @@ def kept_front(source: RowSource, work: Workspace) -> Array | None:
             loop.spare -= block.nbytes
         return block
 
-    return work.pin(once_a_loop(("front", source), front))
+    return work.pin_leaving(once_a_loop(("front", source), front), free)

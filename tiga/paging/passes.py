@@ -160,16 +160,19 @@ class _Pass:
             ]
         self.plan.allocate(size, self.runner, prefetch=job.prefetch_depth > 0)
         if job.device is CPU and strategy is Strategy.RESIDENT and not tiles:
-            self._pin_fronts(buffered)
+            self._pin_fronts(buffered, size)
         return size, buffered
 
-    def _pin_fronts(self, buffered: list[Stream]) -> None:
+    def _pin_fronts(self, buffered: list[Stream], size: PageSize) -> None:
         """The topology comes first, since keeping it also saves checking it."""
         relation, columns, work = self.job.relation, self.columns, self.work
+        # What `run` has yet to take.
+        for_offsets = PageCost.of([], relation).at(size.rows + 1, 0)
+        free = size.slots * (for_offsets + lanes.SCRATCHES_PER_LANE * self.runner.scratch_bytes)
 
         def checked(relation: Relation, part: str, dtype: NumpyDType) -> Array | None:
             source = once_a_loop((relation, part), partial(Checked, relation, part, dtype))
-            return kept_front(source, work)
+            return kept_front(source, work, free)
 
         if relation:
             self._first_offsets = checked(relation, "offsets", index_dtype(relation.num_edges + 1))
@@ -178,7 +181,7 @@ class _Pass:
         for stream in filter(buffered.__contains__, self.reads.values()):
             source = cast(RowSource, stream.store)
             if is_invariant(source) and source.row_size == stream.row_size:
-                rows = kept_front(source, work)
+                rows = kept_front(source, work, free)
                 stream.front = None if rows is None else rows.reshape(len(rows), *stream.row_shape)
 
     def run(self) -> PassReport:
