@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import tiga as tg
-from tiga.paging.invariants import kept_front, looping_with
+from tiga.paging.fronts import Fronts
+from tiga.paging.invariants import looping_with
 from tiga.paging.pages import cut
 from tiga.paging.relations import Checked, Relation
 from tiga.storage.arrays import open_array
@@ -131,7 +132,7 @@ def test_pages_are_the_same_however_many_offsets_are_kept(known):
 
 def checked(offsets, columns, part, dtype):
     """Under this budget, it takes steps of 64."""
-    with tg.execution(memory={"ram": 2048}):
+    with tg.execution(memory={"ram": 4096}):
         relation = Relation(5, InMemory(offsets), InMemory(columns))
         return Checked(relation, part, np.dtype(dtype))
 
@@ -144,6 +145,8 @@ def test_what_is_kept_is_checked_as_it_is_read(place, dtype):
     offsets[place], columns[place - 1] = offsets[place - 1] - 1, 1 << 32
     with pytest.raises(ValueError, match=f"decreases at row {place - 1}$"):
         checked(offsets, columns, "offsets", dtype).whole()
+    with pytest.raises(ValueError, match=f"decreases at row {place - 1}$"):
+        checked(offsets, columns, "offsets", dtype).rows(place, 201)
     with pytest.raises(ValueError, match=f"has {1 << 32} at edge {place - 1},"):
         checked(offsets, columns, "columns", dtype).whole()
 
@@ -154,8 +157,8 @@ def test_what_is_kept_gives_way_to_a_step_that_needs_more_than_the_first_two(tmp
     with tg.execution(memory={"ram": "1MiB"}) as scope, looping_with([], is_steady=True) as loop:
         loop.steps_done = 2
         with scope.memory.workspace("a step") as work:
-            assert kept_front(field, work, free=1 << 16)[100_000] == 100_000
+            assert Fronts.of_the_loop(work, free=1 << 16).rows(field)[100_000] == 100_000
             work.array(1 << 16, np.uint8)
         with scope.memory.workspace("a larger step") as work:
-            assert kept_front(field, work, free=1 << 17) is None
+            assert Fronts.of_the_loop(work, free=1 << 17).rows(field) is None
             work.array(1 << 17, np.uint8)

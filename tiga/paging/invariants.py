@@ -7,11 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from tiga.dtypes import Array
-from tiga.storage.blocks import Block
-from tiga.storage.buffers import Workspace
-from tiga.storage.rows import RowSource, Window
-from tiga.storage.scope import current_scope
+from tiga.storage.rows import RowSource
 
 
 @dataclass
@@ -51,27 +47,7 @@ def once_a_loop(key: Hashable, derive: Callable[[], RowSource]) -> RowSource:
     return loop.derived[key]
 
 
-def kept_front(source: RowSource, work: Workspace, free: int) -> Array | None:
-    """The first rows of a file that every step reads, in the part of the budget that is unused.
-
-    They are a clean copy, so after `work` whatever needs their memory can have it without a write.
-    None are given if that would leave less than `free`, as in a step that needs more than expected.
-    """
-    loop, scope = _innermost.get(), current_scope()
-    if loop is None or not loop.is_steady or loop.steps_done < 2 or not source.grain:
-        return None
-    if not scope.explicit or (limit := scope.memory.ram.limit) is None:
-        return None
-
-    def front() -> RowSource:
-        if loop.spare is None:
-            loop.spare = limit * 63 // 64 - scope.memory.ram.peak
-        room = max(min(loop.spare, scope.memory.available() - free) - source.read_scratch, 0)
-        shape = (min(source.shape[0], room // max(source.row_bytes, 1)), *source.shape[1:])
-        block = Block(scope.memory, shape, source.dtype, stored=Window(source, shape))
-        if block.nbytes:
-            block.restore()
-            loop.spare -= block.nbytes
-        return block
-
-    return work.pin_leaving(once_a_loop(("front", source), front), free)
+def settled_loop() -> Loop | None:
+    """The loop that is running, if no later step should need more memory than those so far."""
+    loop = _innermost.get()
+    return loop if loop is not None and loop.is_steady and loop.steps_done >= 2 else None

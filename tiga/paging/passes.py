@@ -10,21 +10,22 @@ from typing import cast
 import numpy as np
 
 from tiga.compiler.kernel import DST, EDGE, PARAM, SRC
-from tiga.dtypes import CPU, Array, NumpyDType
+from tiga.dtypes import CPU, Array
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.runner import Degrees, Layout, Page
 from tiga.paging import kept_tiles, lanes, planner
 from tiga.paging.building import SMALL_LAYOUT
 from tiga.paging.checked_read import reading_in_c
 from tiga.paging.device_relations import part_on
-from tiga.paging.invariants import is_invariant, kept_front, once_a_loop
+from tiga.paging.fronts import Fronts
+from tiga.paging.invariants import is_invariant
 from tiga.paging.jobs import Job
 from tiga.paging.kept_tiles import KeptTiles
 from tiga.paging.outputs import Output
 from tiga.paging.overlap import Departures, arriving
 from tiga.paging.pages import Extent, cut
 from tiga.paging.planner import Choice, Strategy
-from tiga.paging.relations import INT64, Checked, Relation, index_dtype
+from tiga.paging.relations import INT64
 from tiga.paging.reports import Laps, PassReport, bytes_moved
 from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize
 from tiga.paging.sources import (
@@ -159,29 +160,28 @@ class _Pass:
                 self.work.sender((size.rows,), self.runner.index_dtype) for _ in slots
             ]
         self.plan.allocate(size, self.runner, prefetch=job.prefetch_depth > 0)
-        if job.device is CPU and strategy is Strategy.RESIDENT and not tiles:
-            self._pin_fronts(buffered, size)
         return size, buffered
 
-    def _pin_fronts(self, buffered: list[Stream], size: PageSize) -> None:
+    def _pin_fronts(self) -> None:
         """The topology comes first, since keeping it also saves checking it."""
-        relation, columns, work = self.job.relation, self.columns, self.work
-        # What `run` has yet to take.
-        for_offsets = PageCost.of([], relation).at(size.rows + 1, 0)
-        free = size.slots * (for_offsets + lanes.SCRATCHES_PER_LANE * self.runner.scratch_bytes)
-
-        def checked(relation: Relation, part: str, dtype: NumpyDType) -> Array | None:
-            source = once_a_loop((relation, part), partial(Checked, relation, part, dtype))
-            return kept_front(source, work, free)
-
+        relation, columns, size, buffered = (
+            self.job.relation,
+            self.columns,
+            self.size,
+            self.buffered,
+        )
+        scratches = lanes.SCRATCHES_PER_LANE * self.runner.scratch_bytes
+        still_to_take = size.slots * (PageCost.of([], relation).at(size.rows + 1, 0) + scratches)
+        if (fronts := Fronts.of_the_loop(self.work, still_to_take)) is None:
+            return
         if relation:
-            self._first_offsets = checked(relation, "offsets", index_dtype(relation.num_edges + 1))
+            self._first_offsets = fronts.offsets(relation)
             if columns in buffered and self.layout is Layout.CSR:
-                columns.front = checked(relation, "columns", columns.dtype)
+                columns.front = fronts.columns(relation)
         for stream in filter(buffered.__contains__, self.reads.values()):
             source = cast(RowSource, stream.store)
             if is_invariant(source) and source.row_size == stream.row_size:
-                rows = kept_front(source, work, free)
+                rows = fronts.rows(source)
                 stream.front = None if rows is None else rows.reshape(len(rows), *stream.row_shape)
 
     def run(self) -> PassReport:
@@ -191,6 +191,8 @@ class _Pass:
             job.kernel, self.layout, self.choice, runner.build, self.size, *moved, runner.threads
         )
         with reading_in_c(runner.is_compiled_c):
+            if job.device is CPU and self.choice.strategy is Strategy.RESIDENT and not tiles:
+                self._pin_fronts()
             laps = self._run_in_lanes() if self.size.in_lanes else [self._run_shared()]
         write_totals(runner, self.total_sinks)
         report.seconds, report.pruned_tiles = Laps.mean(laps), runner.pruned_tiles
@@ -277,7 +279,7 @@ class _Pass:
             if self.layout is Layout.BAND:
                 page.columns = self._send_first[slot](page.columns + extent.edges_before)
             elif self.columns.work is self.work.host and not self.columns.is_in_front(extent):
-                # `part_on` and `kept_front` have checked the others.
+                # `part_on` and `Fronts` have checked the others.
                 relation.check_columns(page.columns, extent.edges.start)
         return extent, self.plan.attach(page, slot)
 

@@ -84,24 +84,27 @@ class Checked(RowSource):
     def __init__(self, relation: Relation, part: str, dtype: NumpyDType) -> None:
         source: RowSource = getattr(relation, part)
         self._source, self.shape, self.dtype, self.grain = source, source.shape, dtype, source.grain
-        self._step = max(min(span_buffer_bytes(), source.size), 1)
-        converting = source.dtype.itemsize * (dtype != source.dtype)
-        self.read_scratch = source.read_scratch + (self._step + 1) * (converting + 1)
+        self._step = max(min(4 * span_buffer_bytes() // source.dtype.itemsize, source.size), 1)
+        self._is_direct = dtype == source.dtype and part != "offsets"
+        temporaries = (self._step + 1) * (source.dtype.itemsize + 1) * (not self._is_direct)
+        self.read_scratch = source.read_scratch + temporaries
         bare = replace(relation, derived={})  # the relation may hold this, so this must not hold it
         self._check = {"columns": bare.check_columns, "offsets": bare.check_offsets}.get(part)
 
     def read(self, start: int, out: Array) -> None:
-        source, size = self._source, min(self._step + 1, len(out))
-        buffer = None if self.dtype == source.dtype else np.empty(size, source.dtype)
+        if self._is_direct:
+            self._checked_rows(start, start + len(out), out)
+            return
+        buffer = np.empty(min(self._step, len(out)) + 1, self._source.dtype)
         for begin, end in spans(len(out), self._step):
-            first = max(begin - 1, 0)  # an offset is compared with the one before
-            rows = source.rows(
-                start + first, start + end, out[first:] if buffer is None else buffer
-            )
-            if self._check:
-                self._check(rows, start + first)
-            if buffer is not None:
-                out[first:end] = rows
+            first = max(start + begin - 1, 0)  # an offset is compared with the one before
+            out[begin:end] = self._checked_rows(first, start + end, buffer)[begin - end :]
+
+    def _checked_rows(self, begin: int, end: int, buffer: Array) -> Array:
+        rows = self._source.rows(begin, end, buffer)
+        if self._check:
+            self._check(rows, begin)
+        return rows
 
 
 class _Formula(Formula):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import cast
 
 from tiga.compiler.kernel import DST
@@ -28,7 +29,7 @@ class Stream:
     front: Array | None = None  # the first rows, if a loop keeps those in memory
     work: Workspace = field(init=False)  # that has the array or the buffers
 
-    @property
+    @cached_property
     def row_size(self) -> int:
         return math.prod(self.row_shape)
 
