@@ -13,7 +13,8 @@ from scipy.sparse import csr_array
 import tiga as tg
 from tests.robustness.programs import Weighted
 from tiga.kernels import threads
-from tiga.paging import lanes
+from tiga.kernels.c import runner
+from tiga.paging import fronts, lanes
 from tiga.paging.turns import Turns
 
 NODES = 2000
@@ -47,6 +48,26 @@ def graph(matrix, tmp_path):
 @pytest.fixture(scope="module")
 def x():
     return np.random.default_rng(1).random(NODES)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("paging", [{}, {"prefetch": False, "page_rows": 1500}])
+def test_a_loop_on_kept_offsets_has_the_bits_of_single_calls(
+    matrix, graph, x, dtype, paging, monkeypatch
+):
+    monkeypatch.setattr(fronts, "index_dtype", lambda _: np.dtype(dtype))
+    monkeypatch.setattr(runner, "_WORK_PER_THREAD", 100)
+
+    def step(x):
+        return Weighted()(graph, {"x": x}, {}, graph.fields("edge"), **paging)
+
+    start = expected = tg.from_numpy(x)
+    for _ in range(4):
+        x, expected = matrix @ x, step(expected).realize()
+    assert_allclose(expected.to_numpy(), x, 1e-12)
+    with tg.execution(memory={"ram": "64MiB"}):
+        found = tg.repeat(start, step, iterations=4).to_numpy()
+    assert_array_equal(found, expected.to_numpy())
 
 
 def test_results_and_totals_are_right_and_the_same_each_time(matrix, graph, x):

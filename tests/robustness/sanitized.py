@@ -114,6 +114,18 @@ def test_kept_tiles_in_lanes(graph, monkeypatch):
     assert_allclose(tg.algorithms.pagerank(tiled, iterations=1), expected, 1e-5)
 
 
+def test_a_loop_on_kept_offsets_and_in_place(graph, monkeypatch):
+    def step(x):
+        y = Gather(tg.mean())(graph=graph, src={"x": x}, dst={}, page_rows=3001)
+        return x + y / y.sum()
+
+    def loop():
+        with tg.execution(memory={"ram": "64MiB"}):
+            return tg.repeat(tg.from_numpy(values(graph.num_src)), step, iterations=4).realize()
+
+    assert_equals_the_oracle(loop, monkeypatch)
+
+
 def test_a_long_checked_read(tmp_path):
     columns = np.arange(300_001, dtype=np.int32)
     tg.save(

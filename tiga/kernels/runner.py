@@ -118,6 +118,7 @@ class Runner(ABC):
     pruned_tiles = 0
     is_compiled_c: ClassVar[bool] = False
     works_in_place: ClassVar[bool] = False  # an output may be an input, if the kernel is by element
+    takes_any_offsets: ClassVar[bool] = False  # those of CSR may be int32, and start at any value
     scratch_bytes = 0  # of one of `make_scratches`
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:

@@ -25,6 +25,7 @@ class Extent:
     offsets: Array | None = None  # the rows' bounds among all edges; valid until the next page
     edges_before: int = 0  # of a split row, in earlier pages
     suspend: bool = False
+    is_kept: bool = False  # its rows are whole, and its offsets stay valid
 
     @property
     def resume(self) -> bool:
@@ -33,8 +34,7 @@ class Extent:
     def local_offsets(self, buffer: Array) -> Array:
         assert self.offsets is not None
         local = buffer[: len(self.offsets)]
-        local[...] = self.offsets  # widening in the subtraction would take half as long again
-        local -= np.int64(self.edges.start)
+        np.subtract(self.offsets, np.int64(self.edges.start), out=local)
         local[0], local[-1] = 0, len(self.edges)  # they differ only for a part of a row
         return local
 
@@ -63,7 +63,7 @@ def _pages(
     row, known = 0, window[:0]
     while row < relation.num_dst:
         wanted = min(len(window), relation.num_dst + 1 - row)
-        if row + wanted <= len(front):
+        if is_kept := row + wanted <= len(front):
             known = front[row : row + wanted]
         elif len(known) < wanted and (len(known) < 2 or known[-1] - known[0] <= max_edges):
             window[: len(known)] = known
@@ -74,7 +74,8 @@ def _pages(
         limit = known.dtype.type(min(first + max_edges, int(known[-1])))
         count = int(known.searchsorted(limit, "right")) - 1
         if count:
-            yield Extent(range(row, row + count), range(first, known[count]), known[: count + 1])
+            rows, edges = range(row, row + count), range(first, known[count])
+            yield Extent(rows, edges, known[: count + 1], is_kept=is_kept)
         else:
             count, edges = 1, range(first, known[1])
             for begin, end in spans(len(edges), max_edges - max_edges % BLOCK_EDGES):

@@ -256,10 +256,13 @@ class _Pass:
         return cut(job.relation, size.rows, size.edges, self.work.host, reverse, front)
 
     def _take(self, extent: Extent, slot: int) -> tuple[Extent, Array | None]:
-        """With a copy of its offsets, which the next page would overwrite."""
+        """With a copy of its offsets, unless the next page will leave them as they are."""
         self.report.pages += 1
         self.report.split_rows += extent.suspend and not extent.resume
-        return extent, None if extent.offsets is None else extent.local_offsets(self._offsets[slot])
+        is_usable = extent.is_kept and self.layout is Layout.CSR and self.runner.takes_any_offsets
+        if extent.offsets is None or is_usable:
+            return extent, extent.offsets
+        return extent, extent.local_offsets(self._offsets[slot])
 
     def _load(
         self, extent: Extent, offsets: Array | None, turn: int, slot: int

@@ -21,7 +21,7 @@ def is_scattered(kernel: Kernel) -> str:
     widest = max((x.nbytes for x in kernel.inputs if x.attr == SRC), default=0)
     if not 0 < widest < _CACHE_LINE:  # for a narrow row, it costs as much as the edge's own work
         return "1"
-    return f"IS_SCATTERED(columns, offsets[(top + bottom) / 2], edges, {_CACHE_LINE // widest})"
+    return f"IS_SCATTERED(columns, bounds[(bottom - top) / 2], edges, {_CACHE_LINE // widest})"
 
 
 def row_prefetches(kernel: Kernel) -> Iterator[str]:

@@ -115,6 +115,18 @@ INLINE f32 tanh_f32(f32 x) {
   }
 SEARCH(u32) SEARCH(i64)
 
+/* The offsets from row `top` to row `bottom`, as int64 that count from the page's first edge. */
+INLINE const i64 *row_bounds(const i64 *offsets, i64 narrow, i64 top, i64 bottom, i64 *restrict buffer) {
+  const i32 *halves = (const i32 *)offsets;
+  if (narrow)
+    for (i64 row = top; row <= bottom; row++) buffer[row - top] = halves[row] - halves[0];
+  else if (offsets[0])
+    for (i64 row = top; row <= bottom; row++) buffer[row - top] = offsets[row] - offsets[0];
+  else
+    return offsets + top;
+  return buffer;
+}
+
 /* Whether the columns from `at` on are mostly far from those just before them, unlike a mesh's. */
 #define IS_SCATTERED(columns, at, edges, near) ({ \
   const __typeof__(*columns) *sample = columns + (at); \

@@ -26,7 +26,7 @@ from tiga.kernels.c.scalars import c_type, is_computed, literal, stored_type
 from tiga.kernels.runner import BAND_ROWS, SMALL_BLOCK_ENTRY, Layout, tile_state_dtypes
 
 PAGE_FIELDS = (
-    *("edges", "resume", "suspend", "tiles", "shift", "opens", "closes"),
+    *("edges", "resume", "suspend", "tiles", "shift", "opens", "closes", "narrow"),
     *("offsets", "columns", "positions", "constants", "carry"),
 )
 SLOT_BYTES = 16  # the largest element; constants, carried states and totals use it as their pitch
@@ -82,7 +82,7 @@ class _Renderer(Emitter):
 
     def _unpack(self) -> None:
         kernel = self.kernel
-        types = ["i64"] * 7 + ["const i64 *", f"const {self.index_type} *"]
+        types = ["i64"] * 8 + ["const i64 *", f"const {self.index_type} *"]
         types += ["const i32 *", "const char *", "char *"]
         for position, (name, kind) in enumerate(zip(PAGE_FIELDS, types, strict=True)):
             self.line(f"{kind} {name} = ({kind})page[{position}];".replace("* ", "*"))
@@ -170,6 +170,8 @@ class _Renderer(Emitter):
             self.block(f"for (i64 top = begin; top < end; top += {ROWS_PER_SAMPLE})"),
         ):
             self.line(f"i64 bottom = minimum_i64(top + {ROWS_PER_SAMPLE}, end);")
+            self.line(f"i64 local[{ROWS_PER_SAMPLE + 1}];")
+            self.line("const i64 *bounds = row_bounds(offsets, narrow, top, bottom, local);")
             self.line(f"int scattered = {is_scattered(self.kernel)};")
             with self._rows_to_bottom():
                 for statement in row_prefetches(self.kernel):
@@ -268,6 +270,7 @@ class _Renderer(Emitter):
         }
         with self.block(f"for (i64 top = begin; top < end; top += {BAND_ROWS})"):
             self.line(f"i64 bottom = minimum_i64(top + {BAND_ROWS}, end), longest = 0;")
+            self.line("const i64 *bounds = offsets + top;")
             with self._rows_to_bottom():
                 self.line("longest = maximum_i64(longest, count);")
                 self._start_row()
@@ -310,7 +313,7 @@ class _Renderer(Emitter):
     @contextmanager
     def _rows_to_bottom(self) -> Iterator[None]:
         with self.block("for (i64 row = top; row < bottom; row++)"):
-            self.line("i64 first = offsets[row], count = offsets[row + 1] - first;")
+            self.line("i64 first = bounds[row - top], count = bounds[row - top + 1] - first;")
             yield
 
     def _states(self) -> dict[Node, Variable]:

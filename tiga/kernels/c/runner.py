@@ -42,7 +42,7 @@ _compiled: dict[Hashable, _Compiled] = {}
 
 class CRunner(Runner):
     backend = "cpu-c"
-    is_compiled_c = works_in_place = True
+    is_compiled_c = works_in_place = takes_any_offsets = True
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         super().__init__(kernel, layout, index_dtype)
@@ -126,7 +126,8 @@ class CRunner(Runner):
             offsets, rows = tile.bounds, rows * (tile.opens or tile.closes)
             tiling = [len(offsets) - 1, tile.shift, tile.opens, tile.closes]
         edges = 0 if offsets is None else offsets.item(-1) - offsets.item(0)
-        values = [edges, page.resume, page.suspend, *tiling]
+        is_narrow = offsets is not None and offsets.itemsize == 4
+        values = [edges, page.resume, page.suspend, *tiling, is_narrow]
         values += map(_address, (offsets, page.columns, page.positions))
         values += (
             ctypes.addressof(self._constants),
@@ -157,10 +158,12 @@ class CRunner(Runner):
         if page.tile:
             return [int(page.tile.shares[task * SHARES // tasks]) for task in range(tasks + 1)]
         offsets = page.offsets
-        if offsets is None or tasks == 1 or not offsets[page.rows]:
+        if offsets is None or tasks == 1 or offsets[page.rows] == offsets[0]:
             return [task * page.rows // tasks for task in range(tasks + 1)]
         offsets = offsets[: page.rows + 1]
-        inner = offsets.searchsorted(np.arange(1, tasks) * offsets[-1] // tasks)
+        first, last = offsets.item(0), offsets.item(-1)
+        shares = first + np.arange(1, tasks) * (last - first) // tasks
+        inner = offsets.searchsorted(shares.astype(offsets.dtype))
         if self.layout is Layout.BAND and page.rows > BAND_ROWS:
             inner -= inner % BAND_ROWS
         return [0, *inner.tolist(), page.rows]
