@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tiga as tg
+from tests.robustness.programs import Weighted
 from tiga.paging.fronts import Fronts
 from tiga.paging.invariants import looping_with
 from tiga.paging.pages import cut
@@ -13,11 +14,6 @@ from tiga.paging.relations import Checked, Relation
 from tiga.storage.arrays import open_array
 from tiga.storage.rows import InMemory
 from tiga.storage.scope import current_scope
-
-
-class Product(tg.MessagePassing):
-    def edge(self, src, dst, edge):
-        return edge.w * src.x
 
 
 def peak_in_states(loop):
@@ -103,7 +99,7 @@ def test_a_loop_keeps_as_much_of_a_store_as_the_budget_spares(tmp_path, budget, 
     columns, weights = random.integers(nodes, size=nodes * degree), random.random(nodes * degree)
     whole = tg.Graph.from_csr(np.arange(nodes + 1) * degree, columns)
     tg.save(whole, tmp_path / "g.gfg", fields={"edge": {"w": weights}})
-    graph, product, expected = tg.load(tmp_path / "g.gfg"), Product(), np.ones(nodes)
+    graph, product, expected = tg.load(tmp_path / "g.gfg"), Weighted(), np.ones(nodes)
     for _ in range(20):
         expected = (weights * expected[columns]).reshape(nodes, degree).sum(1)
     with tg.execution(memory={"ram": budget}) as scope:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 
+from tiga.storage.rows import spans
 from tiga.storage.scope import environment_integer
 
 
@@ -15,6 +16,12 @@ def thread_count() -> int:
     """`TIGA_NUM_THREADS`, or else the number of CPUs that this process may use."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return environment_integer("TIGA_NUM_THREADS", usable or 1)
+
+
+def run_spans(task: Callable[[int, int], object], count: int, step: int, threads: int) -> None:
+    """Call `task(begin, end)` for each `step` of `count` items."""
+    parts = list(spans(count, step))
+    run_tasks(lambda part, _: task(*parts[part]), len(parts), threads)
 
 
 def run_tasks(

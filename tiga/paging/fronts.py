@@ -8,13 +8,13 @@ from __future__ import annotations
 from functools import partial
 
 from tiga.dtypes import Array, NumpyDType
-from tiga.kernels.threads import run_tasks, thread_count
+from tiga.kernels.threads import run_spans, thread_count
 from tiga.paging.invariants import Loop, once_a_loop, settled_loop
 from tiga.paging.relations import Checked, Relation, index_dtype
 from tiga.paging.sizing import LARGEST_PAGE
 from tiga.storage.blocks import Block
 from tiga.storage.buffers import Workspace
-from tiga.storage.rows import RowSource, Window, spans
+from tiga.storage.rows import RowSource, Window
 from tiga.storage.scope import current_scope
 
 
@@ -69,10 +69,5 @@ class Fronts:
 
 def _read_on_threads(source: RowSource, out: Array, threads: int) -> None:
     """Touching new memory can cost several times as much as the reading."""
-    parts = list(spans(len(out), max(LARGEST_PAGE, source.grain) // out.itemsize))
-
-    def read(part: int, _: int) -> None:
-        begin, end = parts[part]
-        source.read(begin, out[begin:end])
-
-    run_tasks(read, len(parts), threads)
+    step = max(LARGEST_PAGE, source.grain) // out.itemsize
+    run_spans(lambda begin, end: source.read(begin, out[begin:end]), len(out), step, threads)

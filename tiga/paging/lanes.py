@@ -37,7 +37,7 @@ def size_pages_for(
         return None
     if not any(stream.is_input for stream in buffered) or _allocate_much(buffered):
         return None
-    room = min(job.memory.available() // 2 // slots, LARGEST_PAGE) - _scratch_bytes(runner)
+    room = min(job.memory.available() // 2 // slots, LARGEST_PAGE) - scratch_bytes(runner)
     max_rows = min(job.paging.page_rows, most) if job.paging else most
     if (one := size_pages(cost, job.rows, job.relation, max(room, 0), max_rows, slots=1)) is None:
         return None
@@ -53,7 +53,7 @@ def size_stripes(
     """A page is a stripe, of whose edges only a piece is in memory at a time."""
     room = job.memory.available() * 3 // 4
     stripe = cost.at(tiles.rows, 0) + ENTRIES_AHEAD * ENTRY.itemsize
-    lane = stripe + _scratch_bytes(runner)
+    lane = stripe + scratch_bytes(runner)
     fitting = room // (lane + min(tiles.edges * ENTRY.itemsize, _SHORTEST_PIECE))
     slots = min(_slots(job, runner), len(tiles.stripes), fitting)
     is_short = tiles.edges * job.kernel.cost <= MOST_WORK  # Ctrl-C waits for a lane's whole stripe
@@ -73,7 +73,7 @@ def _slots(job: Job, runner: Runner) -> int:
     return thread_count() + depth - 1 if depth and runner.is_compiled_c else 0
 
 
-def _scratch_bytes(runner: Runner) -> int:
+def scratch_bytes(runner: Runner) -> int:
     return SCRATCHES_PER_LANE * runner.scratch_bytes
 
 

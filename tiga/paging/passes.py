@@ -95,8 +95,8 @@ class _Pass:
         self.columns = None if tiles else job.columns(self.layout)
         self._first_offsets: Array | None = None
         self.total_sinks = self._open(outputs)
-        column_dtype = tiles.entries.dtype if tiles else job.index_dtype(self.layout)
-        self.runner = chosen_backend(job.device)(kernel, self.layout, column_dtype)
+        index_dtype = tiles.entries.dtype if tiles else job.index_dtype(self.layout)
+        self.runner = chosen_backend(job.device)(kernel, self.layout, index_dtype)
         self.runner.start(work)
         self.size, self.buffered = self._allocate_pages(self._streams())
 
@@ -164,14 +164,9 @@ class _Pass:
 
     def _pin_fronts(self) -> None:
         """The topology comes first, since keeping it also saves checking it."""
-        relation, columns, size, buffered = (
-            self.job.relation,
-            self.columns,
-            self.size,
-            self.buffered,
-        )
-        scratches = lanes.SCRATCHES_PER_LANE * self.runner.scratch_bytes
-        still_to_take = size.slots * (PageCost.of([], relation).at(size.rows + 1, 0) + scratches)
+        relation, columns, buffered = self.job.relation, self.columns, self.buffered
+        offset_bytes = PageCost.of([], relation).at(self.size.rows + 1, 0)
+        still_to_take = self.size.slots * (offset_bytes + lanes.scratch_bytes(self.runner))
         if (fronts := Fronts.of_the_loop(self.work, still_to_take)) is None:
             return
         if relation:

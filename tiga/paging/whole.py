@@ -12,7 +12,7 @@ from tiga.compiler.kernel import SRC
 from tiga.dtypes import CPU, Array
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.runner import Layout, Page, Runner
-from tiga.kernels.threads import run_tasks, thread_count
+from tiga.kernels.threads import run_spans, thread_count
 from tiga.paging.device_relations import degrees_of, part_on
 from tiga.paging.invariants import once_a_loop
 from tiga.paging.jobs import Job
@@ -24,7 +24,7 @@ from tiga.paging.sources import load_for_gathering
 from tiga.storage.blocks import Block
 from tiga.storage.buffers import Workspace
 from tiga.storage.device_blocks import is_on
-from tiga.storage.rows import RowSink, RowSource, spans
+from tiga.storage.rows import RowSink, RowSource
 
 _CHECKED_AT_ONCE = 1 << 21  # columns; for fewer, waking a thread costs more than it saves
 
@@ -103,13 +103,10 @@ def _checked_offsets(relation: Relation, columns: Array | None, work: Workspace)
 
 
 def _check_on_all_threads(relation: Relation, columns: Array) -> None:
-    parts = list(spans(len(columns), _CHECKED_AT_ONCE))
-
-    def check(part: int, _: int) -> None:
-        begin, end = parts[part]
+    def check(begin: int, end: int) -> None:
         relation.check_columns(columns[begin:end], begin)
 
-    run_tasks(check, len(parts), thread_count())
+    run_spans(check, len(columns), _CHECKED_AT_ONCE, thread_count())
 
 
 def write_totals(runner: Runner, sinks: Sequence[RowSink]) -> None:
