@@ -18,8 +18,9 @@ import tiga as tg
 from tests.messages.support import program
 from tests.tensors.support import DTYPES, scratch_files
 from tiga.kernels.threads import thread_count
-from tiga.storage import budgets, scope
+from tiga.storage import budgets
 from tiga.storage.budgets import MiB
+from tiga.storage.memory import scope
 
 OFFSETS, COLUMNS = [0, 2, 3, 3], [0, 1, 1]
 

@@ -37,7 +37,7 @@ from tiga.messages.reducers import (
     sum,
 )
 from tiga.messages.variants import AnalysisFinding, CompiledVariant, MachineSchedule
-from tiga.storage.scope import ExecutionScope, execution
+from tiga.storage.memory.scope import ExecutionScope, execution
 from tiga.tensors.control import repeat, while_loop
 from tiga.tensors.creation import (
     arange,

@@ -1,5 +1,5 @@
 """Settings for the work that follows."""
 
-from tiga.storage.scope import ExecutionScope, auto_offload, execution
+from tiga.storage.memory.scope import ExecutionScope, auto_offload, execution
 
 __all__ = ["ExecutionScope", "auto_offload", "execution"]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tiga as tg
-from tiga.storage.gfg import Store
+from tiga.storage.formats.gfg import Store
 
 
 def edges(path):

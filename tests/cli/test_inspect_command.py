@@ -14,7 +14,7 @@ from tests.storage.stores import (
     write_store,
 )
 from tiga.cli import inspect_main
-from tiga.storage.scope import execution
+from tiga.storage.memory.scope import execution
 
 DEGREES = {"min": 0, "max": 3, "empty_rows": 1, "mean": 1.5}
 

@@ -11,7 +11,7 @@ import pytest
 import tiga as tg
 from tests.storage.stores import flip_bit, write_named_nodes, write_old_store, write_store
 from tiga.cli.rankings import largest_components
-from tiga.storage.scope import ram_budget
+from tiga.storage.memory.scope import ram_budget
 
 UNREACHED = 2**63 - 1
 

@@ -6,7 +6,7 @@ import pytest
 import tiga as tg
 from tests.tensors.support import BUDGET, Place, compare, sample
 from tiga.compiler.fusion import schedule
-from tiga.storage.scope import current_scope
+from tiga.storage.memory.scope import current_scope
 
 LENGTH = 5000
 

@@ -9,7 +9,7 @@ import torch
 from tests.device.card import OnCard
 from tiga.kernels.c.runner import CRunner
 from tiga.kernels.runner import Layout
-from tiga.storage.buffers import BufferManager
+from tiga.storage.memory.buffers import BufferManager
 
 
 def late_c(card):

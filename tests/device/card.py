@@ -16,7 +16,7 @@ import torch
 from numpy.lib.array_utils import byte_bounds
 
 from tiga.dtypes import as_device
-from tiga.storage.accelerator import Accelerator
+from tiga.storage.device.accelerator import Accelerator
 
 CUDA = as_device("cuda")
 POISON = 0x7F  # huge as a float and as an index

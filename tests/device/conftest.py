@@ -8,8 +8,8 @@ from tests.device.backends import late_c
 from tests.device.card import CUDA, LateCard
 from tiga.dtypes import CPU
 from tiga.kernels.backends import chosen_backend
-from tiga.storage import accelerator
-from tiga.storage.scope import current_scope
+from tiga.storage.device import accelerator
+from tiga.storage.memory.scope import current_scope
 
 
 @pytest.fixture

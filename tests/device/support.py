@@ -6,7 +6,7 @@ from torch.autograd.graph import GradientEdge
 
 import tiga as tg
 from tests.device.card import CUDA
-from tiga.storage.accelerator import accelerator
+from tiga.storage.device.accelerator import accelerator
 
 
 def put(tensor):

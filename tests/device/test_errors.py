@@ -8,7 +8,7 @@ import torch
 
 import tiga as tg
 from tests.device.support import live
-from tiga.storage import accelerator
+from tiga.storage.device import accelerator
 
 MiB = 1 << 20
 

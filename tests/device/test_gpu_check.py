@@ -55,7 +55,7 @@ def test_what_goes_wrong_is_reported(cli, script, minutes, said, tmp_path, monke
 
 
 def test_without_a_gpu_it_says_what_is_missing(cli, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("tiga.storage.accelerator.attached", {})
+    monkeypatch.setattr("tiga.storage.device.accelerator.attached", {})
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(SystemExit, match="2"):
         cli.main([f"--out={tmp_path / 'report.md'}"])

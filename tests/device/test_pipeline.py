@@ -22,7 +22,7 @@ from tests.messages.support import (
     take_plan,
 )
 from tiga.paging.overlap import Departures
-from tiga.storage.device_memory import DeviceMemory, DeviceWorkspace
+from tiga.storage.device.memory import DeviceMemory, DeviceWorkspace
 from tiga.storage.rows import InMemory
 from tiga.tensors.creation import from_source
 

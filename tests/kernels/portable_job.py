@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 import tiga as tg
 from tiga.kernels import toolchain
 from tiga.paging import checked_read
-from tiga.storage.checksums import BLOCK_BYTES
+from tiga.storage.files.checksums import BLOCK_BYTES
 
 SOURCES, ROWS = 6000, 200
 

@@ -5,9 +5,9 @@ import pytest
 import xxhash
 
 from tiga.paging.checked_read import reading_in_c
-from tiga.storage import checksums
-from tiga.storage.checksums import BLOCK_BYTES, CheckedBytes
-from tiga.storage.handles import OpenFile
+from tiga.storage.files import checksums
+from tiga.storage.files.checksums import BLOCK_BYTES, CheckedBytes
+from tiga.storage.files.handles import OpenFile
 
 ORIGIN, SIZE = 40, 12 * BLOCK_BYTES + 777
 

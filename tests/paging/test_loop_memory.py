@@ -9,11 +9,11 @@ import tiga as tg
 from tests.robustness.programs import Weighted
 from tiga.paging.fronts import Fronts
 from tiga.paging.invariants import looping_with
-from tiga.paging.pages import cut
-from tiga.paging.relations import Checked, Relation
-from tiga.storage.arrays import open_array
+from tiga.paging.topology.pages import cut
+from tiga.paging.topology.relations import Checked, Relation
+from tiga.storage.formats.arrays import open_array
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import InMemory
-from tiga.storage.scope import current_scope
 
 
 def peak_in_states(loop):

@@ -3,10 +3,10 @@ import os
 import numpy as np
 import pytest
 
-from tiga.paging.degrees import DegreeCounter
-from tiga.paging.sorting import Sorter
+from tiga.paging.sorting.external import Sorter
+from tiga.paging.topology.degrees import DegreeCounter
 from tiga.storage.budgets import KiB, MiB
-from tiga.storage.buffers import UNLIMITED, BufferManager
+from tiga.storage.memory.buffers import UNLIMITED, BufferManager
 
 INT64 = np.iinfo(np.int64)
 POSITION = [((), np.dtype(np.int32))]

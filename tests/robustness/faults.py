@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.storage.processes import die
-from tiga.storage import atomic
+from tiga.storage.files import atomic
 
 
 @contextmanager

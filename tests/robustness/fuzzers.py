@@ -23,9 +23,9 @@ from tiga.graphs.importing.dialect import Dialect
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.scanner import Scanner
 from tiga.graphs.importing.sources import Stream
-from tiga.storage.buffers import BufferManager
-from tiga.storage.metadata import sealed
-from tiga.storage.snapshots import MAGIC
+from tiga.storage.formats.metadata import sealed
+from tiga.storage.formats.snapshots import MAGIC
+from tiga.storage.memory.buffers import BufferManager
 
 NUMBERS = [0, 1, -1, 2, 3, 4, 7, 10**8, 2**31, 2**32, 2**63 - 1, 2**63, -(2**63), 2**64 + 1]
 TOKENS = [

@@ -16,7 +16,7 @@ from tests.storage.processes import in_fork
 from tiga.kernels.toolchain import load_library
 from tiga.paging import kept_tiles, lanes
 from tiga.paging.checked_read import reading_in_c
-from tiga.storage import buffers
+from tiga.storage.memory import buffers
 
 libc = ctypes.CDLL(None)
 

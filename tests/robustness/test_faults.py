@@ -18,7 +18,7 @@ import tiga as tg
 from tests.robustness.faults import ERRORS, fault_at, intercepted, kill, short
 from tests.storage.processes import in_fork, python_output
 from tests.storage.stores import COLUMNS, FIELDS, STRING_IDS, write_store
-from tiga.paging.sorting import Sorter
+from tiga.paging.sorting.external import Sorter
 
 VALUES = np.arange(40_000.0)
 ON_DISK = VALUES[:6] + 1

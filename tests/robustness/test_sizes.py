@@ -13,9 +13,9 @@ from tests.graphs.importing.support import assert_has_edges, edges_of
 from tests.robustness.programs import Gather
 from tests.storage.processes import in_fork
 from tests.storage.stores import edit_manifest, write_foreign_snapshot, write_old_store
-from tiga.paging import sorting
-from tiga.storage.files import read_exactly, write_all
-from tiga.storage.metadata import MAX_RANK
+from tiga.paging.sorting import external as sorting
+from tiga.storage.files.io import read_exactly, write_all
+from tiga.storage.formats.metadata import MAX_RANK
 
 
 def write_at(path, offset, values):

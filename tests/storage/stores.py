@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tiga.storage.gfg import StoreWriter
+from tiga.storage.formats.gfg import StoreWriter
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 OFFSETS = np.array([0, 2, 2, 5, 6])

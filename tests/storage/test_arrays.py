@@ -10,12 +10,12 @@ from numpy.testing import assert_array_equal
 
 from tests.storage.stores import flip_bit, write_foreign_snapshot
 from tiga.dtypes import DTYPES
-from tiga.storage import snapshots
-from tiga.storage.arrays import array_writer, open_array
 from tiga.storage.budgets import KiB, MiB
+from tiga.storage.formats import snapshots
+from tiga.storage.formats.arrays import array_writer, open_array
+from tiga.storage.formats.snapshots import open_snapshot
+from tiga.storage.memory.scope import execution
 from tiga.storage.rows import spans
-from tiga.storage.scope import execution
-from tiga.storage.snapshots import open_snapshot
 
 NAMES = ["x.npy", "x.zarr", "x.tga"]
 

@@ -12,10 +12,10 @@ import pytest
 from tests.robustness.faults import ERRORS, fault_at, intercepted, kill
 from tests.storage.processes import in_fork
 from tests.storage.stores import write_store
-from tiga.storage import atomic
-from tiga.storage.arrays import array_writer, open_array
-from tiga.storage.gfg import Store, StoreWriter
-from tiga.storage.snapshots import open_snapshot
+from tiga.storage.files import atomic
+from tiga.storage.formats.arrays import array_writer, open_array
+from tiga.storage.formats.gfg import Store, StoreWriter
+from tiga.storage.formats.snapshots import open_snapshot
 
 NAMES = ["g.gfg", "x.npy", "x.zarr", "x.tga"]
 

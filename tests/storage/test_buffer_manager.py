@@ -12,9 +12,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tiga.storage.blocks import Block
 from tiga.storage.budgets import KiB
-from tiga.storage.buffers import BufferManager
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.buffers import BufferManager
 
 RAM = 512 * KiB
 INT64 = np.dtype(np.int64)

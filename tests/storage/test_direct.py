@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tiga.storage import direct
-from tiga.storage.buffers import BufferManager
-from tiga.storage.handles import opened
-from tiga.storage.pool import fresh_bytes
+from tiga.storage.files import direct
+from tiga.storage.files.handles import opened
+from tiga.storage.memory.buffers import BufferManager
+from tiga.storage.memory.pool import fresh_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="O_DIRECT is Linux's")
 

@@ -19,9 +19,9 @@ from tests.storage.stores import (
     STRING_IDS,
     write_store,
 )
-from tiga.storage.arrays import array_writer
-from tiga.storage.gfg import Store
-from tiga.storage.snapshots import open_snapshot
+from tiga.storage.formats.arrays import array_writer
+from tiga.storage.formats.gfg import Store
+from tiga.storage.formats.snapshots import open_snapshot
 
 STORES = [
     ("v1.gfg", {}, None),
@@ -134,6 +134,8 @@ def test_the_documented_reader_reads_what_is_written_today(tmp_path):
 
 
 def test_libraries_are_imported_on_first_use():
-    source = "import sys, tiga.storage.arrays, tiga.storage.gfg; print(*sys.modules)"
+    source = (
+        "import sys, tiga.storage.formats.arrays, tiga.storage.formats.gfg; print(*sys.modules)"
+    )
     loaded = set(python_output(source).split())
     assert not loaded & {"lmdb", "zarr", "xxhash", "scipy", "psutil", "tqdm"}

@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 from tests.storage.processes import in_fork, python_output
 from tests.storage.stores import INTEGER_IDS, STRING_IDS, flip_bit, write_named_nodes
 from tiga.storage.budgets import MiB
-from tiga.storage.gfg import Store
-from tiga.storage.scope import execution
+from tiga.storage.formats.gfg import Store
+from tiga.storage.memory.scope import execution
 
 COUNT = 70_000
 MANY = {
@@ -105,8 +105,8 @@ def test_a_large_dictionary_is_written_and_read_in_little_memory(tmp_path):
     source = """
         import shutil, sys
         import numpy as np
-        from tiga.storage.gfg import Store, StoreWriter
-        from tiga.storage.scope import execution
+        from tiga.storage.formats.gfg import Store, StoreWriter
+        from tiga.storage.memory.scope import execution
 
         def peak_after(count):
             with StoreWriter(sys.argv[1]) as writer:

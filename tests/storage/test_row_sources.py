@@ -11,13 +11,13 @@ from numpy.testing import assert_array_equal
 
 from tests.storage.processes import in_fork
 from tests.storage.stores import write_foreign_snapshot, write_old_store, write_store
-from tiga.storage.arrays import array_writer, open_array
-from tiga.storage.blocks import Block
 from tiga.storage.budgets import KiB
-from tiga.storage.buffers import BufferManager
-from tiga.storage.gfg import Store
+from tiga.storage.formats.arrays import array_writer, open_array
+from tiga.storage.formats.gfg import Store
+from tiga.storage.formats.snapshots import open_snapshot
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.buffers import BufferManager
 from tiga.storage.rows import Formula, InMemory, Window
-from tiga.storage.snapshots import open_snapshot
 
 # Several checksum blocks, none of which ends with a row.
 VALUES = np.arange(1201 * 7 * 5, dtype=np.float64).reshape(1201, 7, 5)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from tests.storage.processes import die, in_fork
-from tiga.storage import scratch
-from tiga.storage.buffers import BufferManager
+from tiga.storage.memory import scratch
+from tiga.storage.memory.buffers import BufferManager
 
 
 def spill(root, limits=None):

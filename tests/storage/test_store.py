@@ -17,9 +17,9 @@ from tests.storage.stores import (
     write_old_store,
     write_store,
 )
-from tiga.storage.checksums import BLOCK_BYTES
-from tiga.storage.gfg import Store, StoreWriter, members
-from tiga.storage.scope import execution
+from tiga.storage.files.checksums import BLOCK_BYTES
+from tiga.storage.formats.gfg import Store, StoreWriter, members
+from tiga.storage.memory.scope import execution
 
 
 @pytest.fixture

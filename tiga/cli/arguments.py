@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tiga.storage.budgets import parse_budget
-from tiga.storage.gfg import Store
+from tiga.storage.formats.gfg import Store
 
 
 class UsageError(Exception):

@@ -17,9 +17,9 @@ from tiga.cli.terminal import printable, progress_bar, say
 from tiga.dtypes import Array
 from tiga.extras import require
 from tiga.storage.budgets import format_bytes
-from tiga.storage.gfg import DegreeStatistics, Store
+from tiga.storage.formats.gfg import DegreeStatistics, Store
+from tiga.storage.memory.scope import ram_budget
 from tiga.storage.rows import RowSource
-from tiga.storage.scope import ram_budget
 
 HELP = "describe a .gfg store"
 

@@ -11,8 +11,8 @@ import numpy as np
 import tiga as tg
 from tiga.cli.results import chunks
 from tiga.cli.terminal import printable
-from tiga.storage.atomic import staged_file
-from tiga.storage.handles import NewFile
+from tiga.storage.files.atomic import staged_file
+from tiga.storage.files.handles import NewFile
 
 
 def plot_degrees(store: Path, picture: Path) -> None:

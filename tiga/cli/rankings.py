@@ -7,8 +7,8 @@ import numpy as np
 import tiga as tg
 from tiga.cli.results import chunks
 from tiga.dtypes import Array
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import spans
-from tiga.storage.scope import current_scope
 
 _STEP = 1 << 16
 

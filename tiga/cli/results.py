@@ -17,9 +17,9 @@ import tiga as tg
 from tiga.cli.terminal import progress_bar
 from tiga.dtypes import Array
 from tiga.extras import require
-from tiga.storage.atomic import staged_file
-from tiga.storage.handles import NewFile
-from tiga.storage.npy import write_npy
+from tiga.storage.files.atomic import staged_file
+from tiga.storage.files.handles import NewFile
+from tiga.storage.formats.npy import write_npy
 from tiga.storage.rows import spans
 
 _STEP = 1 << 14  # each row becomes several Python objects on its way to a CSV file

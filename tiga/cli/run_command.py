@@ -13,7 +13,7 @@ from tiga.cli.arguments import UsageError, add_memory, count, path_ending_in, ro
 from tiga.cli.rankings import highest, largest_components, nearest
 from tiga.cli.results import SUFFIXES, Result, result_writer
 from tiga.cli.terminal import progress_bar, say
-from tiga.storage.scope import ram_budget
+from tiga.storage.memory.scope import ram_budget
 
 HELP = "run an algorithm on a .gfg store"
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from tiga.compiler.ops.reductions import Reduce, widest
 from tiga.distributed.team import Team
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSink, RowSource, front, spans
-from tiga.storage.scope import current_scope
 
 
 @dataclass(frozen=True)

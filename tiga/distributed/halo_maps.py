@@ -12,9 +12,9 @@ from tiga.distributed.placement import check_rank, even_share, is_count
 from tiga.distributed.team import Team
 from tiga.distributed.transports import NeighborTransport
 from tiga.dtypes import Array
-from tiga.paging.relations import Relation
+from tiga.paging.topology.relations import Relation
+from tiga.storage.memory.scope import positive_integer
 from tiga.storage.rows import InMemory
-from tiga.storage.scope import positive_integer
 
 Ids = tuple[int, ...]
 IdsByPeer = tuple[tuple[int, Ids], ...]

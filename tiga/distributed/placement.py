@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal
 
-from tiga.paging.relations import Relation
-from tiga.storage.scope import positive_integer
+from tiga.paging.topology.relations import Relation
+from tiga.storage.memory.scope import positive_integer
 
 _LAST_READ = 1 << 14  # offsets; reading fewer from a store costs as much
 

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 
 from tiga.dtypes import Array
-from tiga.paging.relations import INT64, Relation, index_dtype
-from tiga.storage.blocks import Block
-from tiga.storage.buffers import Workspace
+from tiga.paging.topology.relations import INT64, Relation, index_dtype
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.buffers import Workspace
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import spans
-from tiga.storage.scope import current_scope
 from tiga.storage.strided import page_bytes
 
 _TEMPORARY_BYTES = 64  # for each element of a page

@@ -16,11 +16,11 @@ from tiga.distributed.renumbering import renumbered
 from tiga.distributed.runtime import DistributedRuntime
 from tiga.distributed.team import Team, digest
 from tiga.dtypes import Array
-from tiga.paging.relations import Relation, index_dtype
-from tiga.storage.blocks import Block, Spool
-from tiga.storage.gfg import Store
+from tiga.paging.topology.relations import Relation, index_dtype
+from tiga.storage.formats.gfg import Store
+from tiga.storage.memory.blocks import Block, Spool
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, spans
-from tiga.storage.scope import current_scope
 
 _SAMPLES, _SAMPLE = 16, 1 << 9
 _SEALED, _SAMPLED, _HASHED = range(3)

@@ -20,7 +20,7 @@ import numpy as np
 from tiga.distributed.placement import check_rank
 from tiga.distributed.transports import NeighborTransport, listed
 from tiga.dtypes import Array
-from tiga.storage.scope import current_scope
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.strided import page_bytes
 
 _LONGEST_NOTE = 1 << 20  # bytes

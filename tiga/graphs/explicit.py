@@ -10,13 +10,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from tiga.dtypes import Array, NumpyDType
-from tiga.paging import relations
-from tiga.paging.building import CsrSink, RelationBuilder, is_in_memory, layout_room, sort_edges
-from tiga.paging.pages import degree_chunks, edge_chunks
-from tiga.paging.relations import INT64, Relation
-from tiga.storage.blocks import Block
+from tiga.paging.topology import relations
+from tiga.paging.topology.building import (
+    CsrSink,
+    RelationBuilder,
+    is_in_memory,
+    layout_room,
+    sort_edges,
+)
+from tiga.paging.topology.pages import degree_chunks, edge_chunks
+from tiga.paging.topology.relations import INT64, Relation
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, spans
-from tiga.storage.scope import current_scope
 from tiga.storage.strided import page_bytes
 
 _TEMPORARY_BYTES = 64  # for each element of a page, while NumPy works out its edges

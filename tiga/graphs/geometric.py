@@ -16,13 +16,13 @@ from tiga.graphs import neighbors
 from tiga.graphs.arguments import common_device
 from tiga.graphs.graph import Graph, GraphSchema
 from tiga.graphs.neighbors import Cell, Pairs
-from tiga.paging.degrees import DegreeCounter
 from tiga.paging.executor import readable
-from tiga.paging.relations import INT32, INT64, Relation, runs
-from tiga.storage.blocks import Spool
-from tiga.storage.buffers import Workspace
+from tiga.paging.topology.degrees import DegreeCounter
+from tiga.paging.topology.relations import INT32, INT64, Relation, runs
+from tiga.storage.memory.blocks import Spool
+from tiga.storage.memory.buffers import Workspace
+from tiga.storage.memory.scope import current_scope, positive_integer
 from tiga.storage.rows import spans
-from tiga.storage.scope import current_scope, positive_integer
 from tiga.storage.strided import borrowed, page_bytes
 from tiga.tensors.creation import adopt
 from tiga.tensors.functions import where

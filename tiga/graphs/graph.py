@@ -15,15 +15,15 @@ from tiga.dtypes import CPU, Array, Device, DType, as_dtype, int64
 from tiga.graphs import arguments, explicit, statistics, stores
 from tiga.graphs.explicit import Recipe
 from tiga.graphs.stencil import Neighborhood, von_neumann
-from tiga.paging import relations
-from tiga.paging.forest import spanning_forest
-from tiga.paging.pages import edge_chunks
-from tiga.paging.relations import Relation
-from tiga.storage.accelerator import usable_device
-from tiga.storage.files import StrPath
-from tiga.storage.gfg import Store
+from tiga.paging.routines.forest import spanning_forest
+from tiga.paging.topology import relations
+from tiga.paging.topology.pages import edge_chunks
+from tiga.paging.topology.relations import Relation
+from tiga.storage.device.accelerator import usable_device
+from tiga.storage.files.io import StrPath
+from tiga.storage.formats.gfg import Store
+from tiga.storage.memory.scope import current_scope, offload_threshold, positive_integer
 from tiga.storage.rows import RowSource
-from tiga.storage.scope import current_scope, offload_threshold, positive_integer
 from tiga.tensors.creation import DeviceLike, check_device, from_source
 from tiga.tensors.operands import is_torch
 from tiga.tensors.tensor import Tensor

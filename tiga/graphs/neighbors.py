@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tiga.dtypes import Array
-from tiga.storage.buffers import Workspace
+from tiga.storage.memory.buffers import Workspace
 from tiga.storage.rows import spans
 
 _SLACK = 1 + 1e-3  # the tree only proposes pairs; the points' own precision decides on them

@@ -8,7 +8,7 @@ from typing import Any
 
 from tiga.graphs import explicit, stores
 from tiga.graphs.graph import ROLES, Graph
-from tiga.storage.files import StrPath
+from tiga.storage.files.io import StrPath
 from tiga.tensors.creation import DeviceLike, adopt, check_device, load_snapshot, open_array
 from tiga.tensors.tensor import Tensor
 

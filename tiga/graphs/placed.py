@@ -16,11 +16,11 @@ from tiga.distributed.placement import ByDestination, DeviceMesh, GraphPlacement
 from tiga.distributed.runtime import active_runtime
 from tiga.distributed.shards import shard_of
 from tiga.graphs.graph import ROLES, Graph
-from tiga.paging.forest import spanning_forest
-from tiga.paging.relations import Relation
-from tiga.paging.routines import filled
+from tiga.paging.routines.forest import spanning_forest
+from tiga.paging.routines.operations import filled
+from tiga.paging.topology.relations import Relation
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import Window
-from tiga.storage.scope import current_scope
 from tiga.tensors.creation import adopt
 from tiga.tensors.operands import is_torch
 from tiga.tensors.regions import is_staging, run_if_collective

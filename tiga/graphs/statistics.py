@@ -13,13 +13,13 @@ from tiga.dtypes import Array
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
 from tiga.paging import kept_tiles
-from tiga.paging.degrees import DegreeCounter
-from tiga.paging.pages import degree_chunks
-from tiga.paging.relations import INT64, Relation
-from tiga.paging.sorting import Sorter
-from tiga.storage.blocks import Block
+from tiga.paging.sorting.external import Sorter
+from tiga.paging.topology.degrees import DegreeCounter
+from tiga.paging.topology.pages import degree_chunks
+from tiga.paging.topology.relations import INT64, Relation
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import Appender, RowSource, spans
-from tiga.storage.scope import current_scope
 from tiga.storage.strided import page_bytes
 
 _COUNTING = Path(__file__).with_name("counting.c")

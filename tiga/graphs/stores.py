@@ -14,13 +14,13 @@ import numpy as np
 
 from tiga.graphs.explicit import Recipe
 from tiga.paging.executor import realize
-from tiga.paging.relations import Relation, index_dtype
-from tiga.storage.files import StrPath
-from tiga.storage.gfg import NodeIds, Store, StoreWriter
-from tiga.storage.ledger import Reservation
+from tiga.paging.topology.relations import Relation, index_dtype
+from tiga.storage.files.io import StrPath
+from tiga.storage.formats.gfg import NodeIds, Store, StoreWriter
+from tiga.storage.memory.ledger import Reservation
+from tiga.storage.memory.scope import current_scope
+from tiga.storage.memory.scratch import ScratchFolder, scratch_folder
 from tiga.storage.rows import spans
-from tiga.storage.scope import current_scope
-from tiga.storage.scratch import ScratchFolder, scratch_folder
 from tiga.tensors.tensor import Tensor
 
 Fields = Mapping[str, Mapping[str, Tensor]]

@@ -15,7 +15,7 @@ from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.dtypes import Array, NumpyDType
 from tiga.kernels.runner import BAND_ROWS, Build, Layout, Page, Runner, Tile
 from tiga.storage.budgets import MiB
-from tiga.storage.buffers import Workspace
+from tiga.storage.memory.buffers import Workspace
 from tiga.storage.rows import spans
 
 Values = dict[Node, Array]

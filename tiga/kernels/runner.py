@@ -18,7 +18,7 @@ import numpy as np
 from tiga.compiler.kernel import Kernel
 from tiga.compiler.ops.reductions import widest
 from tiga.dtypes import Array, NumpyDType
-from tiga.storage.buffers import Workspace
+from tiga.storage.memory.buffers import Workspace
 
 BAND_ROWS = 32
 """Rows in a tile of a band. They share each block of sources while it is in the cache."""

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 
+from tiga.storage.memory.scope import environment_integer
 from tiga.storage.rows import spans
-from tiga.storage.scope import environment_integer
 
 
 def thread_count() -> int:

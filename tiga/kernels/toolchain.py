@@ -21,8 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from tiga.storage.pool import address_of
-from tiga.storage.scratch import cache_home
+from tiga.storage.memory.pool import address_of
+from tiga.storage.memory.scratch import cache_home
 
 # Contraction is off so that an expression has the same bits in every kernel that recomputes it.
 _FLAGS = (

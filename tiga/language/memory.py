@@ -13,11 +13,11 @@ from tiga.compiler.ir import ARGUMENT, LEAF, ordered
 from tiga.compiler.ops.views import constant, positions
 from tiga.dtypes import CPU, Array, NumpyDType
 from tiga.paging.executor import realize
-from tiga.storage.blocks import Block
 from tiga.storage.budgets import KiB
-from tiga.storage.device_blocks import DeviceBlock, OnDevice
+from tiga.storage.device.blocks import DeviceBlock, OnDevice
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import InMemory, RowSink, RowSource, Window, spans
-from tiga.storage.scope import current_scope
 from tiga.storage.strided import Strided, span_buffer_bytes, underlying, view_at
 from tiga.tensors.tensor import Tensor, unfinished
 from tiga.tensors.tracing import UntraceableError

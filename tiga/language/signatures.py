@@ -13,7 +13,7 @@ from typing import Any
 from tiga.compiler.specs import Annotation, Dim, TensorSpec
 from tiga.dtypes import DType, Shape, as_dtype
 from tiga.language.views import make_ptr
-from tiga.storage.scope import current_scope
+from tiga.storage.memory.scope import current_scope
 from tiga.tensors.creation import adopt
 
 

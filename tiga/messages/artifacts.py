@@ -9,7 +9,7 @@ from tiga.compiler import printing
 from tiga.compiler.ir import Node
 from tiga.paging.reports import PassReport
 from tiga.paging.steps import widest_row
-from tiga.storage.scope import current_scope
+from tiga.storage.memory.scope import current_scope
 
 _ALIASES = {"gf_tensor": "domain", "iteration": "iter", "cpu_loop": "kernel"}
 

@@ -18,7 +18,7 @@ from tiga.messages.binding import Binding, Named
 from tiga.messages.folding import Lifted
 from tiga.messages.recall import Made, recalled
 from tiga.messages.reducers import OnlineSoftmaxReducer, PlainReducer, Reducer
-from tiga.paging.relations import runs
+from tiga.paging.topology.relations import runs
 from tiga.tensors.operands import parts_of
 from tiga.tensors.tensor import Tensor, as_node, is_operand, wrap
 from tiga.tensors.tracing import Trace, UntraceableError

@@ -21,7 +21,7 @@ from tiga.messages.capture import Captured, capture
 from tiga.messages.variants import AnalysisFinding, CompiledVariant, MachineSchedule, Observer
 from tiga.paging.executor import realize
 from tiga.paging.sizing import Paging
-from tiga.storage.scope import current_scope
+from tiga.storage.memory.scope import current_scope
 from tiga.tensors.prepared import Prepared
 from tiga.tensors.regions import is_staging
 from tiga.tensors.tensor import wrap

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tiga.dtypes import Array
 from tiga.kernels.toolchain import routine
-from tiga.storage.checksums import long_reader
+from tiga.storage.files.checksums import long_reader
 
 _SOURCE = Path(__file__).with_suffix(".c")
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from tiga.dtypes import Array, Device
 from tiga.kernels.runner import Degrees
 from tiga.paging.device_routines import extremes
-from tiga.paging.pages import degree_chunks, edge_chunks
-from tiga.paging.relations import INT64, Checked, Relation
-from tiga.storage.device_blocks import DeviceBlock, is_on
+from tiga.paging.topology.pages import degree_chunks, edge_chunks
+from tiga.paging.topology.relations import INT64, Checked, Relation
+from tiga.storage.device.blocks import DeviceBlock, is_on
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource
-from tiga.storage.scope import current_scope
 
 
 def degrees_of(relation: Relation) -> Degrees:

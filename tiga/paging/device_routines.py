@@ -10,10 +10,10 @@ import numpy as np
 from tiga.compiler.ops.indexing import check_bounds
 from tiga.dtypes import CPU, Array, DeviceArray, as_dtype
 from tiga.paging.outputs import Output
-from tiga.storage.device_blocks import OnDevice
-from tiga.storage.device_memory import DeviceWorkspace
+from tiga.storage.device.blocks import OnDevice
+from tiga.storage.device.memory import DeviceWorkspace
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource
-from tiga.storage.scope import current_scope
 from tiga.storage.strided import Strided, copy_rows
 
 

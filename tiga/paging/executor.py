@@ -18,11 +18,11 @@ from tiga.kernels.backends import chosen_backend
 from tiga.paging import loops  # noqa: F401  (it registers its routines)
 from tiga.paging.outputs import Output
 from tiga.paging.reports import PassReport, forecast_pass
-from tiga.paging.routines import filled, in_reading_order
+from tiga.paging.routines.operations import filled, in_reading_order
 from tiga.paging.steps import BUNDLES, Run, compute, is_view, job_of, view, widest_row
-from tiga.storage.ledger import lock
+from tiga.storage.memory.ledger import lock
+from tiga.storage.memory.scope import ExecutionScope, current_scope
 from tiga.storage.rows import RowSink, RowSource, Window
-from tiga.storage.scope import ExecutionScope, current_scope
 from tiga.storage.strided import copy_rows, underlying
 
 

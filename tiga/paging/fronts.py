@@ -10,12 +10,12 @@ from functools import partial
 from tiga.dtypes import Array, NumpyDType
 from tiga.kernels.threads import run_spans, thread_count
 from tiga.paging.invariants import Loop, once_a_loop, settled_loop
-from tiga.paging.relations import Checked, Relation, index_dtype
 from tiga.paging.sizing import LARGEST_PAGE
-from tiga.storage.blocks import Block
-from tiga.storage.buffers import Workspace
+from tiga.paging.topology.relations import Checked, Relation, index_dtype
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.buffers import Workspace
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, Window
-from tiga.storage.scope import current_scope
 
 
 class Fronts:

@@ -10,15 +10,15 @@ from tiga.compiler.ir import Node
 from tiga.compiler.kernel import DST, EDGE, Kernel
 from tiga.dtypes import CPU, Device, NumpyDType, Shape
 from tiga.kernels.runner import Layout
-from tiga.paging.relations import INT64, Relation
 from tiga.paging.sizing import LARGEST_DEVICE_PAGE, LARGEST_PAGE, PageCost, PageSize, Paging
 from tiga.paging.streams import Stream
+from tiga.paging.topology.relations import INT64, Relation
 from tiga.storage.budgets import KiB
-from tiga.storage.buffers import BufferManager
-from tiga.storage.device_blocks import OnDevice, is_on
-from tiga.storage.device_memory import DeviceMemory
+from tiga.storage.device.blocks import OnDevice, is_on
+from tiga.storage.device.memory import DeviceMemory
+from tiga.storage.memory.buffers import BufferManager
+from tiga.storage.memory.scope import PAGE_ROWS, current_scope
 from tiga.storage.rows import RowSource
-from tiga.storage.scope import PAGE_ROWS, current_scope
 from tiga.storage.strided import underlying
 
 MOST_WORK = 1 << 29  # for one launch on the CPU, which may be one task, so that Ctrl-C is noticed

@@ -21,20 +21,20 @@ from tiga.kernels.runner import ENTRIES_AHEAD, SHARES, Tile
 from tiga.kernels.runner import SMALL_BLOCK_ENTRY as ENTRY
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
-from tiga.paging.building import layout_room
 from tiga.paging.checked_read import reading_in_c
-from tiga.paging.pages import Extent, cut
 from tiga.paging.prefetch import prefetched
-from tiga.paging.relations import INT64, Relation
 from tiga.paging.sizing import PageCost
 from tiga.paging.tiling import Bucketer
-from tiga.storage.blocks import Block, Spool
+from tiga.paging.topology.building import layout_room
+from tiga.paging.topology.pages import Extent, cut
+from tiga.paging.topology.relations import INT64, Relation
 from tiga.storage.budgets import KiB, MiB
-from tiga.storage.buffers import Workspace
-from tiga.storage.direct import ALIGNMENT
+from tiga.storage.files.direct import ALIGNMENT
+from tiga.storage.memory.blocks import Block, Spool
+from tiga.storage.memory.buffers import Workspace
+from tiga.storage.memory.scope import current_scope
+from tiga.storage.memory.scratch import scratch_folder
 from tiga.storage.rows import RowSource, spans
-from tiga.storage.scope import current_scope
-from tiga.storage.scratch import scratch_folder
 
 _SOURCE = Path(__file__).with_name("tiling.c")
 _KEY = "tiles"

@@ -12,8 +12,8 @@ from tiga.compiler.ir import Node, Region, communicates
 from tiga.paging.invariants import looping_with
 from tiga.paging.replay import replay
 from tiga.paging.steps import BUNDLES, Run
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import InMemory, RowSource
-from tiga.storage.scope import current_scope
 
 State = list[RowSource]
 

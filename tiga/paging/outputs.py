@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 
 from tiga.dtypes import CPU, Device, NumpyDType, Shape
-from tiga.storage.blocks import Block
-from tiga.storage.device_blocks import DeviceBlock, is_on, new_block
+from tiga.storage.device.blocks import DeviceBlock, is_on, new_block
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSink, RowSource
-from tiga.storage.scope import current_scope
 from tiga.storage.strided import copy_rows
 
 

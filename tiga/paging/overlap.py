@@ -13,9 +13,9 @@ from itertools import cycle
 from typing import TypeVar
 
 from tiga.paging.prefetch import prefetched
-from tiga.storage.accelerator import Accelerator, Event, Stream
-from tiga.storage.buffers import Workspace
-from tiga.storage.device_memory import DeviceWorkspace
+from tiga.storage.device.accelerator import Accelerator, Event, Stream
+from tiga.storage.device.memory import DeviceWorkspace
+from tiga.storage.memory.buffers import Workspace
 
 T = TypeVar("T")
 

@@ -14,7 +14,6 @@ from tiga.dtypes import CPU, Array
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.runner import Degrees, Layout, Page
 from tiga.paging import kept_tiles, lanes, planner
-from tiga.paging.building import SMALL_LAYOUT
 from tiga.paging.checked_read import reading_in_c
 from tiga.paging.device_relations import part_on
 from tiga.paging.fronts import Fronts
@@ -23,9 +22,7 @@ from tiga.paging.jobs import Job
 from tiga.paging.kept_tiles import KeptTiles
 from tiga.paging.outputs import Output
 from tiga.paging.overlap import Departures, arriving
-from tiga.paging.pages import Extent, cut
 from tiga.paging.planner import Choice, Strategy
-from tiga.paging.relations import INT64
 from tiga.paging.reports import Laps, PassReport, bytes_moved
 from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize
 from tiga.paging.sources import (
@@ -36,9 +33,12 @@ from tiga.paging.sources import (
     TiledSources,
 )
 from tiga.paging.streams import Stream
+from tiga.paging.topology.building import SMALL_LAYOUT
+from tiga.paging.topology.pages import Extent, cut
+from tiga.paging.topology.relations import INT64
 from tiga.paging.turns import Turns
 from tiga.paging.whole import run_whole, write_totals
-from tiga.storage.buffers import Workspace
+from tiga.storage.memory.buffers import Workspace
 from tiga.storage.rows import RowSink, RowSource, spans
 
 _PLANS: dict[Strategy, type[SourcePlan]] = {

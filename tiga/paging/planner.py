@@ -11,14 +11,14 @@ from tiga.compiler.kernel import BLOCK_EDGES, SRC, Kernel
 from tiga.dtypes import CPU
 from tiga.kernels.runner import BAND_ROWS, ENTRIES_AHEAD, Layout, Runner, tile_state_dtypes
 from tiga.paging import lanes
-from tiga.paging.gathering import UNIQUE_BYTES, Coalescer, coalesced_cost
 from tiga.paging.jobs import MOST_WORK, Job
-from tiga.paging.relations import Relation
+from tiga.paging.routines.gathering import UNIQUE_BYTES, Coalescer, coalesced_cost
 from tiga.paging.sizing import LARGEST_PAGE, PageCost, PageSize, size_pages
 from tiga.paging.streams import Stream
+from tiga.paging.topology.relations import Relation
 from tiga.storage.budgets import KiB, MiB, format_bytes
-from tiga.storage.buffers import UNLIMITED, Tier
-from tiga.storage.scope import current_scope
+from tiga.storage.memory.buffers import UNLIMITED, Tier
+from tiga.storage.memory.scope import current_scope
 
 _LARGEST_STRIPE = (1 << 31) - 1
 _BAND_TILES = 16  # in a page, for the threads to share

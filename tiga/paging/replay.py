@@ -11,10 +11,10 @@ from tiga.compiler.ir import Node, Region
 from tiga.kernels.backends import chosen_backend
 from tiga.paging.outputs import Output
 from tiga.paging.reuse import overwritten
-from tiga.paging.routines import in_reading_order
+from tiga.paging.routines.operations import in_reading_order
 from tiga.paging.steps import BUNDLES, Run, compute, is_view, view, widest_row
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSink, RowSource
-from tiga.storage.scope import current_scope
 from tiga.storage.strided import copy_rows, underlying
 
 _replays: WeakKeyDictionary[Region, Replay] = WeakKeyDictionary()

@@ -22,7 +22,7 @@ from tiga.paging.planner import (
 )
 from tiga.paging.sizing import PageCost, PageSize
 from tiga.paging.streams import Stream
-from tiga.storage.device_blocks import is_on
+from tiga.storage.device.blocks import is_on
 from tiga.storage.rows import RowSource
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tiga.compiler.kernel import BLOCK_EDGES, DST
-from tiga.paging.relations import Relation
 from tiga.paging.streams import Stream
+from tiga.paging.topology.relations import Relation
 from tiga.storage.budgets import MiB
-from tiga.storage.scope import (
+from tiga.storage.memory.scope import (
     PAGE_ROWS,
     PREFETCH_DEPTH,
     current_scope,

@@ -13,17 +13,17 @@ from tiga.compiler.kernel import SRC, Kernel
 from tiga.dtypes import Array
 from tiga.kernels.runner import ENTRIES_AHEAD, Page, Runner, Tile, tile_state_dtypes
 from tiga.kernels.threads import thread_count
-from tiga.paging.gathering import UNIQUE_BYTES, Coalescer
 from tiga.paging.jobs import Job
 from tiga.paging.kept_tiles import EntryReader, KeptTiles
 from tiga.paging.overlap import arriving
 from tiga.paging.planner import source_block_rows, state_hosts
-from tiga.paging.relations import INT32, INT64
 from tiga.paging.reports import Laps
+from tiga.paging.routines.gathering import UNIQUE_BYTES, Coalescer
 from tiga.paging.sizing import PageSize
 from tiga.paging.tiling import Bucketer
-from tiga.storage.buffers import Workspace
-from tiga.storage.pool import use_huge_pages
+from tiga.paging.topology.relations import INT32, INT64
+from tiga.storage.memory.buffers import Workspace
+from tiga.storage.memory.pool import use_huge_pages
 from tiga.storage.rows import RowSource
 
 _GATHERS_FOR_HUGE_PAGES = 8  # of each row; they repay moving it once

@@ -16,21 +16,21 @@ from tiga.compiler.message import Traversal
 from tiga.compiler.ops import reductions
 from tiga.dtypes import CPU, Device
 from tiga.paging import device_routines
-from tiga.paging.building import is_in_memory, layout_room, transposed
 from tiga.paging.device_relations import part_on
-from tiga.paging.gathering import gather, reordered
 from tiga.paging.invariants import is_invariant, once_a_loop
 from tiga.paging.jobs import Job
 from tiga.paging.outputs import Output
 from tiga.paging.passes import run_pass
-from tiga.paging.relations import Relation
 from tiga.paging.reports import PassReport
-from tiga.paging.routines import ROUTINES, VIEWS, filled, in_reading_order
-from tiga.storage.blocks import Block
-from tiga.storage.buffers import Workspace
-from tiga.storage.device_blocks import DeviceBlock, packed_on
+from tiga.paging.routines.gathering import gather, reordered
+from tiga.paging.routines.operations import ROUTINES, VIEWS, filled, in_reading_order
+from tiga.paging.topology.building import is_in_memory, layout_room, transposed
+from tiga.paging.topology.relations import Relation
+from tiga.storage.device.blocks import DeviceBlock, packed_on
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.buffers import Workspace
+from tiga.storage.memory.scope import ExecutionScope, current_scope
 from tiga.storage.rows import RowSource
-from tiga.storage.scope import ExecutionScope, current_scope
 from tiga.storage.strided import copy_rows, underlying
 
 _WIDEST_ROW = 1 << 14  # elements

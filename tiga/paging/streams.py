@@ -10,8 +10,8 @@ from typing import cast
 
 from tiga.compiler.kernel import DST
 from tiga.dtypes import Array, NumpyDType, Shape
-from tiga.paging.pages import Extent
-from tiga.storage.buffers import Workspace
+from tiga.paging.topology.pages import Extent
+from tiga.storage.memory.buffers import Workspace
 from tiga.storage.rows import RowSink, RowSource
 
 

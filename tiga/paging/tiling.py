@@ -14,8 +14,8 @@ from tiga.dtypes import Array
 from tiga.kernels.runner import SHARES, Tile
 from tiga.kernels.threads import run_tasks
 from tiga.kernels.toolchain import routine
-from tiga.paging.relations import INT64
-from tiga.storage.buffers import Workspace
+from tiga.paging.topology.relations import INT64
+from tiga.storage.memory.buffers import Workspace
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _EDGES_PER_THREAD = 1 << 16

@@ -18,12 +18,12 @@ from tiga.paging.invariants import once_a_loop
 from tiga.paging.jobs import Job
 from tiga.paging.outputs import Output
 from tiga.paging.planner import Choice
-from tiga.paging.relations import INT64, Relation
 from tiga.paging.reports import PassReport
 from tiga.paging.sources import load_for_gathering
-from tiga.storage.blocks import Block
-from tiga.storage.buffers import Workspace
-from tiga.storage.device_blocks import is_on
+from tiga.paging.topology.relations import INT64, Relation
+from tiga.storage.device.blocks import is_on
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.buffers import Workspace
 from tiga.storage.rows import RowSink, RowSource
 
 _CHECKED_AT_ONCE = 1 << 21  # columns; for fewer, waking a thread costs more than it saves

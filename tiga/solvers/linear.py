@@ -11,7 +11,7 @@ from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
 from tiga.solvers.arguments import Call, Map, Named
 from tiga.solvers.iteration import Solver
-from tiga.storage.scope import current_scope
+from tiga.storage.memory.scope import current_scope
 from tiga.tensors.creation import zeros_like
 from tiga.tensors.regions import is_staging, run_if_collective
 from tiga.tensors.tensor import Tensor, wrap

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tiga.dtypes import CPU, Array, Device, DeviceArray, Shape
-from tiga.storage.accelerator import accelerator
 from tiga.storage.budgets import KiB, MiB
-from tiga.storage.buffers import BufferManager
+from tiga.storage.device.accelerator import accelerator
+from tiga.storage.memory.buffers import BufferManager
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import InMemory, RowSink, RowSource, Window, front, pieces, spans
-from tiga.storage.scope import current_scope
 
 SMALLEST_GAP = 32 * KiB
 """Reading through a gap shorter than this is quicker than making another read."""

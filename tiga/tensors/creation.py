@@ -13,14 +13,14 @@ from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops import views
 from tiga.compiler.ops.views import Scalar
 from tiga.dtypes import CPU, Array, Device, DType, NumpyDType, as_dtype, float32
-from tiga.paging.routines import filled
-from tiga.storage import arrays
-from tiga.storage.accelerator import usable_device
-from tiga.storage.blocks import Block
-from tiga.storage.device_blocks import DeviceBlock, placed
-from tiga.storage.files import StrPath
+from tiga.paging.routines.operations import filled
+from tiga.storage.device.accelerator import usable_device
+from tiga.storage.device.blocks import DeviceBlock, placed
+from tiga.storage.files.io import StrPath
+from tiga.storage.formats import arrays
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource
-from tiga.storage.scope import current_scope
 from tiga.storage.strided import Strided, borrowed
 from tiga.tensors import values
 from tiga.tensors.operands import as_shape, is_torch, source_leaf, torch_source, torch_version

@@ -12,9 +12,9 @@ import numpy as np
 
 from tiga.compiler.ir import Node, leaf
 from tiga.dtypes import CPU, Array, Device, DeviceArray, NumpyDType, Shape, as_dtype
-from tiga.storage.accelerator import usable_device
-from tiga.storage.buffers import BufferManager
-from tiga.storage.device_blocks import OnDevice, placed
+from tiga.storage.device.accelerator import usable_device
+from tiga.storage.device.blocks import OnDevice, placed
+from tiga.storage.memory.buffers import BufferManager
 from tiga.storage.rows import InMemory, RowSource
 from tiga.storage.strided import Strided, borrowed
 

@@ -13,9 +13,9 @@ from tiga.dtypes import CPU
 from tiga.kernels.backends import chosen_backend
 from tiga.paging.replay import replay
 from tiga.paging.steps import Run
-from tiga.storage.device_blocks import OnDevice
+from tiga.storage.device.blocks import OnDevice
+from tiga.storage.memory.scope import ExecutionScope, current_scope
 from tiga.storage.rows import InMemory, RowSource, Window
-from tiga.storage.scope import ExecutionScope, current_scope
 from tiga.storage.strided import Strided
 from tiga.tensors.operands import TorchDeviceMemory, TorchMemory, source_leaf, torch_sink
 from tiga.tensors.tensor import Tensor

@@ -19,9 +19,9 @@ from tiga.compiler.ops import indexing, reductions, views
 from tiga.compiler.ops.elementwise import Operand
 from tiga.dtypes import CPU, Array, Device, DType, Shape, as_dtype
 from tiga.extras import require
-from tiga.storage.accelerator import usable_device
-from tiga.storage.files import StrPath
-from tiga.storage.scope import current_scope
+from tiga.storage.device.accelerator import usable_device
+from tiga.storage.files.io import StrPath
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.strided import borrowed
 from tiga.tensors import reports, values
 from tiga.tensors.operands import integers, is_torch, source_leaf

@@ -12,7 +12,7 @@ from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import Node
 from tiga.dtypes import CPU
 from tiga.paging.executor import realize, remember
-from tiga.storage.scope import ExecutionScope
+from tiga.storage.memory.scope import ExecutionScope
 from tiga.tensors.operands import torch_sink, torch_source, torch_version
 from tiga.tensors.tracing import Trace
 

@@ -12,15 +12,15 @@ from tiga.compiler.ir import Node
 from tiga.compiler.ops.views import constant, positions
 from tiga.dtypes import CPU, Array, Device, NumpyDType, Shape
 from tiga.paging.executor import realize, remember
-from tiga.storage.arrays import array_writer
-from tiga.storage.blocks import Block
-from tiga.storage.buffers import BufferManager
-from tiga.storage.device_blocks import DeviceBlock, new_block, placed
-from tiga.storage.files import StrPath
+from tiga.storage.device.blocks import DeviceBlock, new_block, placed
+from tiga.storage.files.io import StrPath
+from tiga.storage.formats.arrays import array_writer
+from tiga.storage.formats.snapshots import open_snapshot
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.buffers import BufferManager
+from tiga.storage.memory.scope import ExecutionScope, current_scope
+from tiga.storage.memory.scratch import cache_home
 from tiga.storage.rows import Formula, InMemory, RowSource
-from tiga.storage.scope import ExecutionScope, current_scope
-from tiga.storage.scratch import cache_home
-from tiga.storage.snapshots import open_snapshot
 from tiga.storage.strided import underlying
 from tiga.tensors.operands import torch_sink
 from tiga.tensors.tracing import UntraceableError

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tiga.dtypes import Array
-from tiga.storage.atomic import staged_file
-from tiga.storage.files import StrPath
+from tiga.storage.files.atomic import staged_file
+from tiga.storage.files.io import StrPath
 from tiga.visualize import arguments
 from tiga.visualize.polygons import fans
 

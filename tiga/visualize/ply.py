@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tiga.dtypes import Array
-from tiga.storage.atomic import staged_file
-from tiga.storage.files import StrPath
+from tiga.storage.files.atomic import staged_file
+from tiga.storage.files.io import StrPath
 from tiga.tensors.creation import from_numpy
 from tiga.visualize import arguments, ply_format
 from tiga.visualize.colors import RGB, Colors

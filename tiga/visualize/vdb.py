@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tiga.storage.atomic import staged_file
-from tiga.storage.files import StrPath
+from tiga.storage.files.atomic import staged_file
+from tiga.storage.files.io import StrPath
 from tiga.visualize import arguments
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tiga.dtypes import Array, Shape
 from tiga.extras import require
-from tiga.storage.atomic import staged_file
-from tiga.storage.files import StrPath
+from tiga.storage.files.atomic import staged_file
+from tiga.storage.files.io import StrPath
 from tiga.visualize import arguments
 from tiga.visualize.raster import Raster, eight_bit
 

@@ -15,7 +15,7 @@ from benchmarks import budgets, machine, report, scale
 from benchmarks.graphs import KINDS, Workload
 from benchmarks.harness import compare
 from tiga.kernels.threads import thread_count
-from tiga.storage.scratch import default_root
+from tiga.storage.memory.scratch import default_root
 
 ROWS = [
     row

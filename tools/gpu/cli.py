@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpu import records
 from gpu.report import Report
-from tiga.storage.accelerator import usable_device
+from tiga.storage.device.accelerator import usable_device
 
 ROOT = Path(__file__).resolve().parents[2]
 TESTS = ("tests/kernels/triton/test_*.py", "tests/device/test_*.py")

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from tiga.graphs.importing import import_edges
-from tiga.storage.gfg import Store
+from tiga.storage.formats.gfg import Store
 
 
 @pytest.fixture

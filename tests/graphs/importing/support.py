@@ -7,7 +7,7 @@ import numpy as np
 from tiga.graphs.importing.lines import numbered_lines
 from tiga.graphs.importing.strings import Strings
 from tiga.graphs.importing.text import parse_rows
-from tiga.storage.gfg import Store
+from tiga.storage.formats.gfg import Store
 
 
 def arrays_of(store):

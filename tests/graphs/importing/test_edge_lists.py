@@ -13,8 +13,8 @@ from tiga.graphs.importing.chunks import Request
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.lines import MAX_LINE_BYTES
 from tiga.graphs.importing.sources import Stream
-from tiga.storage.buffers import BufferManager
-from tiga.storage.gfg.ids import MAX_ID_BYTES
+from tiga.storage.formats.gfg.ids import MAX_ID_BYTES
+from tiga.storage.memory.buffers import BufferManager
 
 COMPRESSORS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
 MANY = "1 2\n" * 300  # more than the sample that settles the dialect

@@ -7,8 +7,8 @@ import pytest
 from tests.graphs.importing.support import assert_has_edges, bytes_of, edges_of
 from tiga.graphs.importing import import_edges
 from tiga.storage.budgets import MiB
-from tiga.storage.gfg import Store
-from tiga.storage.scope import execution
+from tiga.storage.formats.gfg import Store
+from tiga.storage.memory.scope import execution
 
 INT64 = np.iinfo(np.int64)
 
@@ -131,7 +131,7 @@ def test_a_failed_import_leaves_only_the_old_store(failure, relabel, tmp_path):
 IMPORT_AND_REPORT = """
 import sys
 from tiga.graphs.importing import import_edges
-from tiga.storage.scope import execution
+from tiga.storage.memory.scope import execution
 
 with execution(memory={"ram": "64MiB"}) as scope:
     import_edges(sys.argv[1], sys.argv[1] + ".gfg")

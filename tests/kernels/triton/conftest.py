@@ -3,7 +3,9 @@ import pytest
 from tests.messages import support
 from tiga.kernels import oracle
 from tiga.kernels.triton import render, runner
-from tiga.paging import pages, planner, routines, sizing
+from tiga.paging import planner, sizing
+from tiga.paging.routines import operations as routines
+from tiga.paging.topology import pages
 
 _PROGRAMS = {}  # by the size of a block, which is part of their code
 

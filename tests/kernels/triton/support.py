@@ -12,7 +12,7 @@ from tiga.dtypes import CPU, as_device
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.oracle import OracleRunner
 from tiga.kernels.runner import Layout, Page
-from tiga.storage.scope import current_scope
+from tiga.storage.memory.scope import current_scope
 
 DEVICE = os.environ.get("TIGA_TEST_DEVICE", "cpu")
 INT32 = np.dtype(np.int32)

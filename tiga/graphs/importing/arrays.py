@@ -25,7 +25,7 @@ from tiga.graphs.importing.chunks import (
 )
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.strings import Strings
-from tiga.storage.arrays import open_array
+from tiga.storage.formats.arrays import open_array
 from tiga.storage.rows import spans
 
 _STRING_ROWS = 1 << 10  # encoded at once; their lengths are not known before

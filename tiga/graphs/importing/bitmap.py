@@ -11,7 +11,7 @@ from tiga.dtypes import Array
 from tiga.graphs.importing.id_tape import IdTape
 from tiga.graphs.importing.job import Job
 from tiga.kernels.toolchain import routine
-from tiga.storage.gfg import StoreWriter
+from tiga.storage.formats.gfg import StoreWriter
 from tiga.storage.rows import spans
 
 _WORD_BITS = 64

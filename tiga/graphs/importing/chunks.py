@@ -11,7 +11,7 @@ import numpy as np
 
 from tiga.dtypes import Array, NumpyDType
 from tiga.graphs.importing.strings import Strings
-from tiga.storage.gfg.ids import MAX_ID_BYTES
+from tiga.storage.formats.gfg.ids import MAX_ID_BYTES
 from tiga.storage.rows import spans
 
 Ids = Array | Strings  # an array is int64

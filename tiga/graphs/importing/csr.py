@@ -8,10 +8,10 @@ from tiga.graphs.importing.chunks import Chunk
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.sources import Schema
 from tiga.graphs.importing.tape import Tape
-from tiga.paging.degrees import DegreeCounter
-from tiga.paging.radix import Column, row_bytes
-from tiga.paging.sorting import Sorter
-from tiga.storage.gfg import StoreWriter
+from tiga.paging.sorting.external import Sorter
+from tiga.paging.sorting.radix import Column, row_bytes
+from tiga.paging.topology.degrees import DegreeCounter
+from tiga.storage.formats.gfg import StoreWriter
 from tiga.storage.rows import spans
 
 _NARROW: Column = ((), np.dtype(np.int32))

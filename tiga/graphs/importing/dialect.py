@@ -10,7 +10,7 @@ from functools import cache
 
 from tiga.graphs.importing.chunks import INT64_RANGE, shown
 from tiga.graphs.importing.lines import BOM
-from tiga.storage.gfg.ids import MAX_ID_BYTES
+from tiga.storage.formats.gfg.ids import MAX_ID_BYTES
 
 BLANKS = b" "  # the delimiter that stands for any run of spaces and tabs
 TAB = b"\t"

@@ -21,9 +21,9 @@ from tiga.graphs.importing.string_runs import STRING_BYTES, Run, rank_runs, read
 from tiga.graphs.importing.string_table import ENTRY_BYTES, MOST_ENTRIES, MOST_TEXT, StringTable
 from tiga.graphs.importing.strings import Strings
 from tiga.graphs.importing.tape import Tape
-from tiga.storage.gfg import StoreWriter
+from tiga.storage.formats.gfg import StoreWriter
+from tiga.storage.memory.scratch import ScratchFile
 from tiga.storage.rows import spans
-from tiga.storage.scratch import ScratchFile
 
 # With its sign flipped and its high byte first, an integer sorts as a string of eight bytes.
 _SIGN = np.int64(-(2**63))

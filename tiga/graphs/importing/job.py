@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from tiga.storage.budgets import MiB
-from tiga.storage.buffers import BufferManager, Workspace
-from tiga.storage.scratch import ScratchFile
+from tiga.storage.memory.buffers import BufferManager, Workspace
+from tiga.storage.memory.scratch import ScratchFile
 
 SMALLEST_BUDGET = 1 * MiB
 _WHAT = "importing a graph"

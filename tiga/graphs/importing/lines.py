@@ -15,7 +15,7 @@ from pathlib import Path
 from tiga.graphs.importing.job import Job
 from tiga.kernels.threads import thread_count
 from tiga.storage.budgets import MiB, format_bytes
-from tiga.storage.files import named, traffic
+from tiga.storage.files.io import named, traffic
 
 MAX_LINE_BYTES = 1 * MiB
 BOM = b"\xef\xbb\xbf"

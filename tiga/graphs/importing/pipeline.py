@@ -15,9 +15,9 @@ from tiga.graphs.importing.csr import CsrBuilder
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.relabel import LiteralIds, RankedIds
 from tiga.graphs.importing.sources import Source, Stream
-from tiga.storage.files import StrPath
-from tiga.storage.gfg import StoreWriter
-from tiga.storage.scope import ram_budget
+from tiga.storage.files.io import StrPath
+from tiga.storage.formats.gfg import StoreWriter
+from tiga.storage.memory.scope import ram_budget
 
 
 def import_edges(

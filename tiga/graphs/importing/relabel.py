@@ -20,7 +20,7 @@ from tiga.graphs.importing.sources import Stream
 from tiga.graphs.importing.tape import Tape
 from tiga.graphs.importing.text import row_numbers
 from tiga.storage.budgets import format_bytes
-from tiga.storage.gfg import StoreWriter
+from tiga.storage.formats.gfg import StoreWriter
 
 Nodes = Callable[[], Iterable[Chunk]]  # called after the edges are read, to have their memory
 

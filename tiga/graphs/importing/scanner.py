@@ -13,7 +13,7 @@ from tiga.graphs.importing.chunks import Ids
 from tiga.graphs.importing.dialect import Dialect
 from tiga.graphs.importing.strings import Strings
 from tiga.kernels.toolchain import routine
-from tiga.storage.gfg.ids import MAX_ID_BYTES
+from tiga.storage.formats.gfg.ids import MAX_ID_BYTES
 
 _SOURCE = Path(__file__).with_suffix(".c")
 

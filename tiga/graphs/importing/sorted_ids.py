@@ -11,10 +11,10 @@ from tiga.dtypes import Array
 from tiga.graphs.importing.id_tape import IdTape
 from tiga.graphs.importing.job import Job
 from tiga.kernels.toolchain import routine
-from tiga.paging.sorting import Sorter
-from tiga.storage.gfg import StoreWriter
+from tiga.paging.sorting.external import Sorter
+from tiga.storage.formats.gfg import StoreWriter
+from tiga.storage.memory.scratch import ScratchFile
 from tiga.storage.rows import spans
-from tiga.storage.scratch import ScratchFile
 
 _IDS_PER_BUCKET = 2
 _ID_BYTES = 8 + 4 // _IDS_PER_BUCKET

@@ -17,8 +17,8 @@ from tiga.graphs.importing.edge_list import read_edge_list
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.lines import open_lines
 from tiga.graphs.importing.matrix_market import is_banner, read_matrix_market
-from tiga.paging.radix import Column
-from tiga.storage.files import StrPath
+from tiga.paging.sorting.radix import Column
+from tiga.storage.files.io import StrPath
 
 Source = StrPath | Iterable[StrPath] | Iterable[tuple[Any, ...]]
 Schema = dict[str, Column]

@@ -12,7 +12,7 @@ from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.string_table import StringTable
 from tiga.graphs.importing.strings import Strings
 from tiga.storage.budgets import KiB, MiB
-from tiga.storage.scratch import ScratchFile
+from tiga.storage.memory.scratch import ScratchFile
 
 STRING_BYTES = 64  # what a string costs in temporary arrays and objects, beside its text
 _SMALLEST_WINDOW = 16 * KiB

@@ -9,7 +9,7 @@ import numpy as np
 from tiga.dtypes import Array
 from tiga.graphs.importing.strings import SOURCE, Strings
 from tiga.kernels.toolchain import routine
-from tiga.storage.buffers import Workspace
+from tiga.storage.memory.buffers import Workspace
 
 ENTRY_BYTES = 20  # two hash slots and an offset, beside the string itself
 MOST_ENTRIES = 1 << 25  # one pass of the sort over these takes a fraction of a second

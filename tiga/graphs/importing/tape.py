@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tiga.dtypes import Array, Shape
-from tiga.storage.scratch import ScratchFile
+from tiga.storage.memory.scratch import ScratchFile
 
 _LABEL = np.dtype([("length", np.int64), ("dtype", "S8")])
 

@@ -19,8 +19,8 @@ from tiga.kernels.c.render import SLOT_BYTES, Rendered, render, slot_offsets
 from tiga.kernels.runner import BAND_ROWS, SHARES, Build, Layout, Page, Runner
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import load_library
-from tiga.storage.buffers import Workspace
-from tiga.storage.pool import address_of
+from tiga.storage.memory.buffers import Workspace
+from tiga.storage.memory.pool import address_of
 
 _WORK_PER_THREAD = 1 << 19  # elements; for less, waking a thread costs more than it saves
 _TASKS_PER_THREAD = 4

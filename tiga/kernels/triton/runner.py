@@ -19,7 +19,7 @@ from tiga.kernels.runner import Build, Degrees, Layout, Page, Runner, Schedule, 
 from tiga.kernels.triton.geometry import prunes
 from tiga.kernels.triton.render import CARRY_SLOTS, can_spread, render
 from tiga.storage.budgets import MiB
-from tiga.storage.buffers import Workspace
+from tiga.storage.memory.buffers import Workspace
 
 if TYPE_CHECKING:
     from tiga.kernels.triton.toolchain import Program

@@ -12,7 +12,7 @@ import numpy as np
 
 from tiga.compiler.ops import elementwise as ew
 from tiga.dtypes import DTYPES, as_dtype
-from tiga.storage.accelerator import usable_device
+from tiga.storage.device.accelerator import usable_device
 from tiga.tensors.creation import full
 from tiga.tensors.functions import maximum, minimum, where
 from tiga.tensors.operands import integers

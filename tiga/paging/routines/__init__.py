@@ -1,0 +1,1 @@
+"""Work that is not a kernel's pass: matrix products, gathers, scans and the like."""

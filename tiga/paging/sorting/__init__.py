@@ -1,0 +1,1 @@
+"""The external sort, and the radix sort that it runs in memory."""

@@ -1,0 +1,1 @@
+"""Relations, and the layouts that are derived from them."""

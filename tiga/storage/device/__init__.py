@@ -1,0 +1,1 @@
+"""The GPU as one more tier of memory."""

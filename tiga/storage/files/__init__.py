@@ -1,0 +1,1 @@
+"""Safe file I/O: whole reads and writes, checksums, and atomic publishing."""

@@ -1,0 +1,158 @@
+"""Block checksums (XXH3, 64 bits): computed while writing, checked while reading."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tiga.dtypes import Array
+from tiga.storage.budgets import KiB, MiB
+from tiga.storage.files.handles import OpenFile, damaged
+from tiga.storage.files.io import traffic
+from tiga.storage.rows import spans
+
+if TYPE_CHECKING:
+    from xxhash import xxh3_64
+
+BLOCK_BYTES = 128 * KiB
+_SCRATCH = 32 * KiB
+_STEP = MiB  # read this much, then hash it while it is still in the cache
+_MOST_CHECKSUMS = 512  # read at once
+_SHORTEST_LONG_READ = 3 * BLOCK_BYTES
+
+LongReader = Callable[[int, int, int, Array, int, Array], int]
+long_reader: ContextVar[LongReader | None] = ContextVar("long_reader", default=None)
+"""A pass that has a C compiler lends `paging/checked_read.c`. Without it, reading needs none."""
+
+
+def new_hash(data: bytes | memoryview = b"") -> xxh3_64:
+    import xxhash
+
+    return xxhash.xxh3_64(data)
+
+
+def _checksum(block: memoryview) -> int:
+    """In halves: for more xxhash gives up the GIL, which takes longer to get back than to hash."""
+    state = new_hash(block[: BLOCK_BYTES // 2])
+    state.update(block[BLOCK_BYTES // 2 :])
+    return state.intdigest()
+
+
+class BlockHasher:
+    """Takes a stream in pieces of any size, and gives the checksum of each block that ends."""
+
+    def __init__(self, block_bytes: int) -> None:
+        self._block_bytes = self._room = block_bytes
+        self._hash = new_hash()
+
+    def update(self, data: memoryview) -> list[int]:
+        checksums = []
+        while len(data):
+            part, data = data[: self._room], data[self._room :]
+            self._hash.update(part)
+            self._room -= len(part)
+            if not self._room:
+                checksums += self.finish()
+        return checksums
+
+    def finish(self) -> list[int]:
+        if self._room == self._block_bytes:
+            return []
+        checksum = self._hash.intdigest()
+        self._hash.reset()
+        self._room = self._block_bytes
+        return [checksum]
+
+
+class CheckedBytes:
+    """A file from `origin` to its end. `checksums(a, b)` gives those of blocks a to b.
+
+    The bytes asked for go straight to the caller's memory and are hashed there. The rest of a
+    block that is read in part passes through a small buffer.
+    """
+
+    def __init__(
+        self,
+        file: OpenFile,
+        block_bytes: int,
+        checksums: Callable[[int, int], Sequence[int]],
+        origin: int = 0,
+    ) -> None:
+        self._file, self._origin, self._checksums = file, origin, checksums
+        self._block_bytes = block_bytes
+        self._size = file.size - origin
+        self.read_scratch = min(self._size, _SCRATCH)
+        self.grain = min(self._size, block_bytes, _STEP)
+        # A huge block holds many pages, and hashing all of it for each would be quadratic.
+        self._passed_huge_blocks: set[int] = set()
+
+    def read(self, offset: int, into: memoryview) -> None:
+        done, reader = 0, long_reader.get()
+        if reader and self._block_bytes == BLOCK_BYTES:
+            done = self._read_long(reader, offset, into)
+        if done < len(into):
+            self._read_by_block(offset + done, into[done:])
+
+    def _read_long(self, reader: LongReader, offset: int, into: memoryview) -> int:
+        """Returns how many bytes it read. It leaves the file's short last block, and any fault."""
+        done, wanted = 0, min(len(into), self._size - self._size % BLOCK_BYTES - offset)
+        while wanted - done >= _SHORTEST_LONG_READ:
+            first, skip = divmod(offset + done, BLOCK_BYTES)
+            part = into[done : min(wanted, done + _MOST_CHECKSUMS * BLOCK_BYTES - skip)]
+            expected = self._checksums(first, first - (-(skip + len(part)) // BLOCK_BYTES))
+            start, target = self._origin + first * BLOCK_BYTES, np.frombuffer(part, np.uint8)
+            checksums = np.array(expected, np.uint64)
+            if not reader(self._file.descriptor, start, skip, target, len(part), checksums):
+                break
+            traffic.get().count(read=len(expected) * BLOCK_BYTES)
+            done += len(part)
+        return done
+
+    def _read_by_block(self, offset: int, into: memoryview) -> None:
+        size, end = self._block_bytes, offset + len(into)
+        blocks, step = range(offset // size, -(-end // size)), max(_STEP // size, 1)
+        expected = chain.from_iterable(
+            self._checksums(first, min(first + _MOST_CHECKSUMS, blocks.stop))
+            for first in blocks[::_MOST_CHECKSUMS]
+        )
+        for first in blocks[::step]:
+            last = min(first + step, blocks.stop)
+            low, high = max(first * size, offset), min(last * size, end)
+            self._file.read(self._origin + low, into[low - offset : high - offset])
+            for block, checksum in zip(range(first, last), expected, strict=False):
+                begin = block * size - offset
+                is_whole = size == BLOCK_BYTES and 0 <= begin <= len(into) - size
+                if is_whole and _checksum(into[begin : begin + size]) == checksum:
+                    continue
+                if block not in self._passed_huge_blocks:
+                    self._check(block, checksum, offset, into)
+
+    def _check(self, block: int, expected: int, offset: int, data: memoryview) -> None:
+        """`data` holds the bytes from `offset` on, which cover the block or a part of it."""
+        begin = block * self._block_bytes
+        end = min(begin + self._block_bytes, self._size)
+        low, high = max(begin, offset), min(end, offset + len(data))
+        state = new_hash()
+        self._hash_from_file(state, begin, low)
+        state.update(data[low - offset : high - offset])
+        self._hash_from_file(state, high, end)
+        if state.intdigest() != expected:
+            where = f"bytes {self._origin + begin} to {self._origin + end}"
+            raise damaged(self._file.path, f"block {block} ({where}) fails its checksum")
+        if self._block_bytes > _STEP:
+            self._passed_huge_blocks.add(block)
+
+    def _hash_from_file(self, state: xxh3_64, begin: int, end: int) -> None:
+        if begin < end:
+            hash_range(state, self._file, self._origin + begin, self._origin + end)
+
+
+def hash_range(state: xxh3_64, file: OpenFile, begin: int, end: int) -> None:
+    scratch = memoryview(bytearray(min(end - begin, _SCRATCH)))
+    for low, high in spans(end - begin, _SCRATCH):
+        file.read(begin + low, scratch[: high - low])
+        state.update(scratch[: high - low])

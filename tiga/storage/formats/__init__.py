@@ -1,0 +1,1 @@
+"""The file formats: the `.gfg` store, snapshots, `.npy` and Zarr."""

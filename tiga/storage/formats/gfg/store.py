@@ -1,0 +1,106 @@
+"""An open store."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tiga.dtypes import Array
+from tiga.storage.files.handles import damaged
+from tiga.storage.files.io import StrPath
+from tiga.storage.formats.gfg.ids import IntegerIds, NodeIds, StringIds
+from tiga.storage.formats.gfg.manifest import (
+    COLUMNS,
+    MANIFEST,
+    OFFSETS,
+    ROLES,
+    DegreeStatistics,
+    DegreeTally,
+)
+from tiga.storage.formats.gfg.members import Members, Progress
+from tiga.storage.rows import RowSource, spans
+
+_STEP = 1 << 17
+
+
+class Store:
+    """A `.gfg` folder of any version. Opening reads the manifest and no other data.
+
+    It keeps its files open, so it stays as it is when the path is overwritten. It pickles as a
+    reference to the path, which is refused if the store there has changed.
+    """
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path).absolute()
+        self._members = members = Members(self.path)
+        manifest = members.manifest
+        self.format = manifest.format
+        self.num_src, self.num_dst = manifest.num_src, manifest.num_dst
+        self.num_edges = manifest.num_edges
+        self.sorted_by_dst = manifest.sorted_by_dst
+        self.degrees = manifest.degrees
+        self.has_checksums = manifest.seals is not None
+        self.seals = manifest.seals
+        self.bytes_on_disk = members.bytes_on_disk
+        self.offsets: RowSource = members.rows(OFFSETS, (self.num_dst + 1,), manifest.offset_dtype)
+        self.columns: RowSource = members.rows(COLUMNS, (self.num_edges,), manifest.index_dtype)
+        self.fields: dict[str, dict[str, RowSource]] = {role: {} for role in ROLES}
+        for each in manifest.fields:
+            self.fields[each.role][each.name] = members.rows(each.file, each.shape, each.dtype)
+        self.ids: NodeIds | None = None
+        if manifest.id_kind:
+            self.ids = IntegerIds(members) if manifest.id_kind == "integer" else StringIds(members)
+
+    def verify(self, progress: Progress | None = None) -> None:
+        """Read everything, and raise ValueError at the first damage.
+
+        `progress` is called with counts of bytes that add up to about `bytes_on_disk`.
+        """
+        progress = progress or (lambda count: None)
+        scanned = self.scan_degrees(progress)
+        if self.degrees not in (None, scanned):
+            raise damaged(self.path / MANIFEST, "its degree statistics are not those of the rows")
+        for columns in self.scan_columns():
+            progress(columns.nbytes)
+        for name, _ in self._members.manifest.member_sizes():
+            if name not in (OFFSETS, COLUMNS):
+                self._members.read_through(name, progress)
+        if self.ids:
+            self.ids.verify()
+
+    def scan_degrees(self, progress: Progress | None = None) -> DegreeStatistics:
+        """The statistics as the offsets give them, which are checked on the way."""
+        tally, previous = DegreeTally(), 0
+        for begin, end in spans(self.num_dst + 1, _STEP):
+            offsets = self.offsets.rows(begin, end).astype(np.int64, copy=False)
+            degrees = np.diff(offsets, prepend=previous)
+            invalid = (offsets < 0) | (offsets > self.num_edges) | (degrees < 0)
+            invalid[0] |= begin == 0 and offsets[0] != 0
+            invalid[-1] |= end > self.num_dst and offsets[-1] != self.num_edges
+            if invalid.any():
+                at = int(invalid.argmax())
+                raise damaged(
+                    self.path / OFFSETS,
+                    f"offset {begin + at} is {offsets[at]}, "
+                    f"but offsets must rise from 0 to {self.num_edges}",
+                )
+            tally.add(degrees if begin else degrees[1:])
+            previous = int(offsets[-1])
+            if progress:
+                progress((end - begin) * self.offsets.dtype.itemsize)
+        return tally.statistics
+
+    def scan_columns(self) -> Iterator[Array]:
+        """The source of every edge, a checked chunk at a time."""
+        for begin, end in spans(self.num_edges, _STEP):
+            columns = self.columns.rows(begin, end)
+            for at in (int(columns.argmin()), int(columns.argmax())):
+                if not 0 <= int(columns[at]) < self.num_src:
+                    raise damaged(
+                        self.path / COLUMNS,
+                        f"edge {begin + at} has source {columns[at]}, "
+                        f"outside the {self.num_src} sources",
+                    )
+            yield columns

@@ -1,0 +1,1 @@
+"""RAM and scratch space under a budget: accounts, buffers, blocks and scopes."""
