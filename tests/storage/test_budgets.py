@@ -1,3 +1,5 @@
+import os
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -5,6 +7,7 @@ import psutil
 import pytest
 
 import tiga as tg
+from tiga.kernels import threads
 from tiga.storage import budgets
 from tiga.storage.budgets import GiB, MiB, cgroup_limits, format_bytes, parse_budget, parse_tiers
 
@@ -62,11 +65,41 @@ def test_sizes_in_words():
     ids=["v2 ancestor", "v2 high", "v2 container", "v2 unlimited", "v1 ancestor", "v1 container"],
 )
 def test_cgroup_trees(tmp_path, membership, files, smallest):
+    write_cgroups(tmp_path, membership, files)
+    assert min(cgroup_limits(tmp_path), default=None) == smallest
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
+        ("0::/seen/from/the/host", {"cpu.max": "5000 10000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/", {"cpu.max": "6400000 100000"}, 8),
+        ("4:cpuset:/\n3:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 1000}, 8),
+        (
+            "3:cpu,cpuacct:/a/b\n0::/",
+            {"cpu,cpuacct/a/cpu.cfs_quota_us": 2000, "cpu,cpuacct/a/cpu.cfs_period_us": 1000},
+            2,
+        ),
+        ("3:cpuacct,cpu:/a", {"cpu/cpu.cfs_quota_us": 4000, "cpu/cpu.cfs_period_us": 1000}, 4),
+    ],
+)
+def test_threads_follow_the_cpu_quota(tmp_path, monkeypatch, membership, files, expected):
+    write_cgroups(tmp_path, membership, files)
+    monkeypatch.setattr(threads, "cpu_quotas", partial(threads.cpu_quotas, tmp_path))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.delenv("TIGA_NUM_THREADS", raising=False)
+    assert threads.thread_count() == expected
+    monkeypatch.setenv("TIGA_NUM_THREADS", "16")
+    assert threads.thread_count() == 16
+
+
+def write_cgroups(root, membership, files):
     tree = {f"sys/fs/cgroup/{name}": value for name, value in files.items()}
     for name, value in (tree | {"proc/self/cgroup": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{value}\n")
-    assert min(cgroup_limits(tmp_path), default=None) == smallest
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{value}\n")
 
 
 def test_a_system_without_cgroups(tmp_path):

@@ -7,7 +7,9 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
+from pathlib import Path
 
+from tiga.storage.budgets import cgroup_settings
 from tiga.storage.memory.scope import environment_integer
 from tiga.storage.rows import spans
 
@@ -15,7 +17,18 @@ from tiga.storage.rows import spans
 def thread_count() -> int:
     """`TIGA_NUM_THREADS`, or else the number of CPUs that this process may use."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return environment_integer("TIGA_NUM_THREADS", usable or 1)
+    return environment_integer("TIGA_NUM_THREADS", min([usable or 1, *cpu_quotas()]))
+
+
+@cache
+def cpu_quotas(root: Path = Path("/")) -> tuple[int, ...]:
+    """The CPU time that each cgroup around this process allows, rounded up to whole CPUs."""
+    quotas = []
+    for group in cgroup_settings("cpu", ("max", "cfs_quota_us", "cfs_period_us"), root):
+        words = " ".join(group.values()).split()  # v2 has both numbers in one file
+        if len(words) == 2 and words[0].isdigit():  # "max" and -1 mean no quota
+            quotas.append(-(-int(words[0]) // int(words[1])))
+    return tuple(quotas)
 
 
 def run_spans(task: Callable[[int, int], object], count: int, step: int, threads: int) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
@@ -64,23 +65,20 @@ def auto_budget() -> int:
 
 
 def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
-    """The memory limits of this process's cgroups and their ancestors, v1 and v2."""
-    membership = root / "proc/self/cgroup"
-    if not membership.exists():
-        return
-    mount = root / "sys/fs/cgroup"
-    for line in membership.read_text().splitlines():
+    """The memory limits of this process's cgroups and their ancestors."""
+    for group in cgroup_settings("memory", ("max", "high", "limit_in_bytes"), root):
+        yield from (int(text) for text in group.values() if text.isdigit())
+
+
+def cgroup_settings(controller: str, names: Sequence[str], root: Path) -> Iterator[dict[str, str]]:
+    """Those of `names` that are set, for each cgroup of this process and ancestor, v1 and v2."""
+    membership, mount = root / "proc/self/cgroup", root / "sys/fs/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
-        if not controllers:
-            files = [(mount, "memory.max"), (mount, "memory.high")]
-        elif "memory" in controllers.split(","):
-            files = [(mount / "memory", "memory.limit_in_bytes")]
-        else:
-            continue
-        # A container often sees its own group at the mount point, whatever the path says.
-        inner = PurePosixPath(group.lstrip("/"))
-        for folder in (inner, *inner.parents):
-            for top, name in files:
-                path = top / folder / name
-                if path.is_file() and (text := path.read_text().strip()).isdigit():
-                    yield int(text)
+        if not controllers or controller in controllers.split(","):
+            top = mount / controllers if (mount / controllers).is_dir() else mount / controller
+            # A container often sees its own group at the mount point, whatever the path says.
+            inner = PurePosixPath(group.lstrip("/"))
+            for folder in (inner, *inner.parents):
+                files = {name: top / folder / f"{controller}.{name}" for name in names}
+                yield {n: f.read_text().strip() for n, f in files.items() if os.access(f, os.R_OK)}
