@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import tiga as tg
 from tests.messages.support import assert_same, graph_named, normal, program
-from tiga.tensors.torch_functions import FUNCTIONS, table
+from tiga.interop.torch_functions import FUNCTIONS, table
 
 W, V = normal(6, 6, seed=2), normal(6, seed=3)
 NAMES = {"torch": torch, "F": F, "W": W, "V": V, "inf": np.inf}

@@ -52,6 +52,10 @@ class Rowwise:
         return self.inputs[node, role]
 
 
+class RowCount(int):
+    """The first length of a traced value: the real count as a number, `TRACED_ROWS` in a shape."""
+
+
 def placeholder(shape: Sequence[int], dtype: NumpyDType, role: str) -> Node:
     """What a traced function sees in place of a field whose rows have `shape`."""
     node = argument((TRACED_ROWS, *shape), dtype, role)

@@ -12,14 +12,13 @@ from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.reductions import accumulator
 from tiga.compiler.rowwise import placeholder, traced_region
 from tiga.dtypes import NumpyDType
-from tiga.messages.folding import Lifted
-from tiga.messages.reducers import Reducer
+from tiga.messages.folding import Algebra, Lifted
 from tiga.tensors.operands import parts_of
 from tiga.tensors.tensor import Tensor, as_node, as_operand, wrap
 from tiga.tensors.tracing import Trace
 
 
-def reducer_text(reducer: Reducer, dtypes: Sequence[NumpyDType], symbol: str) -> str:
+def reducer_text(reducer: Algebra, dtypes: Sequence[NumpyDType], symbol: str) -> str:
     region = traced_region()
 
     def stand_ins(arguments: Sequence[Node]) -> list[Tensor]:

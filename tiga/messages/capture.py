@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import tiga.interop  # noqa: F401
 from tiga.compiler.ir import TRACED_ROWS, Node, Nodes, argument, ordered
 from tiga.compiler.kernel import DST, EDGE, SRC, Fold, Kernel, LaunchSizes, Pruning
 from tiga.compiler.message import Pass, Traversal, message
@@ -136,7 +137,7 @@ def _rounded(aggregate: Any, reducer: Reducer, messages: Sequence[Node]) -> Any:
     return wrap(ew.cast(node, dtype)) if was_widened else aggregate
 
 
-def _pruning(reducer: Reducer, fold: Fold) -> Pruning | None:
+def _pruning(reducer: object, fold: Fold) -> Pruning | None:
     if isinstance(reducer, OnlineSoftmaxReducer) and reducer.block_prune_threshold is not None:
         return Pruning(fold.messages[0], fold.state[0], reducer.block_prune_threshold)
     return None

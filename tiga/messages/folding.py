@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,10 +13,10 @@ from tiga.compiler.ir import TRACED_ROWS, Node, Nodes, argument, ordered, substi
 from tiga.compiler.kernel import DST, STATE, Fold, Merge
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.elementwise import FLOAT32, Operand
+from tiga.compiler.ops.reductions import Reduce
 from tiga.compiler.ops.views import full_like
 from tiga.compiler.rowwise import Rowwise, placeholder
 from tiga.dtypes import NumpyDType
-from tiga.messages.reducers import OnlineSoftmaxReducer, PlainReducer, Reducer, packer
 from tiga.tensors.operands import parts_of
 from tiga.tensors.tensor import as_operand, wrap
 
@@ -24,17 +25,41 @@ Packer = Callable[[Sequence[Any]], Any]
 _SHAPE_ROUNDS = 4  # for a state's shapes and dtypes to stop growing under `combine`
 
 
+class Algebra(Protocol):
+    """What tracing needs to know of a reducer."""
+
+    associative: bool
+    commutative: bool
+    deterministic: bool
+    _plain_parts: tuple[Reduce, ...]  # of a state whose parts are plain sums, minima or maxima
+    _is_softmax: bool
+
+    @property
+    def name(self) -> str: ...
+    def identity(self) -> Any: ...
+    def lift(self, *messages: Any) -> Any: ...
+    def combine(self, left: Any, right: Any) -> Any: ...
+    def finalize(self, state: Any) -> Any: ...
+
+
+def packer(state: Any) -> Packer:
+    """Turns a list of parts into a state of this one's kind: a value, or a tuple, named or not."""
+    if not isinstance(state, tuple | list):
+        return operator.itemgetter(0)
+    return getattr(state, "_make", tuple)
+
+
 @dataclass
 class Lifted:
     """The state that a reducer makes of one edge's messages."""
 
-    reducer: Reducer
+    reducer: Algebra
     parts: list[Operand]
     packed: Packer  # makes a state of that kind from any parts
     first_message: Node
 
     @classmethod
-    def of(cls, reducer: Reducer, messages: Sequence[Node]) -> Lifted:
+    def of(cls, reducer: Algebra, messages: Sequence[Node]) -> Lifted:
         widened = [ew.cast(each, FLOAT32) if each.dtype.char == "e" else each for each in messages]
         state = reducer.lift(*map(wrap, widened))
         return cls(reducer, list(map(as_operand, parts_of(state))), packer(state), widened[0])
@@ -44,8 +69,8 @@ class Lifted:
         return [part for part in self.parts if isinstance(part, Node)]
 
     def folds(self, region: Rowwise, rows: int) -> tuple[Fold, ...]:
-        if isinstance(self.reducer, PlainReducer):
-            return tuple(map(Fold.of, self.reducer.parts, region.translate(self.nodes)))
+        if parts := self.reducer._plain_parts:
+            return tuple(map(Fold.of, parts, region.translate(self.nodes)))
         return (_general_fold(self, region, rows),)
 
 
@@ -92,7 +117,7 @@ def _general_fold(of: Lifted, region: Rowwise, rows: int) -> Fold:
         if _is_learned(part):  # each row gets a copy, whose gradient is where the scan ends
             copies = ew.conform(part, (rows, *like.shape), like.dtype)
             initial[index] = region.inputs[copies, DST] = argument(like.shape, like.dtype, DST)
-    if isinstance(reducer, OnlineSoftmaxReducer):
+    if reducer._is_softmax:
         # A finite start, so that masking scores with -inf never computes inf - inf.
         initial[0] = full_like(state[0], float(np.finfo(state[0].dtype).min))
         return Fold("softmax", state, tuple(initial), step, sent[::2], merge, commutative=True)
@@ -116,7 +141,7 @@ def _form(value: Operand, start: Operand, like: Node) -> tuple[tuple[int, ...], 
 
 
 def _check_arity(
-    reducer: Reducer, method: str, parts: Sequence[object], lifted: Sequence[object]
+    reducer: Algebra, method: str, parts: Sequence[object], lifted: Sequence[object]
 ) -> None:
     if len(parts) != len(lifted):
         raise TypeError(

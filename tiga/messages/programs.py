@@ -19,6 +19,7 @@ from tiga.compiler.ir import Node, next_serial, ordered
 from tiga.compiler.message import Pass, message
 from tiga.compiler.printing import outline, semantic_hash
 from tiga.graphs.graph import Graph
+from tiga.interop.traced import TracedTensor
 from tiga.messages import nests
 from tiga.messages.artifacts import Artifacts
 from tiga.messages.binding import Named
@@ -31,7 +32,6 @@ from tiga.paging.steps import widest_row
 from tiga.tensors.operands import is_torch
 from tiga.tensors.regions import is_staging, run_if_collective
 from tiga.tensors.tensor import Tensor, as_node, wrap
-from tiga.tensors.traced import TracedTensor
 from tiga.tensors.tracing import Trace, active_trace
 
 if TYPE_CHECKING:

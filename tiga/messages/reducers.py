@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,6 +12,7 @@ import numpy as np
 from tiga.compiler.ops import reductions, views
 from tiga.compiler.ops.reductions import Reduce
 from tiga.dtypes import DType, as_dtype, float32, float64, int64
+from tiga.messages.algebra import reducer_text
 from tiga.tensors.creation import full
 from tiga.tensors.functions import maximum, minimum, where
 from tiga.tensors.tensor import Tensor, wrap
@@ -49,6 +49,8 @@ class Reducer:
     associative: bool = False
     commutative: bool = False
     deterministic: bool = False
+    _plain_parts: tuple[Reduce, ...] = ()
+    _is_softmax: bool = False
 
     def __init__(self, *, deterministic: bool = False) -> None:
         if deterministic:
@@ -84,8 +86,6 @@ class Reducer:
         self, *, message_dtypes: Sequence[DType] | None = None, symbol: str | None = None
     ) -> str:
         """The four functions as a verified `gf.reducer`, for one float32 message by default."""
-        from tiga.messages.algebra import reducer_text  # tracing is built on this module
-
         dtypes = [float32] if message_dtypes is None else message_dtypes
         if isinstance(dtypes, str) or not isinstance(dtypes, Sequence):
             raise TypeError(f"message_dtypes is a sequence of dtypes, not {dtypes!r}")
@@ -114,6 +114,10 @@ class PlainReducer(_BuiltIn):
     associative = commutative = True
     parts: tuple[Reduce, ...]
 
+    @property
+    def _plain_parts(self) -> tuple[Reduce, ...]:  # type: ignore[override]
+        return self.parts
+
     def identity(self) -> Any:
         values = tuple(reductions.identity_of(part.combine, float32.dtype) for part in self.parts)
         return values if len(values) > 1 else values[0]
@@ -125,13 +129,6 @@ class PlainReducer(_BuiltIn):
         return tuple(
             functions[p.name](a, b) for p, a, b in zip(self.parts, left, right, strict=True)
         )
-
-
-def packer(state: Any) -> Callable[[Sequence[Any]], Any]:
-    """Turns a list of parts into a state of this one's kind: a value, or a tuple, named or not."""
-    if not isinstance(state, tuple | list):
-        return operator.itemgetter(0)
-    return getattr(state, "_make", tuple)
 
 
 def _one_for_each_row(message: Tensor) -> Tensor:
@@ -238,7 +235,7 @@ class OnlineSoftmaxReducer(_BuiltIn):
     """The state is the largest score so far, and the sums of weights and of weighted values."""
 
     name = "online_softmax"
-    associative = commutative = True
+    associative = commutative = _is_softmax = True
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ from tiga.compiler.ops.reductions import identity_of
 from tiga.dtypes import as_dtype
 from tiga.messages import reducers
 from tiga.messages.binding import Binding, Named
+from tiga.messages.folding import packer
 from tiga.tensors.tensor import Tensor
 
 
@@ -114,7 +115,7 @@ def _fold(
         x.new_zeros(len(degrees), *x.shape[1:]) + _in_torch(s)
         for x, s in zip(parts, starts, strict=True)
     ]
-    packed = reducers.packer(lifted)
+    packed = packer(lifted)
     for position in range(int(degrees.max()) if len(degrees) else 0):
         (active,) = torch.nonzero(degrees > position, as_tuple=True)
         edges = offsets[active] + position

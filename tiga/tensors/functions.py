@@ -52,4 +52,6 @@ def concat(tensors: Sequence[Any], axis: int = 0) -> Tensor:
         return eager(list(tensors), axis)
     if not len(tensors):
         raise ValueError("concat needs at least one tensor")
-    return wrap(views.concat([as_node(each) for each in tensors], axis))
+    parts = [as_node(each) for each in tensors]
+    dtype = ew.common_dtype(parts)
+    return wrap(views.concat([ew.cast(part, dtype) for part in parts], axis))

@@ -5,9 +5,8 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -81,6 +80,7 @@ class Tensor:
     __array_priority__ = 100  # so that `array * tensor` stays lazy
     version = 0
     checkpoint_plan: CheckpointPlan | None = None
+    _call_torch: ClassVar[Callable[..., Any]]  # set by the layer that knows Torch's functions
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -406,9 +406,7 @@ class Tensor:
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        from tiga.tensors.torch_functions import call
-
-        return call(function.__name__, args, kwargs or {})
+        return cls._call_torch(function.__name__, args, kwargs or {})
 
 
 def _unpickle(source: Any, requires_grad: bool, version: int) -> Tensor:
@@ -420,14 +418,8 @@ def _unpickle(source: Any, requires_grad: bool, version: int) -> Tensor:
 def wrap(node: Node) -> Tensor:
     if (trace := active_trace.get()) is None:
         return Tensor(node)
-    return (trace.as_tensor or _traced_tensor())(node)
-
-
-@cache
-def _traced_tensor() -> type[Tensor]:
-    from tiga.tensors.traced import TracedTensor
-
-    return TracedTensor
+    tensor: Tensor = (trace.as_tensor or trace.value_type)(node)
+    return tensor
 
 
 def is_operand(value: object) -> bool:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from tiga.compiler.ir import TRACED_ROWS, Node, RowMixingError
 from tiga.compiler.kernel import LaunchSizes
@@ -17,8 +17,6 @@ from tiga.tensors.operands import source_leaf, torch_source
 
 if TYPE_CHECKING:
     import torch
-
-    from tiga.tensors.tensor import Tensor
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -36,7 +34,8 @@ class Trace:
     captured: dict[int, tuple[torch.Tensor, Node]] = field(default_factory=dict)
     device: Device = CPU  # of the graph
     launch_sizes: LaunchSizes = field(default_factory=LaunchSizes)  # of the latest traced module
-    as_tensor: Callable[[Node], Tensor] | None = None  # makes its values, if not TracedTensor
+    as_tensor: Callable[[Node], Any] | None = None  # makes its values, if not `value_type`
+    value_type: ClassVar[type]  # set by the layer that defines traced values
 
     def capture(self, tensor: torch.Tensor) -> Node:
         import torch

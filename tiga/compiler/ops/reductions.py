@@ -155,6 +155,7 @@ max_ = Reduce("max", maximum, np.maximum)
 min_ = Reduce("min", minimum, np.minimum)
 cumsum = Cumsum("cumsum")
 matmul = Matmul("matmul")
+broadcast.adjoint = sum_
 
 
 def is_chosen(x: Node, extreme: Node) -> Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from weakref import WeakKeyDictionary
 
@@ -106,6 +106,8 @@ class Permute(View):
 class Broadcast(View):
     """The argument has as many axes as the result."""
 
+    adjoint: Callable[[Node, Sequence[int]], Node]  # the sum, which is built on views and sets it
+
     def __call__(self, x: Node, shape: Sequence[int]) -> Node:
         shape = tuple(shape)
         if shape == x.shape:
@@ -122,10 +124,8 @@ class Broadcast(View):
         return np.broadcast_to(args[0], (len(args[0]), *node.shape))
 
     def gradient(self, node: Node, cotangent: Node, index: int) -> Node:
-        from tiga.compiler.ops.reductions import sum_  # each is the gradient of the other
-
         before = node.args[0].shape
-        return sum_(cotangent, [a for a in range(node.ndim) if before[a] != node.shape[a]])
+        return self.adjoint(cotangent, [a for a in range(node.ndim) if before[a] != node.shape[a]])
 
     def keeps_rows(self, node: Node, axes: int) -> bool:
         return node.args[0].shape[:axes] in (node.shape[:axes], (1,) * axes)
@@ -172,7 +172,7 @@ class Slice(View):
 
 
 class Concat(Op):
-    """Parts of different dtypes are cast to their common one."""
+    """Parts of one dtype, end to end."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -180,20 +180,17 @@ class Concat(Op):
         self._bounds: WeakKeyDictionary[Node, list[int]] = WeakKeyDictionary()
 
     def __call__(self, parts: Sequence[Node], axis: int) -> Node:
-        from tiga.compiler.ops.elementwise import cast, common_dtype  # they are built on views
-
         first = parts[0]
         axis = normalize_axis_index(axis, first.ndim)
         for part in parts:
-            if part.ndim != first.ndim or (
+            if (part.ndim, part.dtype) != (first.ndim, first.dtype) or (
                 with_length(part.shape, axis, 0) != with_length(first.shape, axis, 0)
             ):
                 raise ValueError(f"cannot join a {first} and a {part} along axis {axis}")
         if len(parts) == 1:
             return first
         shape = with_length(first.shape, axis, sum(part.shape[axis] for part in parts))
-        dtype = common_dtype(parts)
-        return Node(self, tuple(cast(part, dtype) for part in parts), shape, dtype, axis)
+        return Node(self, tuple(parts), shape, first.dtype, axis)
 
     def meaning(self, node: Node, *args: Array) -> Array:
         rows = max(map(len, args))

@@ -10,10 +10,10 @@ import numpy as np
 
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import elementwise as ew
+from tiga.interop.torch_functions import call
 from tiga.messages.programs import taken
 from tiga.tensors.regions import is_staging
 from tiga.tensors.tensor import Tensor, is_operand, wrap
-from tiga.tensors.torch_functions import call
 from tiga.tensors.tracing import UntraceableError
 
 SCALARS = (bool, int, float, complex, np.number, np.bool_)

@@ -9,10 +9,10 @@ import numpy as np
 
 from tiga.compiler.ir import TRACED_ROWS
 from tiga.dtypes import Shape
+from tiga.interop.torch_functions import FUNCTIONS, call, refusal
 from tiga.tensors.functions import concat, where
 from tiga.tensors.operands import is_torch
 from tiga.tensors.tensor import Tensor
-from tiga.tensors.torch_functions import FUNCTIONS, call, refusal
 from tiga.tensors.tracing import RowCount, UntraceableError, active_trace
 
 

@@ -3,7 +3,7 @@
 Each has Torch's signature, so that calls with keywords work. Nothing here imports Torch.
 """
 
-from tiga.tensors.torch_functions import elementwise, layers, reductions, shapes
-from tiga.tensors.torch_functions.table import FUNCTIONS, call, refusal
+from tiga.interop.torch_functions import elementwise, layers, reductions, shapes
+from tiga.interop.torch_functions.table import FUNCTIONS, call, refusal
 
 __all__ = ["FUNCTIONS", "call", "elementwise", "layers", "reductions", "refusal", "shapes"]

@@ -12,12 +12,12 @@ import numpy as np
 
 from tiga.compiler.ops import elementwise as ew
 from tiga.dtypes import DTYPES, as_dtype
+from tiga.interop.torch_functions.table import FUNCTIONS, Function, alias, named
 from tiga.storage.device.accelerator import usable_device
 from tiga.tensors.creation import full
 from tiga.tensors.functions import maximum, minimum, where
 from tiga.tensors.operands import integers
 from tiga.tensors.tensor import Tensor, as_operand, wrap
-from tiga.tensors.torch_functions.table import FUNCTIONS, Function, alias, named
 
 
 def _unary(op: ew.Elementwise) -> Function:

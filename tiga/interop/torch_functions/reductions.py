@@ -9,12 +9,12 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from tiga.compiler.ops import views
+from tiga.interop.torch_functions.elementwise import clamp, root
+from tiga.interop.torch_functions.shapes import chunk, unbind
+from tiga.interop.torch_functions.table import FUNCTIONS, Function, alias, named
 from tiga.tensors.functions import concat, where
 from tiga.tensors.operands import integers
 from tiga.tensors.tensor import Tensor, wrap
-from tiga.tensors.torch_functions.elementwise import clamp, root
-from tiga.tensors.torch_functions.shapes import chunk, unbind
-from tiga.tensors.torch_functions.table import FUNCTIONS, Function, alias, named
 from tiga.tensors.tracing import UntraceableError
 
 

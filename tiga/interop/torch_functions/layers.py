@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from tiga.interop.torch_functions.elementwise import clamp, erf, expm1, log1p
+from tiga.interop.torch_functions.reductions import amax, logsumexp, mean, sum_
+from tiga.interop.torch_functions.shapes import chunk, look_up
+from tiga.interop.torch_functions.table import FUNCTIONS, alias, named, refusal
 from tiga.tensors.functions import where
 from tiga.tensors.tensor import Tensor
-from tiga.tensors.torch_functions.elementwise import clamp, erf, expm1, log1p
-from tiga.tensors.torch_functions.reductions import amax, logsumexp, mean, sum_
-from tiga.tensors.torch_functions.shapes import chunk, look_up
-from tiga.tensors.torch_functions.table import FUNCTIONS, alias, named, refusal
 from tiga.tensors.tracing import UntraceableError
 
 

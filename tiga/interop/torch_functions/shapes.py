@@ -9,11 +9,11 @@ from typing import Any
 
 from tiga.compiler.ops import views
 from tiga.dtypes import DTYPES
+from tiga.interop.torch_functions.table import FUNCTIONS, alias, named
 from tiga.tensors.creation import full
 from tiga.tensors.functions import concat, where
 from tiga.tensors.operands import integers
 from tiga.tensors.tensor import Tensor, wrap
-from tiga.tensors.torch_functions.table import FUNCTIONS, alias, named
 from tiga.tensors.tracing import UntraceableError
 
 _LARGEST_TABLE = 64  # rows; each edge pays for all of them
