@@ -24,7 +24,7 @@ def test_the_summary_comes_from_the_manifest_alone(tiga):
     with execution() as scope:
         report = json.loads(tiga("inspect g.gfg --json").out)
     assert scope.traffic.bytes_read == Path("g.gfg/manifest.json").stat().st_size
-    assert report["format"] == "tiga.gfg.csr.v3"
+    assert report["format"] == "tiga.gfg.csr.v4"
     assert (report["num_src"], report["num_dst"], report["num_edges"]) == (4, 4, 6)
     assert (report["in_degree"], report["ids"]) == (DEGREES, "string")
     assert report["fields"][0] == {"role": "src", "name": "x", "shape": [4, 2], "dtype": "float32"}

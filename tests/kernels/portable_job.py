@@ -59,7 +59,9 @@ def run(folder):
     sums = np.array([xxhash.xxh3_64_intdigest(each) for each in np.split(data, 3)], np.uint64)
     data.tofile(folder / "blocks")
     with (folder / "blocks").open("rb") as file:
-        assert checked_read._read(file.fileno(), 0, 0, np.empty_like(data), len(data), sums)
+        assert checked_read._read(
+            file.fileno(), BLOCK_BYTES, 0, 0, np.empty_like(data), len(data), sums
+        )
 
     t = tg.from_numpy(x)
     mixed = (t.log().tanh().astype(tg.float16).astype(tg.float32) + 1j * t.sigmoid()).exp().abs()

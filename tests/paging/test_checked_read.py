@@ -43,6 +43,24 @@ def test_the_general_reader_takes_what_is_left(stored, monkeypatch):
         assert read(checked, begin, SIZE) == data[begin:]
 
 
+@pytest.mark.parametrize("size", [1024, 2048, 65_536])
+@pytest.mark.parametrize("in_c", [True, False])
+def test_smaller_blocks(stored, size, in_c, monkeypatch):
+    _, data, path = stored
+    sums = [xxhash.xxh3_64_intdigest(data[at : at + size]) for at in range(0, SIZE, size)]
+    checked = CheckedBytes(OpenFile(path), size, lambda a, b: sums[a:b], ORIGIN)
+    into = bytearray(10 * BLOCK_BYTES)
+    with reading_in_c(in_c):
+        with monkeypatch.context() as patch:
+            if in_c:
+                patch.setattr(CheckedBytes, "_read_by_block", None)
+            checked.read(77, memoryview(into))
+        assert into == data[77:][: len(into)]
+        sums[9] ^= 1
+        with pytest.raises(ValueError, match=r"block 9 .* fails its checksum"):
+            checked.read(77, memoryview(into))
+
+
 @pytest.mark.parametrize("place", [3, 4 * BLOCK_BYTES + 5, 9 * BLOCK_BYTES - 1])
 def test_it_finds_damage_also_in_the_parts_of_blocks_that_were_not_asked_for(stored, place):
     checked, data, path = stored

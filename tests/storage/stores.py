@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tiga.storage.formats.gfg import StoreWriter
+from tiga.graphs.persistence import add_transpose
+from tiga.storage.formats.gfg import StoreWriter, Texts
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 OFFSETS = np.array([0, 2, 2, 5, 6])
@@ -17,6 +18,34 @@ FIELDS = {
 }
 INTEGER_IDS = [-(2**63), -7, 40, 2**63 - 1]
 STRING_IDS = ["007", "7", "https://example.org/" + "x" * 600, "żółw"]
+UNSIGNED_IDS = [0, 7, 2**63, 2**64 - 1]
+V4_FIELDS = FIELDS | {
+    ("node", "features"): np.arange(2400, dtype=np.float32).reshape(4, 600),
+    ("edge", "kind"): np.array([2, 0, -1, 1, 1, 2], np.int32),
+    ("edge", "when"): np.arange(6) * 86_400_000_000,
+}
+KINDS = ["", "knows", "żyje"]
+EDGE_ORDER = [3, 5, 0, 1, 4, 2]
+ACCOUNT = {"lines": [["direction", "from a to b"]], "loops": 1}
+
+
+def write_v4_store(path, ids):
+    """With all that v4 added."""
+    with StoreWriter(path) as writer:
+        is_text = isinstance(ids[0], str)
+        writer.add_ids(Texts.of([x.encode() for x in ids]) if is_text else np.array(ids, "u8"))
+        for (role, name), values in V4_FIELDS.items():
+            writer.field(role, name, values.shape[1:], values.dtype).append(values)
+        for kind in KINDS:
+            writer.add_categories("edge", "kind", Texts.of([kind.encode()]))
+        writer.times.add(("edge", "when"))
+        writer.account, writer.symmetric = ACCOUNT, False
+        writer.begin(4, 4)
+        writer.add_degrees(np.diff(OFFSETS))
+        writer.add_columns(COLUMNS)
+        writer.csr.begin_order(6).append(np.array(EDGE_ORDER))
+        add_transpose(writer)
+    return path
 
 
 def write_store(path, offsets=OFFSETS, columns=COLUMNS, *, fields=None, ids=None, **options):

@@ -11,12 +11,17 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from tests.storage.processes import python_output
 from tests.storage.stores import (
+    ACCOUNT,
     COLUMNS,
+    EDGE_ORDER,
     FIELDS,
     FIXTURES,
     INTEGER_IDS,
+    KINDS,
     OFFSETS,
     STRING_IDS,
+    UNSIGNED_IDS,
+    V4_FIELDS,
     write_store,
 )
 from tiga.storage.formats.arrays import array_writer
@@ -28,6 +33,8 @@ STORES = [
     ("v2.gfg", FIELDS, None),
     ("v3-integer-ids.gfg", FIELDS, INTEGER_IDS),
     ("v3-string-ids.gfg", FIELDS, STRING_IDS),
+    ("v4-unsigned-ids.gfg", V4_FIELDS, UNSIGNED_IDS),
+    ("v4-string-ids.gfg", V4_FIELDS, STRING_IDS),
 ]
 
 
@@ -43,20 +50,21 @@ def block_checksums(data, size):
 
 def read_store(folder):
     manifest = json.loads((folder / "manifest.json").read_bytes())
-    is_v3 = manifest["format"] == "tiga.gfg.csr.v3"
+    is_sealed = manifest["format"] >= "tiga.gfg.csr.v3"
 
     def array(name, dtype):
         return np.fromfile(folder / name, np.dtype(dtype).newbyteorder("<"))
 
-    if is_v3:
+    if is_sealed:
         check_seal(manifest)
         for name, member in manifest["members"].items():
             data, table = (folder / name).read_bytes(), array(f"{name}.xxh3", "uint64")
+            block_bytes = member.pop("block_bytes", None) or manifest["block_bytes"]
             assert member == {"bytes": len(data), "checksum": xxh3_64_hexdigest(table.tobytes())}
-            assert table.tolist() == block_checksums(data, manifest["block_bytes"])
+            assert table.tolist() == block_checksums(data, block_bytes)
     ids = None
-    if manifest.get("ids") == "integer":
-        ids = array("ids.bin", "int64").tolist()
+    if manifest.get("ids") in ("integer", "unsigned"):
+        ids = array("ids.bin", "int64" if manifest["ids"] == "integer" else "uint64").tolist()
     elif manifest.get("ids") == "string":
         text, bounds = (folder / "id_text.bin").read_bytes(), array("id_ptr.bin", "int64")
         raw = [text[bounds[row] : bounds[row + 1]] for row in range(manifest["num_dst"])]
@@ -69,7 +77,7 @@ def read_store(folder):
         (each["role"], each["name"]): array(each["file"], each["dtype"]).reshape(each["shape"])
         for each in manifest.get("fields", [])
     }
-    offsets = array("row_ptr.bin", "int64" if is_v3 else manifest["index_dtype"])
+    offsets = array("row_ptr.bin", "int64" if is_sealed else manifest["index_dtype"])
     return offsets, array("col_idx.bin", manifest["index_dtype"]), fields, ids
 
 
@@ -117,6 +125,24 @@ def test_fixture_snapshots_open(name):
 @pytest.mark.parametrize(("name", "fields", "ids"), STORES)
 def test_the_documented_reader_reads_the_fixtures(name, fields, ids):
     np.testing.assert_equal(read_store(FIXTURES / name), (OFFSETS, COLUMNS, fields, ids))
+
+
+@pytest.mark.parametrize("name", ["v4-unsigned-ids.gfg", "v4-string-ids.gfg"])
+def test_what_v4_added_is_where_the_format_says(name):
+    folder, store = FIXTURES / name, Store(FIXTURES / name)
+    by_source = np.argsort(COLUMNS, kind="stable")
+    expected = {
+        "edge_order.bin": (store.edge_order, EDGE_ORDER),
+        "transpose_row_ptr.bin": (store.transpose.offsets, [0, *np.bincount(COLUMNS).cumsum()]),
+        "transpose_col_idx.bin": (store.transpose.columns, np.array([0, 0, 2, 2, 2, 3])[by_source]),
+        "transpose_edge_order.bin": (store.transpose.order, by_source),
+    }
+    for file, (rows, values) in expected.items():
+        assert_array_equal(np.fromfile(folder / file, "<i8" if "ptr" in file else "<i4"), values)
+        assert_array_equal(rows.whole(), values)
+    assert (folder / "categories_0_text.bin").read_text("utf-8") == "".join(KINDS)
+    assert store.categories["edge", "kind"].take(np.arange(3)).tolist() == KINDS
+    assert (store.account, store.symmetric, store.times) == (ACCOUNT, False, {("edge", "when")})
 
 
 def test_the_documented_reader_reads_what_is_written_today(tmp_path):

@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import shutil
@@ -12,13 +13,16 @@ from tests.storage.stores import (
     INTEGER_IDS,
     OFFSETS,
     STRING_IDS,
+    UNSIGNED_IDS,
     edit_manifest,
     flip_bit,
     write_old_store,
     write_store,
+    write_v4_store,
 )
 from tiga.storage.files.checksums import BLOCK_BYTES
-from tiga.storage.formats.gfg import Store, StoreWriter, members
+from tiga.storage.formats.gfg import Store, StoreWriter, Texts, members
+from tiga.storage.formats.metadata import sealed
 from tiga.storage.memory.scope import execution
 
 
@@ -117,10 +121,10 @@ def test_a_field_name_is_never_a_path(tmp_path, path):
         ({"columns": COLUMNS - 1}, "source -1 is outside"),
         ({"offsets": [0, 3, 2, 5, 6]}, "-1 edges"),
         ({"fields": {("src", "x"): np.ones(3)}}, "src field 'x'"),
-        ({"fields": {("node", "x"): np.ones(4)}}, "role"),
+        ({"fields": {("vertex", "x"): np.ones(4)}}, "role"),
+        ({"fields": {("node", "x"): np.ones(4)}, "num_src": 5}, "cannot be symmetric or have node"),
         ({"ids": [1, 2, 3]}, "3 ids"),
         ({"ids": [1, 2, 2, 3]}, "ascending"),
-        ({"ids": np.array([1, 2, 3, 2**63], np.uint64)}, "int64"),
         ({"ids": ["a", "c", "b", "d"]}, "ascending"),
         ({"ids": ["", "a", "b", "c"]}, "not 0"),
         ({"ids": ["a", "b", "c", "d" * 65_537]}, "65536"),
@@ -187,9 +191,40 @@ def test_what_is_not_a_store(tmp_path, path):
 
 
 def test_a_later_format_is_refused_by_name(path):
-    edit_manifest(write_store(path), format="tiga.gfg.csr.v4")
-    with pytest.raises(ValueError, match=r"tiga\.gfg\.csr\.v4.*Upgrade"):
+    edit_manifest(write_store(path), format="tiga.gfg.csr.v5")
+    with pytest.raises(ValueError, match=r"tiga\.gfg\.csr\.v5.*Upgrade"):
         Store(path)
+
+
+def test_an_element_type_of_a_later_release_is_not_called_damage(path):
+    file = write_store(path, fields={("edge", "w"): np.ones(6, np.float16)}) / "manifest.json"
+    text = file.read_text().replace("float16", "int16")
+    file.write_text(json.dumps(sealed(json.loads(text))))
+    with pytest.raises(ValueError, match=r"int16 field 'w'\. Upgrade"):
+        Store(path)
+
+
+def test_a_feature_row_costs_a_few_times_its_size(path):
+    x = np.random.default_rng(0).random((5000, 128), np.float32)
+    write_store(path, np.zeros(5001, int), [], fields={("node", "x"): x})
+    rows = Store(path).fields["node"]["x"]
+    assert_array_equal(rows.whole(), x)
+    with execution() as scope:
+        for row in range(0, 5000, 50):
+            assert_array_equal(rows.rows(row, row + 1), x[row : row + 1])
+    assert scope.traffic.bytes_read < 5 * 100 * 512
+
+
+def test_ids_that_need_both_int64_and_uint64_are_refused(path):
+    with pytest.raises(ValueError, match="neither int64 nor uint64"), StoreWriter(path) as writer:
+        writer.add_ids(np.array([-1]))
+        writer.add_ids(np.array([2**63], np.uint64))
+
+
+@pytest.mark.parametrize("texts", [[b"\xff"], ["é".encode()[:1], "é".encode()[1:]]])
+def test_categories_are_utf8_each_by_itself(path, texts):
+    with pytest.raises(ValueError, match="must be UTF-8"), StoreWriter(path) as writer:
+        writer.add_categories("edge", "kind", Texts.of(texts))
 
 
 def test_a_flipped_bit_names_its_block_and_spares_the_others(path):
@@ -207,7 +242,7 @@ def test_a_flipped_bit_names_its_block_and_spares_the_others(path):
             columns.rows(begin, end)
 
 
-@pytest.mark.parametrize("ids", [INTEGER_IDS, STRING_IDS])
+@pytest.mark.parametrize("ids", [UNSIGNED_IDS, STRING_IDS])
 @pytest.mark.parametrize(
     "harm",
     [
@@ -220,7 +255,7 @@ def test_a_flipped_bit_names_its_block_and_spares_the_others(path):
     ids=["flipped", "truncated", "extended", "missing", "a pipe"],
 )
 def test_harm_to_any_file_is_found_and_named(path, ids, harm):
-    for name, data in contents(write_store(path, fields=FIELDS, ids=ids)).items():
+    for name, data in contents(write_v4_store(path, ids)).items():
         harm(path / name)
         with pytest.raises(ValueError, match=name):
             Store(path).verify()

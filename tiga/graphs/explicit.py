@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tiga.dtypes import Array, NumpyDType
+from tiga.graphs.attributes import EdgeOrder
 from tiga.paging.topology import relations
 from tiga.paging.topology.building import (
     CsrSink,
@@ -83,6 +84,22 @@ def joined(blocks: Sequence[Relation], dtype: NumpyDType) -> Recipe:
     return Recipe(
         num_src, num_dst, num_edges, write, np.promote_types(dtype, relations.index_dtype(num_src))
     )
+
+
+def joined_order(parts: Sequence[tuple[EdgeOrder, int]]) -> EdgeOrder:
+    """The edge order of graphs side by side, from the order and the edge count of each."""
+    if any(order is None for order, _ in parts):
+        return None
+    if all(order == "identity" for order, _ in parts):
+        return "identity"
+    shape, first = (sum(count for _, count in parts),), 0
+    joint = Block.create(current_scope().memory, shape, INT64, room=layout_room(True))
+    for order, count in parts:
+        source = order if isinstance(order, RowSource) else relations.positions(count)
+        for begin, end in _pages(count):
+            joint.write(first + begin, source.rows(begin, end) + np.int64(first))
+        first += count
+    return joint
 
 
 def regular(num_nodes: int, degree: int) -> Recipe:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from tiga.compiler.ops.indexing import BoundsError
 from tiga.dtypes import CPU, Array, Device, DType, as_dtype, int64
 from tiga.graphs import arguments, explicit, statistics, stores
+from tiga.graphs.attributes import Attributes, check_role
 from tiga.graphs.explicit import Recipe
 from tiga.graphs.stencil import Neighborhood, von_neumann
 from tiga.paging.routines.forest import spanning_forest
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from tiga.graphs.geometric import Rule
 
 ROLES = ("src", "dst", "edge")
+"""Those of a message-passing call."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Graph:
     ) -> None:
         self.schema, self._relation, self.store, self.device = schema, relation, store, device
         self.from_torch = False  # it was built from Torch tensors, so it hands out Torch tensors
-        self._edge_order: RowSource | None = None
+        self.attributes = Attributes.of(store) if store else Attributes()
 
     @property
     def relation(self) -> Relation:
@@ -126,6 +128,7 @@ class Graph:
         recipe = explicit.copy_of(relation)
         if device is CPU and _exceeds_threshold(offsets.nbytes + columns.nbytes):
             graph = _stored(stores.offloaded(recipe, sorted_by_dst=bool(sorted_by_dst)), device)
+            graph.attributes = Attributes()
         else:
             schema = _schema(relation, sorted_by_dst=bool(sorted_by_dst))
             graph = Graph(schema, relation, device=device)
@@ -196,7 +199,10 @@ class Graph:
             raise ValueError(f"cat needs graphs on one device, not {' and '.join(sorted(devices))}")
         dtype = np.result_type(*(graph.schema.index_dtype.dtype for graph in graphs))
         recipe = explicit.joined([graph.relation for graph in graphs], dtype)
-        return _built(recipe, graphs[0].device, any(graph.from_torch for graph in graphs))
+        joint = _built(recipe, graphs[0].device, any(graph.from_torch for graph in graphs))
+        orders = [(graph.attributes.edge_order, graph.relation.num_edges) for graph in graphs]
+        joint.attributes = Attributes(edge_order=explicit.joined_order(orders))
+        return joint
 
     @classmethod
     def dense(
@@ -278,19 +284,28 @@ class Graph:
         return moved
 
     def transpose(self) -> Graph:
-        """The graph with each edge reversed. A paged graph's ids and stored fields go along."""
-        recipe = explicit.transpose_of(self.relation)
-        if self.store is None:
-            return _built(recipe, self.device, self.from_torch)
-
-        def fields() -> stores.Fields:
+        """The graph with each edge reversed. Its ids and stored fields go along."""
+        mirror = self.relation.mirror() if self.relation.mirror else None
+        if mirror and mirror.order:
+            graph, order = self._derived(mirror), mirror.order
+        else:
+            recipe = explicit.transpose_of(self.relation)
+            if self.store:
+                graph = _stored(stores.offloaded(recipe), self.device)
+            else:
+                graph = _built(recipe, self.device)
+            if self.schema.origin == "derived":
+                graph.schema = replace(graph.schema, origin="derived")
             assert recipe.order is not None
-            order = self._tensor(recipe.order)
-            edge = {name: value.gather(order) for name, value in self.fields("edge").items()}
-            return {"src": self.fields("dst"), "dst": self.fields("src"), "edge": edge}
+            order = recipe.order
+        graph.attributes, graph.from_torch = self.attributes.transposed(order), self.from_torch
+        return graph
 
-        graph = _stored(stores.offloaded(recipe, fields, self.store.ids), self.device)
-        graph._edge_order, graph.from_torch = recipe.order, self.from_torch
+    def _derived(self, relation: Relation) -> Graph:
+        realization = "materialized_csr" if relation.columns.resident else "paged_csr"
+        schema = _schema(relation, origin="derived", realization=realization)
+        graph = Graph(schema, relation, device=self.device)
+        graph.from_torch = self.from_torch
         return graph
 
     # Several processes.
@@ -315,16 +330,22 @@ class Graph:
 
     def fields(self, role: str, *, requires_grad: bool | None = None) -> dict[str, Tensor]:
         """The fields stored with the graph, which stay on disk. Only floats take a gradient."""
-        if role not in ROLES:
-            raise ValueError(f"a role is 'src', 'dst' or 'edge', not {role!r}")
+        check_role(role)
+        self._require_stored("fields")
         return {
             name: self._tensor(source, bool(requires_grad) and source.dtype.kind in "fc")
-            for name, source in self._paged("fields").fields[role].items()
+            for name, source in self.attributes.fields[role].items()
         }
+
+    def categories(
+        self, name: str, codes: ArrayLike | None = None, *, role: str | None = None
+    ) -> Array:
+        """The texts that a field's codes stand for: all, or those of `codes`, with None for -1."""
+        return self.attributes.texts_of(name, codes, role)
 
     def paged_rows(self, begin: int, end: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The offsets, counted from 0, and the sources of the rows from `begin` to `end`."""
-        self._paged("paged_rows")
+        self._require_stored("paged_rows")
         if not 0 <= begin <= end <= self.num_dst:
             raise BoundsError(f"rows {begin} to {end} are outside the graph's {self.num_dst} rows")
         relation = self.relation
@@ -342,20 +363,31 @@ class Graph:
 
     @property
     def edge_order(self) -> Any:
-        """After `from_coo` or `transpose`, where each edge was before; else 0, 1, 2, ..."""
-        order = self._edge_order or relations.positions(self.relation.num_edges)
-        return self._handed_out(self._tensor(order))
+        """Where each edge was in what `from_coo`, `cat` or `transpose` was given.
+
+        It is 0, 1, 2, ... if nothing was sorted, and a ValueError if the graph does not know.
+        """
+        if (order := self.attributes.edge_order) is None:
+            raise ValueError(
+                "this graph does not know the order in which its edges were given: it was "
+                "imported, reshaped, or stored without one. Keep edge values as its fields "
+                "(edge_columns= of import_edges, or with_fields), which stay with their edges"
+            )
+        if not isinstance(order, RowSource):
+            order = relations.positions(self.relation.num_edges)
+        positions = self._tensor(order)
+        return self._handed_out(positions if order.dtype == np.int64 else positions.astype(int64))
 
     def ids_of(self, rows: ArrayLike) -> Array:
         """The user's ids of these rows, or the rows themselves if the graph has no ids."""
-        if self.store and self.store.ids:
-            return self.store.ids.ids_of(rows)
+        if ids := self.attributes.ids:
+            return ids.ids_of(rows)
         return self._own_ids(rows, IndexError)
 
     def rows_of(self, ids: ArrayLike) -> Array:
         """The rows of these ids. An unknown id is a KeyError."""
-        if self.store and self.store.ids:
-            return self.store.ids.rows_of(ids)
+        if own := self.attributes.ids:
+            return own.rows_of(ids)
         return self._own_ids(ids, KeyError)
 
     def in_degree(self) -> Tensor:
@@ -423,12 +455,11 @@ class Graph:
         """The edge fields that the graph provides, given each edge's share of `geometry`."""
         return {}
 
-    def _paged(self, method: str) -> Store:
-        if self.store is None:
+    def _require_stored(self, method: str) -> None:
+        if self.store is None and self.schema.origin != "derived":
             raise NotPagedError(
                 f"{method} is for a paged graph; write this one with tg.save, then tg.load it"
             )
-        return self.store
 
     def _tensor(self, source: RowSource, requires_grad: bool = False) -> Tensor:
         return from_source(source, requires_grad, self.device)
@@ -479,5 +510,6 @@ def _built(recipe: Recipe, device: Device, from_torch: bool = False) -> Graph:
     else:
         relation = recipe.in_memory()
         graph = Graph(_schema(relation), relation, device=device)
-    graph._edge_order, graph.from_torch = recipe.order, from_torch
+    graph.attributes = Attributes(edge_order=recipe.order or "identity")
+    graph.from_torch = from_torch
     return graph

@@ -15,7 +15,8 @@ from tiga.distributed.operations import Stacked, all_reduce
 from tiga.distributed.placement import ByDestination, DeviceMesh, GraphPlacement, owned_ranges
 from tiga.distributed.runtime import active_runtime
 from tiga.distributed.shards import shard_of
-from tiga.graphs.graph import ROLES, Graph
+from tiga.graphs.attributes import Attributes, check_role
+from tiga.graphs.graph import Graph
 from tiga.paging.routines.forest import spanning_forest
 from tiga.paging.routines.operations import filled
 from tiga.paging.topology.relations import Relation
@@ -66,13 +67,12 @@ class PlacedGraph(Graph):
 
         The default is this process's rank in the active runtime.
         """
-        if role not in ROLES:
-            raise ValueError(f"a role is 'src', 'dst' or 'edge', not {role!r}")
+        check_role(role)
         if rank is None:
             transport = active_runtime().transport
             if (rank := transport.rank) >= self.placement.mesh.size:
                 self.placement.check_world(transport.world_size)
-        owned = owned_ranges(self.relation, self.placement, rank)[role]
+        owned = owned_ranges(self.relation, self.placement, rank)["dst" if role == "node" else role]
         return owned.start, owned.stop
 
     def local(self) -> LocalGraph:
@@ -101,12 +101,13 @@ class PlacedGraph(Graph):
     def fields(self, role: str, *, requires_grad: bool | None = None) -> dict[str, Tensor]:
         """The owned rows of the fields stored with the graph, which stay on disk."""
         begin, end = self.owned_range(role=role)
+        self._require_stored("fields")
         return {
             name: self._tensor(
                 Window(rows, (end - begin, *rows.shape[1:]), begin * rows.row_size),
                 bool(requires_grad) and rows.dtype.kind in "fc",
             )
-            for name, rows in self._paged("fields").fields[role].items()
+            for name, rows in self.attributes.fields[role].items()
         }
 
     def in_degree(self) -> Tensor:
@@ -138,6 +139,7 @@ class LocalGraph(Graph):
         relation = self.shard.relation
         schema = replace(whole.schema, num_src=self.shard.owned_sources, num_dst=relation.num_dst)
         super().__init__(schema, relation, device=placed.device)
+        self.attributes = Attributes(edge_order=None)
         self.from_torch, self.provided_edge_fields = whole.from_torch, whole.provided_edge_fields
         self.placement, self._placed, self._whole = placed.placement, placed, whole
 

@@ -1,13 +1,12 @@
 /* Reads a range of a file and checks its blocks, in one call. Python has to take the GIL back for
    each block, and threads that read side by side then mostly wait for each other.
-   The hash is XXH3 for the one length that a block has, on a little-endian machine. */
+   The hash is XXH3 for lengths that are multiples of 1 KiB, on a little-endian machine. */
 
 #include <stdint.h>
 #include <string.h>
 #include <unistd.h>
 
-#define BLOCK (128 * 1024)
-#define STEP (2 * BLOCK) /* read this much, then hash it while it is in the nearest caches */
+#define STEP (256 * 1024) /* read this much, then hash it while it is in the nearest caches */
 #define STRIPE 64
 #define ROUND 1024
 
@@ -70,17 +69,17 @@ static inline Lanes absorb(Lanes state, const char *round, int at, int is_last) 
   return is_last ? state : (state ^ state >> 47 ^ words(SECRET, 128 + at)) * PRIME32[0];
 }
 
-static uint64_t checksum(const char *block) {
+static uint64_t checksum(const char *block, int64_t size) {
   uint64_t state[8] = {PRIME32[2], PRIME64[0], PRIME64[1], PRIME64[2],
                        PRIME64[3], PRIME32[1], PRIME64[4], PRIME32[0]};
-  for (int done = 0; done < BLOCK; done += ROUND) {
+  for (int done = 0; done < size; done += ROUND) {
 #pragma GCC unroll 4
     for (int at = 0; at < STRIPE; at += sizeof(Lanes)) {
-      Lanes next = absorb(words(state, at), block + done, at, done + ROUND == BLOCK);
+      Lanes next = absorb(words(state, at), block + done, at, done + ROUND == size);
       memcpy((char *)state + at, &next, sizeof next);
     }
   }
-  uint64_t hash = BLOCK * PRIME64[0];
+  uint64_t hash = size * PRIME64[0];
   for (int i = 0; i < 8; i += 2) {
     unsigned __int128 product = state[i] ^ word(SECRET, 11 + 8 * i);
     product *= state[i + 1] ^ word(SECRET, 19 + 8 * i);
@@ -90,30 +89,32 @@ static uint64_t checksum(const char *block) {
   return hash ^ hash >> 32;
 }
 
-static int read_blocks(int file, int64_t at, char *into, int64_t bytes, const uint64_t *expected) {
+static int read_blocks(int file, int64_t size, int64_t at, char *into, int64_t bytes,
+                       const uint64_t *expected) {
   if (pread(file, into, bytes, at) != bytes) return 0;
-  for (int64_t done = 0; done < bytes; done += BLOCK)
-    if (checksum(into + done) != *expected++) return 0;
+  for (int64_t done = 0; done < bytes; done += size)
+    if (checksum(into + done, size) != *expected++) return 0;
   return 1;
 }
 
-/* The blocks start at byte `at`, and `into` gets their `bytes` from `skip` on: three blocks or
-   more. Returns whether all went well; if not, the general reader finds out why. */
-int64_t read_checked(int64_t file, int64_t at, int64_t skip, char *into, int64_t bytes,
-                     const uint64_t *expected) {
-  int64_t end = skip + bytes, first = skip ? BLOCK : 0, last = end / BLOCK * BLOCK;
-  char *spare = into + BLOCK; /* holds a block of which only a part is wanted */
+/* Blocks of `size`, which divides STEP, start at byte `at`. `into` gets their `bytes` from `skip`
+   on: three blocks or more. Returns whether all went well; if not, the general reader finds why. */
+int64_t read_checked(int64_t file, int64_t size, int64_t at, int64_t skip, char *into,
+                     int64_t bytes, const uint64_t *expected) {
+  int64_t end = skip + bytes, first = skip ? size : 0, last = end / size * size;
+  char *spare = into + size; /* holds a block of which only a part is wanted */
   if (skip) {
-    if (!read_blocks(file, at, spare, BLOCK, expected)) return 0;
-    memcpy(into, spare + skip, BLOCK - skip);
+    if (!read_blocks(file, size, at, spare, size, expected)) return 0;
+    memcpy(into, spare + skip, size - skip);
   }
   if (last < end) {
-    if (!read_blocks(file, at + last, spare, BLOCK, expected + last / BLOCK)) return 0;
+    if (!read_blocks(file, size, at + last, spare, size, expected + last / size)) return 0;
     memcpy(into + last - skip, spare, end - last);
   }
   for (int64_t done = first; done < last; done += STEP) {
     int64_t count = last - done < STEP ? last - done : STEP;
-    if (!read_blocks(file, at + done, into + done - skip, count, expected + done / BLOCK)) return 0;
+    if (!read_blocks(file, size, at + done, into + done - skip, count, expected + done / size))
+      return 0;
   }
   return 1;
 }

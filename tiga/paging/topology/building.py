@@ -110,8 +110,8 @@ def sorted_relation(
 
 def transposed(relation: Relation, with_order: bool) -> Relation:
     """The relation with its endpoints swapped. It is built once and kept."""
-    if relation.mirror and not with_order:
-        return relation.mirror()
+    if relation.mirror and ((mirror := relation.mirror()).order is not None or not with_order):
+        return mirror
     known: Relation | None = relation.derived.get("transposed")
     if known is None or (with_order and known.order is None):
         relation.derived.pop("transposed", None)

@@ -31,7 +31,7 @@ class Relation:
     first_sources: RowSource | None = None
     """For a band, whose rows have consecutive sources: the first of each row."""
     mirror: Callable[[], Relation] | None = None
-    """Makes the transpose, where a formula gives it."""
+    """Gives the transpose, where a formula or a store has it."""
     derived: dict[object, Any] = field(default_factory=dict)
     """Layouts and statistics that were computed from it and can be again."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,10 +20,11 @@ if TYPE_CHECKING:
 BLOCK_BYTES = 128 * KiB
 _SCRATCH = 32 * KiB
 _STEP = MiB  # read this much, then hash it while it is still in the cache
-_MOST_CHECKSUMS = 512  # read at once
-_SHORTEST_LONG_READ = 3 * BLOCK_BYTES
+_MOST_CHECKSUMS = 2048  # read at once
+_SHORTEST_LONG_READ = 3  # blocks
+_LONG_READ_BLOCKS = frozenset(KiB << doublings for doublings in range(8))
 
-LongReader = Callable[[int, int, int, Array, int, Array], int]
+LongReader = Callable[[int, int, int, int, Array, int, Array], int]
 long_reader: ContextVar[LongReader | None] = ContextVar("long_reader", default=None)
 """A pass that has a C compiler lends `paging/checked_read.c`. Without it, reading needs none."""
 
@@ -35,11 +35,17 @@ def new_hash(data: bytes | memoryview = b"") -> xxh3_64:
     return xxhash.xxh3_64(data)
 
 
-def _checksum(block: memoryview) -> int:
-    """In halves: for more xxhash gives up the GIL, which takes longer to get back than to hash."""
-    state = new_hash(block[: BLOCK_BYTES // 2])
-    state.update(block[BLOCK_BYTES // 2 :])
-    return state.intdigest()
+def _checksums(blocks: memoryview, size: int) -> list[int]:
+    """Of whole blocks. Past 64 KiB xxhash gives up the GIL, which is slow to get back."""
+    from xxhash import xxh3_64_intdigest
+
+    starts, half = range(0, len(blocks), size), size // 2
+    if size <= BLOCK_BYTES // 2:
+        return [xxh3_64_intdigest(blocks[at : at + size]) for at in starts]
+    states = [new_hash(blocks[at : at + half]) for at in starts]
+    for state, at in zip(states, starts, strict=True):
+        state.update(blocks[at + half : at + size])
+    return [state.intdigest() for state in states]
 
 
 class BlockHasher:
@@ -52,6 +58,10 @@ class BlockHasher:
     def update(self, data: memoryview) -> list[int]:
         checksums = []
         while len(data):
+            if self._room == self._block_bytes < BLOCK_BYTES:
+                whole = len(data) - len(data) % self._room
+                checksums += _checksums(data[:whole], self._room)
+                data = data[whole:]
             part, data = data[: self._room], data[self._room :]
             self._hash.update(part)
             self._room -= len(part)
@@ -79,7 +89,7 @@ class CheckedBytes:
         self,
         file: OpenFile,
         block_bytes: int,
-        checksums: Callable[[int, int], Sequence[int]],
+        checksums: Callable[[int, int], Sequence[int] | Array],
         origin: int = 0,
     ) -> None:
         self._file, self._origin, self._checksums = file, origin, checksums
@@ -92,44 +102,45 @@ class CheckedBytes:
 
     def read(self, offset: int, into: memoryview) -> None:
         done, reader = 0, long_reader.get()
-        if reader and self._block_bytes == BLOCK_BYTES:
+        if reader and self._block_bytes in _LONG_READ_BLOCKS:
             done = self._read_long(reader, offset, into)
         if done < len(into):
             self._read_by_block(offset + done, into[done:])
 
     def _read_long(self, reader: LongReader, offset: int, into: memoryview) -> int:
         """Returns how many bytes it read. It leaves the file's short last block, and any fault."""
-        done, wanted = 0, min(len(into), self._size - self._size % BLOCK_BYTES - offset)
-        while wanted - done >= _SHORTEST_LONG_READ:
-            first, skip = divmod(offset + done, BLOCK_BYTES)
-            part = into[done : min(wanted, done + _MOST_CHECKSUMS * BLOCK_BYTES - skip)]
-            expected = self._checksums(first, first - (-(skip + len(part)) // BLOCK_BYTES))
-            start, target = self._origin + first * BLOCK_BYTES, np.frombuffer(part, np.uint8)
-            checksums = np.array(expected, np.uint64)
-            if not reader(self._file.descriptor, start, skip, target, len(part), checksums):
+        size = self._block_bytes
+        done, wanted = 0, min(len(into), self._size - self._size % size - offset)
+        while wanted - done >= _SHORTEST_LONG_READ * size:
+            first, skip = divmod(offset + done, size)
+            part = into[done : min(wanted, done + _MOST_CHECKSUMS * size - skip)]
+            expected = self._expected(first, first - (-(skip + len(part)) // size))
+            start, target = self._origin + first * size, np.frombuffer(part, np.uint8)
+            if not reader(self._file.descriptor, size, start, skip, target, len(part), expected):
                 break
-            traffic.get().count(read=len(expected) * BLOCK_BYTES)
+            traffic.get().count(read=len(expected) * size)
             done += len(part)
         return done
 
+    def _expected(self, first: int, last: int) -> Array:
+        return np.asarray(self._checksums(first, last), np.uint64)
+
     def _read_by_block(self, offset: int, into: memoryview) -> None:
         size, end = self._block_bytes, offset + len(into)
-        blocks, step = range(offset // size, -(-end // size)), max(_STEP // size, 1)
-        expected = chain.from_iterable(
-            self._checksums(first, min(first + _MOST_CHECKSUMS, blocks.stop))
-            for first in blocks[::_MOST_CHECKSUMS]
-        )
+        blocks = range(offset // size, -(-end // size))
+        step = max(min(_STEP // size, _MOST_CHECKSUMS // 8), 1)
         for first in blocks[::step]:
             last = min(first + step, blocks.stop)
             low, high = max(first * size, offset), min(last * size, end)
             self._file.read(self._origin + low, into[low - offset : high - offset])
-            for block, checksum in zip(range(first, last), expected, strict=False):
-                begin = block * size - offset
-                is_whole = size == BLOCK_BYTES and 0 <= begin <= len(into) - size
-                if is_whole and _checksum(into[begin : begin + size]) == checksum:
-                    continue
+            expected = self._expected(first, last).tolist()
+            whole = range(-(-low // size), high // size if size <= _STEP else 0)
+            data = into[whole.start * size - offset :][: len(whole) * size]
+            passed = _checksums(data, size) == expected[whole.start - first :][: len(whole)]
+            others = sorted({first, last - 1}.difference(whole)) if passed else range(first, last)
+            for block in others:
                 if block not in self._passed_huge_blocks:
-                    self._check(block, checksum, offset, into)
+                    self._check(block, expected[block - first], offset, into)
 
     def _check(self, block: int, expected: int, offset: int, data: memoryview) -> None:
         """`data` holds the bytes from `offset` on, which cover the block or a part of it."""

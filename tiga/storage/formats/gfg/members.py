@@ -1,4 +1,4 @@
-"""The files of a store. In v3 each has a companion with its block checksums."""
+"""The files of a store. Since v3 each has a companion with its block checksums."""
 
 from __future__ import annotations
 
@@ -71,8 +71,8 @@ class Members:
             seal, companion = manifest.seals[name], name + CHECKSUMS_SUFFIX
             file.require_size(seal.bytes)
             table = self.files[companion] = _open_inside(folder, self.path, companion)
-            table.require_size(-(-seal.bytes // manifest.block_bytes) * _CHECKSUM.itemsize)
-            self._data[name] = CheckedBytes(file, manifest.block_bytes, _Table(table, seal).read)
+            table.require_size(-(-seal.bytes // seal.block_bytes) * _CHECKSUM.itemsize)
+            self._data[name] = CheckedBytes(file, seal.block_bytes, _Table(table, seal).read)
         self.bytes_on_disk = manifest_file.size + sum(file.size for file in self.files.values())
         # Checksums tell stores apart by their contents; without them, only the file system can.
         stamps = None if manifest.seals else [file.stamp() for file in self.files.values()]
@@ -133,12 +133,11 @@ class _Table:
         self._trusted = False
         self._recent = 0, np.empty(0, _CHECKSUM)  # a scan asks for a few at a time
 
-    def read(self, first: int, last: int) -> list[int]:
+    def read(self, first: int, last: int) -> Array:
         start, known = self._recent
         if first < start or last > start + len(known):
             start, known = self._recent = first, self._from_file(first, last - first)
-        checksums: list[int] = known[first - start : last - start].tolist()
-        return checksums
+        return known[first - start : last - start]
 
     def _from_file(self, first: int, least: int) -> Array:
         if not self._trusted:
@@ -148,17 +147,18 @@ class _Table:
                 raise damaged(self._file.path, "its block checksums are not the manifest's")
             self._trusted = True
         offset = first * _CHECKSUM.itemsize
-        count = max(least * _CHECKSUM.itemsize, min(self._file.grain, self._file.size - offset))
+        ahead = min(self._seal.block_bytes // 32, self._file.size - offset)  # small beside a block
+        count = max(least, min(ahead, self._file.grain) // _CHECKSUM.itemsize) * _CHECKSUM.itemsize
         return np.frombuffer(self._file.take(offset, count), _CHECKSUM)
 
 
 class TableWriter:
     """Writes the block checksums of the member at `path` as its bytes go by."""
 
-    def __init__(self, path: Path, files: ExitStack) -> None:
+    def __init__(self, path: Path, files: ExitStack, block_bytes: int = BLOCK_BYTES) -> None:
         self._file = files.enter_context(NewFile(path.with_name(path.name + CHECKSUMS_SUFFIX)))
-        self._blocks, self._table = BlockHasher(BLOCK_BYTES), new_hash()
-        self._size = 0
+        self._blocks, self._table = BlockHasher(block_bytes), new_hash()
+        self._size, self._block_bytes = 0, block_bytes
 
     def update(self, data: memoryview) -> None:
         self._size += len(data)
@@ -166,7 +166,7 @@ class TableWriter:
 
     def finish(self) -> Seal:
         self._record(self._blocks.finish())
-        return Seal(self._size, self._table.hexdigest())
+        return Seal(self._size, self._block_bytes, self._table.hexdigest())
 
     def _record(self, checksums: list[int]) -> None:
         if checksums:
@@ -178,8 +178,10 @@ class TableWriter:
 class MemberWriter(OrderedSink):
     """A new member and its checksums. `files` closes them."""
 
-    def __init__(self, path: Path, dtype: NumpyDType, files: ExitStack) -> None:
-        file, table = files.enter_context(NewFile(path)), TableWriter(path, files)
+    def __init__(
+        self, path: Path, dtype: NumpyDType, files: ExitStack, block_bytes: int = BLOCK_BYTES
+    ) -> None:
+        file, table = files.enter_context(NewFile(path)), TableWriter(path, files, block_bytes)
 
         def put(values: Array) -> None:
             file.write(as_bytes(values))
@@ -190,6 +192,10 @@ class MemberWriter(OrderedSink):
 
     def append(self, values: Array) -> None:
         self.write(self.count, values)
+
+    def read_back(self) -> FileRows:
+        """What has been written so far, as a vector."""
+        return FileRows(OpenFile(self.path), (self.count,), self.dtype, (self.read_back, ()))
 
 
 def seal_existing(path: Path, files: ExitStack) -> Seal:
