@@ -251,6 +251,18 @@ def test_the_context_outranks_the_environment(tmp_path, monkeypatch):
     assert rows_of(tg.load(lasting)) == [[0, 1], [2, 3]] * 2
 
 
+def test_nothing_else_outlives_its_graph_in_the_spill_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIGA_SPILL_DIR", str(tmp_path))
+    with tg.execution(memory={"ram": "256 KiB"}) as run:
+        graph = Graph.from_coo(*random_edges())
+        with tg.runtime.auto_offload(0):
+            graphs = [graph, graph.transpose()]
+        stored = sum(each.store.bytes_on_disk for each in graphs)
+        assert run.memory_report()["live_bytes"]["nvme"] >= stored
+    del graph, graphs
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_graph_beyond_the_budget_is_on_disk_for_as_long_as_it_lives(tmp_path):
     place = Place(tmp_path, 256 << 10)
     with place.scope("error") as run:

@@ -178,8 +178,9 @@ def test_missing_zarr_chunks_are_the_fill_value(tmp_path, options):
 
 
 def test_a_damaged_or_removed_zarr_array_gives_no_numbers(tmp_path):
-    rows = attach(path := save(tmp_path / "x.zarr", np.random.default_rng(0).random(100)))
+    path = save(tmp_path / "x.zarr", np.random.default_rng(0).random(100))
     flip_bit(path / "c" / "0", 400)
+    rows = attach(path)
     with pytest.raises(ValueError, match=r"chunk at \(0,\)"):
         rows.whole()
     shutil.rmtree(path)

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,9 +11,9 @@ import numpy as np
 import pytest
 
 from tests.robustness.faults import ERRORS, fault_at, intercepted, kill
-from tests.storage.processes import in_fork
+from tests.storage.processes import die, in_fork
 from tests.storage.stores import write_store
-from tiga.storage.files import atomic
+from tiga.storage.files import atomic, temporary
 from tiga.storage.formats.arrays import array_writer, open_array
 from tiga.storage.formats.gfg import Store, StoreWriter
 from tiga.storage.formats.snapshots import open_snapshot
@@ -68,7 +69,26 @@ def test_a_file_system_that_cannot_exchange_folders(tmp_path, fault):
         write(neighbour, 0)  # which puts back an old store that had stepped aside
         assert set(tmp_path.iterdir()) == {path, neighbour}
         seen.append(read(path))
-    assert seen == [0] * (step - 1) + [1]  # only the last sync comes after the rename
+    assert seen == sorted(seen) and seen[:2] == [0, 0] and seen[-1] == 1
+
+
+@pytest.mark.usefixtures("plain_renames_only")
+def test_another_host_leaves_a_writer_alone_but_brings_back_a_lost_store(tmp_path, monkeypatch):
+    write(path := tmp_path / "g.gfg", 1)
+    rename = atomic.rename
+
+    def die_between_the_renames():
+        atomic.rename = lambda *names: (rename(*names), die())
+        write(path, 2)
+
+    assert in_fork(die_between_the_renames) == -signal.SIGKILL
+    (aside,) = tmp_path.glob(".tiga-partial-*/previous")
+    monkeypatch.setattr(temporary, "_boot", lambda: "another host")
+    write(tmp_path / "x.npy", 0)
+    assert not path.exists()  # the writer might be about to finish
+    os.utime(aside, (0, 0))
+    write(tmp_path / "x.npy", 0)
+    assert read(path) == 1 and aside.exists()
 
 
 @pytest.mark.parametrize("name", NAMES)

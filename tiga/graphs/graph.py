@@ -291,7 +291,7 @@ class Graph:
         else:
             recipe = explicit.transpose_of(self.relation)
             if self.store:
-                graph = _stored(stores.offloaded(recipe), self.device)
+                graph = _stored(stores.in_scratch(recipe), self.device)
             else:
                 graph = _built(recipe, self.device)
             if self.schema.origin == "derived":

@@ -15,7 +15,7 @@ from tiga.paging.topology.relations import Relation, index_dtype
 from tiga.storage.files.io import StrPath
 from tiga.storage.formats.gfg import Store, StoreWriter
 from tiga.storage.memory.ledger import Reservation
-from tiga.storage.memory.scope import current_scope
+from tiga.storage.memory.scope import current_scope, offload_threshold
 from tiga.storage.memory.scratch import ScratchFolder, scratch_folder
 
 
@@ -40,13 +40,17 @@ def _write(recipe: Recipe, path: StrPath, sorted_by_dst: bool) -> None:
 
 
 def offloaded(recipe: Recipe, sorted_by_dst: bool = True) -> Store:
-    """A store in scratch, which goes when its graph does; or in `TIGA_SPILL_DIR`, which stays."""
+    """The store of a graph that is too large. Past the user's own threshold, it may last."""
+    lasting = not current_scope().memory.spill_dir and os.environ.get("TIGA_SPILL_DIR")
+    if not lasting or offload_threshold() is None:
+        return in_scratch(recipe, sorted_by_dst)
+    _write(recipe, path := Path(lasting, f"graph-{uuid.uuid4().hex}.gfg"), sorted_by_dst)
+    return Store(path)
+
+
+def in_scratch(recipe: Recipe, sorted_by_dst: bool = True) -> Store:
+    """A store that counts against the disk budget, and goes when its graph does."""
     memory = current_scope().memory
-    if not memory.spill_dir and (lasting := os.environ.get("TIGA_SPILL_DIR")):
-        Path(lasting).mkdir(parents=True, exist_ok=True)
-        path = Path(lasting, f"graph-{uuid.uuid4().hex}.gfg")
-        _write(recipe, path, sorted_by_dst)
-        return Store(path)
     folder = scratch_folder(memory.spill_dir)
     path = folder.new_path().with_suffix(".gfg")
     topology = 8 * (recipe.num_dst + 1) + recipe.num_edges * index_dtype(recipe.num_src).itemsize

@@ -1,19 +1,18 @@
 """Files and folders that appear whole or not at all, whatever fails and whenever.
 
 The new contents are built in a hidden folder beside the target, synced, and renamed into place.
-The writer holds a lock on that folder. The lock dies with the process, so an unlocked folder is
-one that a killed writer left, and the next writer removes it.
+A folder that is replaced may also hold files of the user's. They are linked into the new one
+before the rename, so they are at their paths at every moment.
 """
 
 from __future__ import annotations
 
 import ctypes
 import errno
-import fcntl
 import os
 import shutil
 import sys
-import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -21,27 +20,31 @@ from typing import Literal
 
 from tiga.storage.files.handles import opened
 from tiga.storage.files.io import StrPath, named
+from tiga.storage.files.temporary import TemporaryFolder, remove_abandoned
 
 _PREFIX = ".tiga-partial-"
-_PREVIOUS = "previous"
+_NEW, _PREVIOUS = "new", "previous"
+_LONGEST_PAUSE = 60  # seconds between the two renames of a writer that is alive
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 RenameMode = Literal["replace", "create", "exchange"]
+IsPart = Callable[[str], bool]
+"""Whether a path inside a folder, relative to it, is a part of the store or array there."""
 
 
 @contextmanager
 def staged(
-    path: StrPath, *, overwrite: bool, kind: str, is_same_kind: Callable[[Path], bool]
+    path: StrPath, *, overwrite: bool, kind: str, parts_of: Callable[[Path], IsPart | None]
 ) -> Iterator[Path]:
     """A place to build a file or a folder, which moves to `path` if the block ends cleanly.
 
-    `overwrite` replaces only what `is_same_kind` recognizes. `kind` names that in errors.
+    `overwrite` replaces only a `kind`, for which `parts_of` is not None, and only those parts.
     """
     target = Path(os.path.realpath(path))
     owner = os.getpid()
 
     def check_target() -> None:
-        if target.exists() and not is_same_kind(target):
+        if target.exists() and parts_of(target) is None:
             raise FileExistsError(
                 f"{path} exists and is not {kind}, so it is not overwritten; "
                 "choose another path, or remove it yourself"
@@ -52,24 +55,34 @@ def staged(
             )
 
     _make_folders(target.parent)
-    _remove_abandoned(target.parent)
+    _tidy(target.parent)
     check_target()
-    with _staging_folder(target.parent) as staging:
-        new = staging / "new"
+    staging = TemporaryFolder(target.parent, _PREFIX, _remove_staging)
+    try:
+        new = staging.path / _NEW
         yield new
         if os.getpid() != owner:
             raise RuntimeError(f"only the process that began to write {path} can finish it")
+        _copy_permissions(target, new)
         _sync_tree(new)
         while True:
             check_target()
+            kept = _users_files(target, parts_of)
+            _link_all(kept, target, new)
             with suppress(FileExistsError):  # another writer came first: look again
-                _publish(new, target, overwrite)
+                old = _publish(new, target, overwrite)
                 break
+        _link_all(_users_files(old, parts_of) - kept, old, target)  # those of the last moment
         _sync(target.parent)
+    finally:
+        staging.close()
 
 
 def staged_file(path: StrPath, *, overwrite: bool) -> AbstractContextManager[Path]:
-    return staged(path, overwrite=overwrite, kind="a file", is_same_kind=Path.is_file)
+    def parts_of(target: Path) -> IsPart | None:
+        return (lambda _: True) if target.is_file() else None
+
+    return staged(path, overwrite=overwrite, kind="a file", parts_of=parts_of)
 
 
 def rename(source: Path, target: Path, mode: RenameMode) -> None:
@@ -91,58 +104,105 @@ def rename(source: Path, target: Path, mode: RenameMode) -> None:
         raise OSError(code, os.strerror(code), str(target))
 
 
-def _publish(new: Path, target: Path, overwrite: bool) -> None:
+def _publish(new: Path, target: Path, overwrite: bool) -> Path:
+    """Returns where the old folder is now, if there was one."""
     if overwrite and new.is_file():
         rename(new, target, "replace")
-        return
-    replacing = overwrite and target.exists()
+        return new
+    old, replacing = new, overwrite and target.exists()
     try:
         rename(new, target, "exchange" if replacing else "create")
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
         # NFS and the like have only the plain rename. The old folder steps aside for a moment,
-        # to where `_remove_staging` finds it and puts it back if we get no further.
+        # to where `_put_back` finds it if we get no further.
         if replacing:
-            aside = new.with_name(_PREVIOUS)
-            aside.mkdir()
-            rename(target, aside / target.name, "replace")
+            old = new.with_name(_PREVIOUS) / target.name
+            old.parent.mkdir()
+            rename(target, old, "replace")
         rename(new, target, "replace")
+    return old
 
 
-@contextmanager
-def _staging_folder(parent: Path) -> Iterator[Path]:
-    owner = os.getpid()
-    while True:
-        staging = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+def _users_files(folder: Path, parts_of: Callable[[Path], IsPart | None]) -> set[str]:
+    """The files, links and empty folders in `folder` that are not its parts."""
+    while folder.is_dir():
         with suppress(FileNotFoundError):
-            lock = os.open(staging, os.O_RDONLY)
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if staging.exists():  # another writer's sweep may have come before the lock
-                break
-            os.close(lock)
+            before, is_part = folder.stat(), parts_of(folder)
+            names = {name for name in _leaves(folder) if not is_part(name)} if is_part else set()
+            if os.path.samestat(before, folder.stat()):  # or another writer has replaced it
+                return names
+    return set()
+
+
+def _leaves(folder: StrPath, prefix: str = "") -> Iterator[str]:
+    is_empty = True
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            is_empty = False
+            if entry.is_dir(follow_symlinks=False):
+                yield from _leaves(entry, f"{prefix}{entry.name}/")
+            elif not entry.name.startswith(".nfs"):  # a deleted file that is still open
+                yield prefix + entry.name
+    if is_empty and prefix:
+        yield prefix.removesuffix("/")
+
+
+def _link_all(names: set[str], old: Path, new: Path) -> None:
+    folders = {folder for name in names for folder in Path(name).parents}
+    for name in names:
+        source, link = old / name, new / name
+        try:
+            link.parent.mkdir(parents=True, exist_ok=True)
+            if source.is_dir() and not source.is_symlink():
+                link.mkdir(exist_ok=True)
+            else:
+                _link(source, link)
+        except (FileExistsError, NotADirectoryError):
+            raise FileExistsError(
+                f"{source} was not written by Tiga, which now needs its name; move it elsewhere"
+            ) from None
+    for folder in folders:
+        _copy_permissions(old / folder, new / folder)
+        _sync(new / folder)
+
+
+def _link(source: Path, link: Path) -> None:
     try:
-        yield staging
-    finally:
-        if os.getpid() == owner:
-            with suppress(OSError):  # what stays is for the next writer's sweep
-                _remove_staging(staging)
-        os.close(lock)
+        os.link(source, link, follow_symlinks=False)
+    except OSError as error:
+        # FAT has no links, and Linux makes none to another user's file.
+        if error.errno not in (errno.EPERM, *_UNSUPPORTED) or os.path.lexists(link):
+            raise
+        shutil.copy2(source, link, follow_symlinks=False)
+        if not link.is_symlink():
+            _sync(link)
 
 
-def _remove_abandoned(parent: Path) -> None:
-    for staging in parent.glob(f"{_PREFIX}*"):
-        # The folder may be in use, another user's, or just removed by another sweep.
-        with suppress(OSError), opened(staging, os.O_RDONLY | os.O_NOFOLLOW) as lock:
-            if os.fstat(lock).st_uid == os.geteuid():
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                _remove_staging(staging)
+def _copy_permissions(old: Path, new: Path) -> None:
+    """What was private stays private."""
+    with suppress(OSError):  # there is no old one, or the file system has no modes
+        new.chmod(old.stat().st_mode & 0o7077 | new.stat().st_mode & 0o700)
+
+
+def _tidy(parent: Path) -> None:
+    remove_abandoned(parent, _PREFIX, _remove_staging)
+    for aside in parent.glob(f"{_PREFIX}*/{_PREVIOUS}"):  # of a host that may never come back
+        with suppress(OSError):
+            status = aside.stat()
+            if status.st_uid == os.geteuid() and time.time() > status.st_mtime + _LONGEST_PAUSE:
+                _put_back(aside.parent)
+
+
+def _put_back(staging: Path) -> None:
+    if (staging / _NEW).exists():
+        for old in staging.glob(f"{_PREVIOUS}/*"):
+            rename(old, staging.with_name(old.name), "replace")
 
 
 def _remove_staging(staging: Path) -> None:
-    for old in staging.glob(f"{_PREVIOUS}/*"):
-        if not (home := staging.with_name(old.name)).exists():
-            rename(old, home, "replace")
+    _put_back(staging)
     shutil.rmtree(staging)
 
 

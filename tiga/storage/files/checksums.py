@@ -99,6 +99,7 @@ class CheckedBytes:
         self.grain = min(self._size, block_bytes, _STEP)
         # A huge block holds many pages, and hashing all of it for each would be quadratic.
         self._passed_huge_blocks: set[int] = set()
+        self._read = file.read if block_bytes > _STEP else file.read_unguarded
 
     def read(self, offset: int, into: memoryview) -> None:
         done, reader = 0, long_reader.get()
@@ -132,7 +133,7 @@ class CheckedBytes:
         for first in blocks[::step]:
             last = min(first + step, blocks.stop)
             low, high = max(first * size, offset), min(last * size, end)
-            self._file.read(self._origin + low, into[low - offset : high - offset])
+            self._read(self._origin + low, into[low - offset : high - offset])
             expected = self._expected(first, last).tolist()
             whole = range(-(-low // size), high // size if size <= _STEP else 0)
             data = into[whole.start * size - offset :][: len(whole) * size]
@@ -165,5 +166,5 @@ class CheckedBytes:
 def hash_range(state: xxh3_64, file: OpenFile, begin: int, end: int) -> None:
     scratch = memoryview(bytearray(min(end - begin, _SCRATCH)))
     for low, high in spans(end - begin, _SCRATCH):
-        file.read(begin + low, scratch[: high - low])
+        file.read_unguarded(begin + low, scratch[: high - low])
         state.update(scratch[: high - low])

@@ -1,9 +1,13 @@
-"""Users' files, held by descriptor: renaming or replacing the path does not change them."""
+"""Users' files, held by descriptor: renaming or replacing the path does not change them.
+
+Writing into one does, so every read ends with a look at its size and its time of modification.
+"""
 
 from __future__ import annotations
 
 import os
 import stat
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +20,8 @@ from tiga.storage.rows import RowSource
 
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
 READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK
+_SECOND = 1_000_000_000
+_LONGEST_TICK = _SECOND // 100  # of the clock that stamps files
 
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
 """A function and its arguments, as `__reduce__` returns them."""
@@ -52,7 +58,7 @@ class OpenFile:
         status = os.fstat(self.descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise ValueError(f"{path} is not a regular file")
-        self.size = status.st_size
+        self.size, self.modified = status.st_size, status.st_mtime_ns
 
     def stamp(self) -> tuple[int, int, int]:
         """A value that changes when the file is written to, or is another file."""
@@ -60,6 +66,14 @@ class OpenFile:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
     def read(self, offset: int, into: memoryview) -> None:
+        try:
+            self.read_unguarded(offset, into)
+        finally:  # afterwards, since a write stamps the file before it changes a byte
+            if self.stamp()[1:] != (self.size, self.modified):
+                raise changed(self.path)
+
+    def read_unguarded(self, offset: int, into: memoryview) -> None:
+        """For a caller that holds the bytes to a checksum."""
         read_exactly(self.descriptor, offset, into, self.path)
 
     def take(self, offset: int, count: int) -> bytes:
@@ -71,6 +85,13 @@ class OpenFile:
         if self.size != expected:
             fault = "truncated" if self.size < expected else "too long"
             raise damaged(self.path, f"it is {fault}, with {self.size} bytes and not {expected}")
+
+
+def outwait(modified: int) -> None:
+    """Wait until a write could no longer give a file the time of modification that it has."""
+    tick = _LONGEST_TICK + (0 if modified % _SECOND else 2 * _SECOND)  # Lustre and FAT have seconds
+    if abs(age := time.time_ns() - modified) < tick:
+        time.sleep((tick - age) / _SECOND)
 
 
 class NewFile:

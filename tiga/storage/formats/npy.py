@@ -12,7 +12,7 @@ from tokenize import TokenError
 from numpy.lib import format as npy_format
 
 from tiga.dtypes import NumpyDType, Shape
-from tiga.storage.files.handles import FileRows, NewFile, OpenFile, reopen
+from tiga.storage.files.handles import FileRows, NewFile, OpenFile, outwait, reopen
 from tiga.storage.files.io import as_bytes
 from tiga.storage.formats.metadata import is_shape, require_numbers
 from tiga.storage.formats.sinks import Put
@@ -24,6 +24,7 @@ class NpyRows(FileRows):
     """The values in the file's order: if `transposed`, that is the array with its axes reversed."""
 
     def __init__(self, file: OpenFile) -> None:
+        outwait(file.modified)
         head = io.BytesIO(file.take(0, min(file.size, _MAX_HEADER_BYTES)))
         try:
             shape, fortran_order, dtype = _read_header(head)

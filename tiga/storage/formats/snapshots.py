@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tiga.dtypes import Array, NumpyDType, Shape, as_dtype
 from tiga.storage.files.checksums import BLOCK_BYTES, BlockHasher, CheckedBytes
-from tiga.storage.files.handles import Bytes, FileRows, NewFile, OpenFile, damaged, reopen
+from tiga.storage.files.handles import Bytes, FileRows, NewFile, OpenFile, damaged, outwait, reopen
 from tiga.storage.files.io import StrPath, as_bytes
 from tiga.storage.formats.metadata import Metadata, canonical, sealed
 from tiga.storage.formats.sinks import Put
@@ -31,6 +31,8 @@ class Snapshot(FileRows):
         checked = "block_bytes" in header.values or "checksums" in header.values
         if checked:
             header.check_seal()
+        else:
+            outwait(file.modified)
         shape, dtype = header.shape("shape"), header.dtype("dtype")
         self.version = header.count("version")
         file.require_size(origin + math.prod(shape) * dtype.itemsize)

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import os
-import re
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,6 +22,8 @@ from tiga.dtypes import Array
 from tiga.storage.files.handles import Recipe, changed, damaged
 from tiga.storage.files.io import traffic
 from tiga.storage.formats.metadata import require_numbers
+from tiga.storage.formats.zarr_files import METADATA_FILES, Inventory, is_zarr_array
+from tiga.storage.formats.zarr_writer import COPIES_PER_CHUNK, WRITTEN_SHAPE, written_shape
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import Box, InMemory, RowSource, pieces
@@ -29,17 +31,7 @@ from tiga.storage.rows import Box, InMemory, RowSource, pieces
 if TYPE_CHECKING:
     import zarr
 
-COPIES_PER_CHUNK = 4  # compressed, decoded, zarr's result, and what the allocator keeps
-_METADATA_FILES = ("zarr.json", ".zarray")
-
 Index = tuple[int, ...]
-
-
-def is_zarr_array(path: Path) -> bool:
-    """Not a group, which may hold many arrays."""
-    if not (path / "zarr.json").is_file():
-        return (path / ".zarray").is_file()
-    return re.search(rb'"node_type"\s*:\s*"group"', (path / "zarr.json").read_bytes()) is None
 
 
 def open_zarr(path: Path) -> ZarrRows:
@@ -150,32 +142,43 @@ class _Decoder:
         from zarr.storage import LocalStore
 
         self.array, store = array, array.store
-        self._folder = store.root / array.path if isinstance(store, LocalStore) else None
-        self.name = str(self._folder or array.store_path)
-        self.stamp = self._current_stamp()
+        folder = store.root / array.path if isinstance(store, LocalStore) else None
+        self.name = str(folder or array.store_path)
+        self._inventory = folder and Inventory(folder, array)
+        self.stamp = self._inventory and self._inventory.digest
+        self._written = written_shape(array)
 
     def decode(self, box: Box) -> Array:
+        corner = tuple(side.start for side in box)
+        index = tuple(map(operator.floordiv, corner, self.array.shards or self.array.chunks))
+        key = self.array.metadata.encode_chunk_key(index)
         try:
             values = np.asarray(self.array[box])
         except (OSError, MemoryError):
             raise
         except Exception as error:  # each codec has errors of its own
-            corner = tuple(side.start for side in box)
             fault = f"the chunk at {corner} cannot be decoded ({error})"
             raise damaged(self.name, fault) from error
-        # Zarr opens chunks by path and takes a missing one for the fill value, so an array that
-        # was removed or replaced would read as wrong numbers.
-        if self._current_stamp() != self.stamp:
-            raise changed(self.name)
+        finally:
+            files = (key, *METADATA_FILES)
+            if self._inventory and not all(map(self._inventory.is_unchanged, files)):
+                raise changed(self.name)
+        was_written = self._written is not None and all(map(operator.lt, corner, self._written))
+        if was_written and not self._exists(key):
+            raise damaged(
+                self.name,
+                f"its chunk {key} is missing (if another program dropped it for holding only "
+                f"zeros, set the array's attribute {WRITTEN_SHAPE!r} to None)",
+            )
         traffic.get().count(read=values.nbytes)
         return values
 
-    def _current_stamp(self) -> tuple[int, int] | None:
-        for name in _METADATA_FILES if self._folder else ():
-            with suppress(FileNotFoundError):
-                status = Path(self.name, name).stat()
-                return status.st_ino, status.st_mtime_ns
-        return None
+    def _exists(self, key: str) -> bool:
+        from zarr.core.sync import sync
+
+        if self._inventory:
+            return self._inventory.had(key)
+        return sync((self.array.store_path / key).exists())
 
 
 class _Chunk(RowSource):

@@ -1,22 +1,17 @@
 """Scratch files: private to a process, counted against the disk budget, gone when dropped.
 
-Each process keeps its files in a folder of its own and holds a lock on it. The lock dies with
-the process, so an unlocked folder is one that a killed job left, and the next job removes it.
+Each process keeps its files in a temporary folder of its own.
 """
 
 from __future__ import annotations
 
 import errno
-import fcntl
 import itertools
 import os
-import shutil
 import tempfile
 import threading
 import warnings
 import weakref
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +19,7 @@ from tiga.dtypes import Array
 from tiga.storage.files.direct import read_if_dropped
 from tiga.storage.files.handles import opened
 from tiga.storage.files.io import as_bytes, read_exactly, write_all
+from tiga.storage.files.temporary import TemporaryFolder, file_system, remove_abandoned
 
 if TYPE_CHECKING:
     from tiga.storage.memory.ledger import Reservation
@@ -42,14 +38,8 @@ def _home() -> Path:
         return Path("/")
 
 
-@cache
 def is_in_ram(folder: Path) -> bool:
-    import psutil
-
-    folder = folder.resolve()
-    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
-    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return innermost is not None and innermost.fstype in ("tmpfs", "ramfs")
+    return file_system(folder) in ("tmpfs", "ramfs")
 
 
 def default_root() -> Path:
@@ -61,7 +51,7 @@ def default_root() -> Path:
     return next((f for f in candidates if os.access(f, os.W_OK) and not is_in_ram(f)), usual)
 
 
-class ScratchFolder:
+class ScratchFolder(TemporaryFolder):
     """This process's folder under one root. It exists only while something is in it."""
 
     def __init__(self, root: Path) -> None:
@@ -73,17 +63,10 @@ class ScratchFolder:
                 stacklevel=2,
             )
         root.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(root)
-        while True:
-            self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=root.absolute()))
-            with suppress(FileNotFoundError):
-                lock = os.open(self.path, os.O_RDONLY)
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if self.path.exists():  # another job's sweep may have come before the lock
-                    break
-                os.close(lock)
+        remove_abandoned(root, _PREFIX)
+        super().__init__(root.absolute(), _PREFIX)
+        self.guard_against_sudden_exit()
         self._names = itertools.count()
-        self._remove = weakref.finalize(self, _remove_folder, self.path, lock, os.getpid())
 
     def new_path(self) -> Path:
         """A name that stays valid for as long as this object lives."""
@@ -103,20 +86,6 @@ def scratch_folder(root: Path | None) -> ScratchFolder:
         if (folder := _folders.get(key)) is None:
             folder = _folders[key] = ScratchFolder(key[1])
         return folder
-
-
-def _remove_folder(path: Path, lock: int, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(path, ignore_errors=True)
-    os.close(lock)
-
-
-def _remove_abandoned(root: Path) -> None:
-    for path in root.glob(f"{_PREFIX}*"):
-        # The folder may be in use, another user's, or just removed by another sweep.
-        with suppress(OSError), opened(path, os.O_RDONLY | os.O_NOFOLLOW) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(path)
 
 
 class ScratchFile:

@@ -29,6 +29,7 @@ from tiga.storage.files.handles import (
     changed,
     damaged,
     opened,
+    outwait,
 )
 from tiga.storage.files.io import as_bytes
 from tiga.storage.formats.gfg.manifest import MANIFEST, Seal, read_manifest
@@ -67,6 +68,7 @@ class Members:
             if manifest.seals is None:
                 assert size is not None
                 file.require_size(size)
+                outwait(file.modified)
                 continue
             seal, companion = manifest.seals[name], name + CHECKSUMS_SUFFIX
             file.require_size(seal.bytes)

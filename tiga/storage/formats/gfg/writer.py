@@ -15,7 +15,7 @@ import numpy as np
 from tiga.dtypes import Array, NumpyDType, Shape, as_dtype
 from tiga.storage.files.atomic import staged
 from tiga.storage.files.checksums import BLOCK_BYTES
-from tiga.storage.files.handles import NewFile, OpenFile
+from tiga.storage.files.handles import NewFile
 from tiga.storage.files.io import StrPath
 from tiga.storage.formats.gfg.id_writers import (
     IntegerIdWriter,
@@ -28,7 +28,6 @@ from tiga.storage.formats.gfg.manifest import (
     COLUMNS,
     CURRENT_FORMAT,
     EDGE_ORDER,
-    FAMILY,
     INT64,
     MANIFEST,
     OFFSETS,
@@ -42,6 +41,7 @@ from tiga.storage.formats.gfg.manifest import (
     position_dtype,
 )
 from tiga.storage.formats.gfg.members import MemberWriter
+from tiga.storage.formats.gfg.parts import parts_of_store
 from tiga.storage.formats.gfg.texts import Texts
 from tiga.storage.rows import spans
 
@@ -171,7 +171,7 @@ class StoreWriter:
     def _write(self, overwrite: bool) -> Iterator[None]:
         with (
             staged(
-                self.path, overwrite=overwrite, kind="a .gfg store", is_same_kind=_is_replaceable
+                self.path, overwrite=overwrite, kind="a .gfg store", parts_of=parts_of_store
             ) as self._folder,
             self._files,
         ):
@@ -282,15 +282,3 @@ class CsrWriter:
             self._order.require_count(self.num_edges, "the edge order")
         members = filter(None, (self.offsets, self.columns, self._order))
         return {each.path.name: each.finish() for each in members}
-
-
-def _is_replaceable(path: Path) -> bool:
-    """Whether `path` is an empty folder or a store, be it a damaged one."""
-    if not path.is_dir():
-        return False
-    if (path / MANIFEST).is_file():
-        manifest = OpenFile(path / MANIFEST)
-        if f'"{FAMILY}'.encode() in manifest.take(0, min(manifest.size, BLOCK_BYTES)):
-            return True
-    has_index = (path / OFFSETS).is_file() and (path / COLUMNS).is_file()
-    return (path.suffix == ".gfg" and has_index) or not any(path.iterdir())
