@@ -8,22 +8,51 @@ from typing import Any
 
 import numpy as np
 
+from tiga.compiler.ir import Node
 from tiga.compiler.ops.indexing import BoundsError
 from tiga.dtypes import Device, DType, NumpyDType, Shape, as_dtype
 from tiga.graphs.explicit import extremes
 from tiga.graphs.stencil import Neighborhood
-from tiga.paging.executor import readable
+from tiga.paging.topology.relations import Relation
 from tiga.storage.rows import RowSource
 from tiga.tensors.creation import adopt
+from tiga.tensors.values import readable
 
 
 def index(value: object, name: str) -> RowSource:
-    node = adopt(value, name).node
+    return _index(adopt(value, name).node, name)
+
+
+def _index(node: Node, name: str) -> RowSource:
     if node.dtype.kind != "i":
         raise TypeError(f"{name} must be int32 or int64, not {node.dtype}")
     if node.ndim != 1:
         raise ValueError(f"{name} must have one axis, but has shape {node.shape}")
     return readable(node)
+
+
+class CsrArrays:
+    """The arrays that were given to `from_csr`, which their owner may change later."""
+
+    def __init__(self, row_ptr: object, col_idx: object) -> None:
+        self._arrays = adopt(row_ptr, "row_ptr"), adopt(col_idx, "col_idx")
+        self._nodes = [array.node for array in self._arrays]
+        self.offsets, self.columns = map(_index, self._nodes, ("row_ptr", "col_idx"))
+
+    def followed(self, relation: Relation) -> Relation:
+        """`relation` if it has the present edges, or else one from which nothing is derived yet."""
+        if (nodes := [array.node for array in self._arrays]) != self._nodes:
+            for old, new in zip(self._nodes, nodes, strict=True):
+                if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
+                    raise ValueError(
+                        f"an array of the graph was a {old} and is now a {new} on {new.device}; "
+                        "make a new graph"
+                    )
+            self.offsets, self.columns = map(readable, nodes)
+            self._nodes = nodes
+        if relation.offsets is self.offsets and relation.columns is self.columns:
+            return relation
+        return Relation(relation.num_src, self.offsets, self.columns)
 
 
 def common_device(**arrays: object) -> Device:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tiga.borrowed import is_lent, uninterrupted
 from tiga.compiler.ops.indexing import BoundsError
 from tiga.dtypes import CPU, Array, Device, DType, as_dtype, int64
 from tiga.graphs import arguments, explicit, statistics, stores
@@ -57,6 +58,7 @@ class Graph:
     placement: GraphPlacement | None = None
     is_distributed = False
     provided_edge_fields: tuple[str, ...] = ()
+    _arrays: arguments.CsrArrays | None = None
 
     def __init__(
         self,
@@ -71,8 +73,13 @@ class Graph:
 
     @property
     def relation(self) -> Relation:
-        """The edges, as the executor pages them."""
+        """The edges, as the executor pages them. Other edges are another `Relation`."""
+        if self._arrays:
+            self._relation = self._arrays.followed(self._relation)
         return self._relation
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | ({"_relation": self.relation, "_arrays": None} if self._arrays else {})
 
     @property
     def num_src(self) -> int:
@@ -90,6 +97,7 @@ class Graph:
     # Constructors.
 
     @classmethod
+    @uninterrupted
     def from_csr(
         cls,
         row_ptr: Any,
@@ -105,7 +113,8 @@ class Graph:
         """
         if validate not in ("basic", "full"):
             raise ValueError(f"validate is 'basic' or 'full', not {validate!r}")
-        offsets, columns = arguments.index(row_ptr, "row_ptr"), arguments.index(col_idx, "col_idx")
+        arrays = arguments.CsrArrays(row_ptr, col_idx)
+        offsets, columns = arrays.offsets, arrays.columns
         device = arguments.common_device(row_ptr=row_ptr, col_idx=col_idx)
         if offsets.dtype.itemsize < columns.dtype.itemsize:
             raise TypeError(
@@ -132,10 +141,12 @@ class Graph:
         else:
             schema = _schema(relation, sorted_by_dst=bool(sorted_by_dst))
             graph = Graph(schema, relation, device=device)
+            graph._arrays = arrays if is_lent(offsets) or is_lent(columns) else None
         graph.from_torch = is_torch(col_idx)
         return graph
 
     @classmethod
+    @uninterrupted
     def from_coo(
         cls, src: Any, dst: Any, *, num_src: int | None = None, num_dst: int | None = None
     ) -> Graph:
@@ -280,7 +291,7 @@ class Graph:
         if self.schema.lifecycle != "static":
             raise ValueError("a radius or kNN graph is where its positions are; move those")
         moved = copy.copy(self)
-        moved.device = place
+        moved.device, moved._arrays = place, self._arrays
         return moved
 
     def transpose(self) -> Graph:

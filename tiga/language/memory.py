@@ -8,19 +8,21 @@ from typing import cast
 
 import numpy as np
 
+from tiga.borrowed import following
 from tiga.compiler.fusion import has_value
-from tiga.compiler.ir import ARGUMENT, LEAF, ordered
+from tiga.compiler.ir import ARGUMENT, LEAF, Node, ordered
 from tiga.compiler.ops.views import constant, positions
 from tiga.dtypes import CPU, Array, NumpyDType
-from tiga.paging.executor import realize
 from tiga.storage.budgets import KiB
 from tiga.storage.device.blocks import DeviceBlock, OnDevice
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import InMemory, RowSink, RowSource, Window, spans
 from tiga.storage.strided import Strided, span_buffer_bytes, underlying, view_at
+from tiga.tensors.following import Borrowed
 from tiga.tensors.tensor import Tensor, unfinished
 from tiga.tensors.tracing import UntraceableError
+from tiga.tensors.values import realize
 
 
 class Reinterpreted(RowSource):
@@ -66,12 +68,17 @@ class Reinterpreted(RowSource):
         return raw[skipped : skipped + count * self.dtype.itemsize].view(self.dtype)
 
 
+def _node(tensor: Tensor) -> Node:
+    """A snapshot for each tile would hash a borrowed array again and again."""
+    return tensor.latest if isinstance(tensor, Borrowed) else tensor.node
+
+
 def elements(tensor: Tensor) -> Strided:
     """The tensor's value, in whichever tier it is."""
-    if tensor.node.traced:
+    if (node := _node(tensor)).traced:
         raise UntraceableError("a traced tensor has no memory for a view or a tile to refer to")
-    realize([tensor.node])
-    view = Strided.of(tensor.node.value)
+    realize([node])
+    view = Strided.of(following(node.value) if isinstance(tensor, Borrowed) else node.value)
     if isinstance(view.base, Window):
         return Strided(view.base.base, view.shape, view.strides, view.offset + view.base.offset)
     return view
@@ -79,7 +86,7 @@ def elements(tensor: Tensor) -> Strided:
 
 def allocated(tensor: Tensor) -> Strided:
     """`elements`, where a formula such as `tg.zeros` first becomes memory."""
-    if (node := tensor.node).op in (constant, positions):
+    if (node := _node(tensor)).op in (constant, positions):
         if not isinstance(node.value, Block | DeviceBlock):
             tensor.realize()
         node.op, node.attr = LEAF, None  # so that later expressions read the memory

@@ -12,7 +12,8 @@ from tiga.language.memory import Reinterpreted, allocated
 from tiga.storage.rows import RowSource, Window
 from tiga.storage.strided import Strided, contiguous_strides
 from tiga.tensors.creation import adopt
-from tiga.tensors.operands import as_shape, integers, source_leaf
+from tiga.tensors.following import Borrowed
+from tiga.tensors.operands import as_shape, integers
 from tiga.tensors.tensor import Tensor
 
 
@@ -36,7 +37,7 @@ class Pointer:
         return self.end - self.address
 
 
-class _View(Tensor):
+class _View(Borrowed):
     """A tensor whose strides the user chose, so that its pointer holds no surprise."""
 
 
@@ -80,7 +81,7 @@ def make_tensor(
     if memory.dtype != pointer.dtype.dtype:
         memory = Reinterpreted(memory, pointer.dtype.dtype)
     view = Strided(memory, shape, strides, pointer.address // width)
-    return _View(source_leaf(Window(memory, shape, view.offset) if _is_dense(view) else view))
+    return _View(Window(memory, shape, view.offset) if _is_dense(view) else view)
 
 
 def _first_element(tensor: Tensor) -> Pointer:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from tiga.borrowed import uninterrupted
 from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import ordered
 from tiga.compiler.message import Traversal
@@ -61,6 +62,7 @@ class MessagePassing:
         """The result for each destination, from its reduced messages."""
         return aggregate
 
+    @uninterrupted
     def __call__(
         self,
         graph: Graph,
@@ -97,14 +99,31 @@ class MessagePassing:
     ) -> Callable[[], Any]:
         """This call as a function without arguments, which neither traces nor schedules again.
 
-        Each time it reads the fields as they are then, and overwrites the same result, which has
-        no gradient.
+        Each time it reads the fields and the edges as they are then, and overwrites the same
+        result, which has no gradient.
         """
-        binding = bind(self, graph, src, dst, edge, ndata, params)
-        paging = Paging.resolve(page_rows, prefetch, prefetch_depth)
-        captured, trace = self._trace(binding, graph, paging)
-        submit = Prepared(captured.roots, current_scope(), _returns_torch(binding, trace, captured))
-        return submit if captured.is_tuple else lambda: submit()[0]
+        paging, scope = Paging.resolve(page_rows, prefetch, prefetch_depth), current_scope()
+
+        @uninterrupted
+        def schedule() -> tuple[Prepared, object, bool]:
+            binding = bind(self, graph, src, dst, edge, ndata, params)
+            captured, trace = self._trace(binding, graph, paging)
+            prepared = Prepared(captured.roots, scope, _returns_torch(binding, trace, captured))
+            return prepared, graph.relation, captured.is_tuple
+
+        prepared, relation, is_tuple = schedule()
+
+        @uninterrupted
+        def submit() -> Any:
+            nonlocal prepared, relation
+            if graph.relation is not relation:  # its arrays were changed, or its points moved
+                earlier = prepared
+                with scope.activated():
+                    prepared, relation, _ = schedule()
+                prepared.take_results_of(earlier)
+            return prepared() if is_tuple else prepared()[0]
+
+        return submit
 
     def reference(
         self,

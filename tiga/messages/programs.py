@@ -26,13 +26,14 @@ from tiga.messages.binding import Named
 from tiga.messages.capture import Captured
 from tiga.messages.passing import MessagePassing, collector
 from tiga.messages.variants import Observer, findings_of
-from tiga.paging.executor import forecast, realize
+from tiga.paging.executor import forecast
 from tiga.paging.reports import PassReport
 from tiga.paging.steps import widest_row
 from tiga.tensors.operands import is_torch
 from tiga.tensors.regions import is_staging, run_if_collective
 from tiga.tensors.tensor import Tensor, as_node, wrap
 from tiga.tensors.tracing import Trace, active_trace
+from tiga.tensors.values import realize
 
 if TYPE_CHECKING:
     import torch

@@ -12,11 +12,11 @@ from tiga.compiler.fusion import has_value, schedule
 from tiga.compiler.ir import ARGUMENT, Node, Op, ordered
 from tiga.compiler.ops import views
 from tiga.compiler.printing import module_text, outline
-from tiga.paging.executor import realize
 from tiga.paging.steps import widest_row
 from tiga.storage.budgets import format_bytes
 from tiga.tensors.regions import run_if_collective
 from tiga.tensors.tensor import Tensor, wrap
+from tiga.tensors.values import realize
 
 Policy = Literal["auto", "save", "recompute"]
 
@@ -36,7 +36,7 @@ def grad(
     """
     targets = list(inputs) if isinstance(inputs, Sequence) else [inputs]
     found, plan = gradients(
-        [_seed(output, targets, grad_output)], [x.node for x in targets], checkpoint
+        [_seed(output, targets, grad_output)], [_target(x) for x in targets], checkpoint
     )
     if None in found and not allow_unused:
         raise ValueError(
@@ -49,6 +49,12 @@ def grad(
             result.checkpoint_plan = plan
     run_if_collective([each for each in found if each is not None])
     return results if isinstance(inputs, Sequence) else results[0]
+
+
+def _target(tensor: Tensor) -> Node:
+    """A borrowed tensor has a leaf for each state of its array. The first has their gradient."""
+    node = tensor.node
+    return node if node.args else node.origin or node
 
 
 def _seed(
@@ -90,7 +96,7 @@ def grad_mlir(
 ) -> str:
     """The gradient's IR as MLIR text or, without `lower`, the request for it: `gf_tensor.vjp`."""
     node, cotangent = _seed(output, [input], grad_output)
-    (gradient,), _ = gradients([(node, cotangent)], [input.node])
+    (gradient,), _ = gradients([(node, cotangent)], [_target(input)])
     if gradient is None:
         raise ValueError("the output does not depend on the input")
     root = gradient if lower else _vjp(node, input.node, cotangent)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from tiga.borrowed import lend_numpy, plain_array, snapshot
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops import views
@@ -18,12 +19,12 @@ from tiga.storage.device.accelerator import usable_device
 from tiga.storage.device.blocks import DeviceBlock, placed
 from tiga.storage.files.io import StrPath
 from tiga.storage.formats import arrays
-from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource
-from tiga.storage.strided import Strided, borrowed
+from tiga.storage.strided import Strided
 from tiga.tensors import values
-from tiga.tensors.operands import as_shape, is_torch, source_leaf, torch_source, torch_version
+from tiga.tensors.following import Borrowed, FromTorch
+from tiga.tensors.operands import as_shape, is_torch, source_leaf
 from tiga.tensors.tensor import Tensor, as_node, as_operand, wrap
 from tiga.tensors.tracing import active_trace
 
@@ -57,6 +58,7 @@ def tensor(
 ) -> Tensor:
     """A copy of a number or of nested sequences. Python floats become float32 by default."""
     place = check_device(device)
+    _check_plain(data)
     array = np.asarray(data)
     if array.dtype.kind not in "biufc":
         raise TypeError("a tensor holds numbers of up to 64 bits, but the data has something else")
@@ -71,6 +73,15 @@ def tensor(
     with np.errstate(over="ignore"):
         block.write(0, array)
     return from_source(block, requires_grad)
+
+
+def _check_plain(data: Any) -> None:
+    """`np.asarray` would drop a mask, also that of an array in a list."""
+    if isinstance(data, np.ndarray):
+        plain_array(data)
+    elif isinstance(data, list | tuple) and not {int, float, bool}.issuperset(map(type, data)):
+        for part in data:
+            _check_plain(part)
 
 
 def _check_fit(array: Array, dtype: NumpyDType) -> None:
@@ -181,36 +192,19 @@ def arange(
 
 
 def from_numpy(array: Array, *, requires_grad: bool = False) -> Tensor:
-    """The array itself, without a copy. It is read when a value that uses it is computed."""
+    """The array itself, without a copy. An expression has its elements as they were when built."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy takes a NumPy array, not {type(array).__name__}")
-    as_dtype(array.dtype)
-    return from_source(borrowed(array), requires_grad)
-
-
-class _FromTorch(Tensor):
-    """Follows its Torch tensor. An expression that was built before a change refuses to run."""
-
-    def __init__(self, tensor: torch.Tensor, requires_grad: bool) -> None:
-        super().__init__(source_leaf(torch_source(tensor), requires_grad))
-        self._tensor, self._seen = tensor.detach(), torch_version(tensor)
-
-    @property
-    def node(self) -> Node:
-        if self._seen != torch_version(self._tensor):
-            _FromTorch.__init__(self, self._tensor, self._node.requires_grad)
-        return self._node
-
-    def to_torch(self, *, copy: bool = False) -> torch.Tensor:
-        moved = isinstance(self.node.value, Block | DeviceBlock)
-        return super().to_torch(copy=copy) if copy or moved else self._tensor
+    if active_trace.get():
+        return from_source(snapshot(lend_numpy(array)), requires_grad)
+    return Borrowed(lend_numpy(array), requires_grad)
 
 
 def from_torch(value: torch.Tensor, *, requires_grad: bool | None = None) -> Tensor:
     """The Torch tensor's memory, without a copy and without its autograd history."""
     if not is_torch(value):
         raise TypeError(f"from_torch takes a Torch tensor, not {type(value).__name__}")
-    return _FromTorch(value, value.requires_grad if requires_grad is None else requires_grad)
+    return FromTorch(value, value.requires_grad if requires_grad is None else requires_grad)
 
 
 def adopt(value: object, what: str) -> Tensor:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tiga.borrowed import check_intact, following, is_lent, uninterrupted
 from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import ARGUMENT, Node, Region, ordered
+from tiga.compiler.message import message
 from tiga.compiler.printing import outline
 from tiga.dtypes import CPU
 from tiga.kernels.backends import chosen_backend
@@ -15,9 +16,8 @@ from tiga.paging.replay import replay
 from tiga.paging.steps import Run
 from tiga.storage.device.blocks import OnDevice
 from tiga.storage.memory.scope import ExecutionScope, current_scope
-from tiga.storage.rows import InMemory, RowSource, Window
-from tiga.storage.strided import Strided
-from tiga.tensors.operands import TorchDeviceMemory, TorchMemory, source_leaf, torch_sink
+from tiga.storage.rows import InMemory
+from tiga.tensors.operands import source_leaf, torch_sink
 from tiga.tensors.tensor import Tensor
 
 
@@ -43,7 +43,9 @@ class Prepared:
             raise TypeError("a traced value, or one inside a staged loop, cannot be prepared")
         leaves = list(filter(has_value, nodes))
         self._scope, self._region = scope, Region.around(leaves, roots)
-        self._inputs = [_following(leaf.value) for leaf in leaves]
+        self._inputs = [following(leaf.value) for leaf in leaves]
+        relations = {x.attr.traversal.relation for x in nodes if x.op is message}
+        self._edges = [x for each in relations for x in (each.offsets, each.columns) if is_lent(x)]
         self._reservations: list[object] = []
         self._sinks, arrays = zip(*(self._allocate(root, in_torch) for root in roots), strict=True)
         self.first_run = Run(
@@ -68,17 +70,14 @@ class Prepared:
         self._run(Run(self.first_run.backend, ()))
         return self.results
 
+    def take_results_of(self, earlier: Prepared) -> None:
+        """Write, from the next call on, where an earlier form of the same expression did."""
+        self._sinks, self.results = earlier._sinks, earlier.results
+        self._reservations = earlier._reservations
+
+    @uninterrupted
     def _run(self, run: Run) -> None:
+        for edges in self._edges:  # a pass over kept tiles would not read them
+            check_intact(edges)
         with self._scope.activated():
             replay(self._region)(list(self._inputs), run, self._sinks)
-
-
-def _following(source: RowSource) -> RowSource:
-    """The same memory, without the check that a Torch tensor is unchanged."""
-    if isinstance(source, Window | Strided):
-        view = copy.copy(source)
-        view.base = _following(source.base)
-        return view
-    if isinstance(source, TorchDeviceMemory):
-        return OnDevice(source.array, source.device)
-    return InMemory(source.array) if isinstance(source, TorchMemory) else source

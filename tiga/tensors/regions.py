@@ -10,8 +10,8 @@ from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import Node, Nodes, Region, argument_like, communicates, ordered
 from tiga.compiler.ops.elementwise import Elementwise
 from tiga.compiler.ops.views import checkpoint, constant
-from tiga.paging.executor import realize
 from tiga.tensors.tensor import Tensor
+from tiga.tensors.values import realize
 
 _staging: ContextVar[bool] = ContextVar("staging", default=False)
 is_staging = _staging.get

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from tiga.borrowed import lend_numpy, snapshot
 from tiga.compiler.autodiff import CheckpointPlan
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import elementwise as ew
@@ -21,7 +22,6 @@ from tiga.extras import require
 from tiga.storage.device.accelerator import usable_device
 from tiga.storage.files.io import StrPath
 from tiga.storage.memory.scope import current_scope
-from tiga.storage.strided import borrowed
 from tiga.tensors import reports, values
 from tiga.tensors.operands import integers, is_torch, source_leaf
 from tiga.tensors.selection import check_known_index, select, top_k
@@ -441,7 +441,7 @@ def as_operand(value: object) -> Operand:
         if isinstance(value, kind):
             return kind(value)  # type: ignore[arg-type]
     if isinstance(value, np.ndarray):
-        return source_leaf(borrowed(value))
+        return source_leaf(snapshot(lend_numpy(value)))
     advice = "; wrap it with tg.from_torch" if is_torch(value) else ""
     raise TypeError(f"expected a tg.Tensor or a number, not {type(value).__name__}{advice}")
 

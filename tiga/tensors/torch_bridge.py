@@ -7,18 +7,20 @@ from typing import Any
 
 import torch
 
+from tiga.borrowed import uninterrupted
 from tiga.compiler.autodiff import gradients
 from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import Node
 from tiga.dtypes import CPU
 from tiga.paging.executor import realize, remember
 from tiga.storage.memory.scope import ExecutionScope
-from tiga.tensors.operands import torch_sink, torch_source, torch_version
+from tiga.tensors.operands import torch_sink, torch_source
 from tiga.tensors.tracing import Trace
 
 Captured = Sequence[tuple[torch.Tensor, Node]]
 
 
+@uninterrupted
 def run(
     roots: Sequence[Node], captured: Captured, scope: ExecutionScope
 ) -> tuple[torch.Tensor, ...]:
@@ -50,16 +52,17 @@ class _Native(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         results = _computed(roots, scope)
         ctx.roots, ctx.scope, ctx.captured = roots, scope, list(zip(tensors, leaves, strict=True))
-        ctx.results = [(result.detach(), torch_version(result)) for result in results]
+        ctx.results = [(torch_source(x), x.detach(), x._version) for x in results]
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
+    @uninterrupted
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        for root, (result, version) in zip(ctx.roots, ctx.results, strict=True):
+        for root, (source, result, version) in zip(ctx.roots, ctx.results, strict=True):
             # A result that has been changed in place is computed again, if it is needed.
-            if torch_version(result) == version and not has_value(root):
-                remember(root, torch_source(result))
+            if result._version == version and not has_value(root):
+                remember(root, source)
         trace = Trace()
         pairs = zip(ctx.roots, cotangents, strict=True)
         seeds = [(root, trace.capture(each)) for root, each in pairs if each is not None]

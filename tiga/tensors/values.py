@@ -7,11 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tiga.borrowed import uninterrupted
 from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import Node
 from tiga.compiler.ops.views import constant, positions
 from tiga.dtypes import CPU, Array, Device, NumpyDType, Shape
-from tiga.paging.executor import realize, remember
+from tiga.paging import executor
 from tiga.storage.device.blocks import DeviceBlock, new_block, placed
 from tiga.storage.files.io import StrPath
 from tiga.storage.formats.arrays import array_writer
@@ -27,6 +28,8 @@ from tiga.tensors.tracing import UntraceableError
 
 if TYPE_CHECKING:
     import torch
+
+realize, readable = uninterrupted(executor.realize), uninterrupted(executor.readable)
 
 
 def _scope(node: Node) -> ExecutionScope:
@@ -69,7 +72,7 @@ def _restore(source: RowSource) -> None:
 
 def _move(node: Node, block: Block | DeviceBlock) -> None:
     realize([node], {node: block})
-    remember(node, block)
+    executor.remember(node, block)
 
 
 def copy_out(node: Node) -> Array:

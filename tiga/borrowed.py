@@ -1,0 +1,300 @@
+"""The caller's NumPy and Torch memory, which Tiga uses without a copy.
+
+The rule: whatever outlives the call that made it (a lazy value, the inputs of a backward pass, a
+graph's layouts) holds a *snapshot*, which reads the same memory but only while that is unchanged.
+A snapshot is a fingerprint, not a copy. Version counters would not do, since they miss writes
+through `.data`, NumPy or a base array.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from functools import wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+
+import numpy as np
+
+from tiga.dtypes import CPU, Array, Device, DeviceArray, as_dtype
+from tiga.kernels.threads import run_spans, thread_count
+from tiga.storage.budgets import KiB, MiB
+from tiga.storage.device.accelerator import usable_device
+from tiga.storage.device.blocks import OnDevice
+from tiga.storage.rows import InMemory, RowSource, spans
+from tiga.storage.strided import Strided, borrowed, underlying
+
+if TYPE_CHECKING:
+    import torch
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_SMALL = 64 * KiB  # hashed in a few microseconds
+_HASHED_BY_A_THREAD = 4 * MiB
+
+
+class _Call:
+    """The snapshots that were made, and those that were found intact, since Tiga was called."""
+
+    def __init__(self) -> None:
+        self.made: list[weakref.ref[_Guard]] = []
+        self.intact: set[weakref.ref[_Guard]] = set()
+
+
+_call: ContextVar[_Call | None] = ContextVar("call", default=None)
+
+
+def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
+    """Marks a function during which the caller cannot change its arrays.
+
+    Inside, a snapshot is compared once, however often it is read. A new one is fingerprinted when
+    the function ends, and only if it is still in use, so work that is done at once hashes nothing.
+    """
+
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        if _call.get() is not None:
+            return function(*args, **kwargs)
+        token = _call.set(call := _Call())
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _call.reset(token)
+            for reference in call.made:
+                if (guard := reference()) is not None:
+                    guard.contents = guard.fingerprint()
+
+    return run
+
+
+class _Guard:
+    """What some borrowed elements were when a snapshot was taken."""
+
+    def __init__(self, view: RowSource, memory: _Lent, rows: Array | None) -> None:
+        self._view, self._rows, self._tensor = view, rows, memory.versioned
+        self._version = None if self._tensor is None else self._tensor._version
+        self._was_read = False
+        self.contents: Hashable = None
+        if view.device is not CPU:  # to compare a GPU's memory, every call would wait for the GPU
+            return
+        # An edge function may refill a small array as it is traced, which only Torch would count.
+        if (call := _call.get()) and (self._tensor is not None or memory.nbytes > _SMALL):
+            call.made.append(weakref.ref(self))
+        else:
+            self.contents = self.fingerprint()
+
+    def fingerprint(self) -> Hashable:
+        return fingerprint(self._view) if self._rows is None else _of_rows(self._view, self._rows)
+
+    def is_intact(self, is_read: bool = False) -> bool:
+        if self._tensor is not None and self._tensor._version != self._version:
+            return False
+        if self.contents is None:
+            return True
+        call, me = _call.get(), weakref.ref(self)
+        # Outside a marked function, a job that reads page by page must not hash for each page.
+        if me in call.intact if call else is_read and self._was_read:
+            return True
+        if self.fingerprint() != self.contents:
+            self._was_read = False
+            return False
+        if call:
+            call.intact.add(me)
+        self._was_read = is_read and not call
+        return True
+
+    def check(self) -> None:
+        if not self.is_intact(is_read=True):
+            raise RuntimeError(
+                f"an array of shape {self._view.shape} was changed in place after Tiga took it, "
+                "and its old values are still needed; compute the result or the gradient before "
+                "you change it, or pass a copy"
+            )
+
+
+class _Lent(RowSource):
+    """Borrowed memory: as it is now or, with a guard, as it was."""
+
+    guard: _Guard | None = None
+    versioned: torch.Tensor | None = None  # its tensor, if Torch counts the changes of that
+
+    def pin(self) -> AbstractContextManager[Array | None]:
+        if self.guard:
+            self.guard.check()
+        return super().pin()
+
+    def pin_on(self, device: Device) -> AbstractContextManager[DeviceArray | None]:
+        if self.guard:
+            self.guard.check()
+        return super().pin_on(device)
+
+    def read(self, start: int, out: Array) -> None:
+        if self.guard:
+            self.guard.check()
+        super().read(start, out)  # type: ignore[safe-super]
+
+
+class _HostMemory(_Lent, InMemory):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InMemory, (self.array,)
+
+
+class _TorchMemory(_HostMemory):
+    """`share_memory_()` moves a tensor's elements, and frees those that its NumPy view shows."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._address = tensor, tensor.data_ptr()
+        super().__init__(tensor.numpy())
+
+    @property
+    def array(self) -> Array:
+        if (address := self._tensor.data_ptr()) != self._address:
+            self._array, self._address = self._tensor.numpy(), address
+        return self._array
+
+    @array.setter
+    def array(self, array: Array) -> None:
+        self._array = array
+
+
+class _DeviceMemory(_Lent, OnDevice):
+    def pin_on(self, device: Device) -> AbstractContextManager[DeviceArray | None]:
+        if self.size and self.array.data_ptr() == self.array.storage_offset() * self.dtype.itemsize:
+            raise RuntimeError("the storage of a Torch tensor was freed while Tiga still needed it")
+        return super().pin_on(device)
+
+
+def plain_array(array: Array) -> Array:
+    """The array as NumPy's own class, unless its subclass gives the elements another meaning."""
+    if (kind := type(array)) is not np.ndarray:
+        if kind.__array_ufunc__ is not np.ndarray.__array_ufunc__:
+            raise TypeError(
+                f"a {kind.__name__} has arithmetic of its own, which Tiga would lose; "
+                "pass np.asarray() of it"
+            )
+        if np.ma.is_masked(array):
+            raise TypeError(
+                "Tiga has no masked values, and would use those under the mask; pass array.filled()"
+            )
+    return np.ndarray.view(array, np.ndarray)
+
+
+def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor without its history, unless it is more than its elements."""
+    import torch
+
+    if tensor.layout != torch.strided:
+        raise TypeError(f"Tiga takes dense Torch tensors, not {tensor.layout}")
+    return tensor.detach()
+
+
+def lend_numpy(array: Array) -> RowSource:
+    """A source that reads the array as it is at the time."""
+    as_dtype(array.dtype)
+    return borrowed(plain_array(array), _HostMemory)
+
+
+def lend_torch(tensor: torch.Tensor) -> RowSource:
+    """A source that reads the tensor as it is at the time."""
+    tensor = plain_tensor(tensor)
+    as_dtype(tensor.dtype)
+    versioned = None if tensor.is_inference() else tensor
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    span = tensor
+    if not (is_contiguous := tensor.is_contiguous()):
+        reaches = ((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        span = tensor.as_strided((1 + sum(reaches),), (1,))
+    memory: _Lent = (
+        _TorchMemory(span) if span.is_cpu else _DeviceMemory(span, usable_device(span.device))
+    )
+    memory.versioned = versioned
+    return memory if is_contiguous else Strided(memory, tuple(tensor.shape), tensor.stride())
+
+
+def is_lent(source: RowSource) -> bool:
+    """Whether the source is borrowed memory, or a view of that."""
+    return isinstance(underlying(source), _Lent)
+
+
+def snapshot(source: RowSource, rows: Array | None = None) -> RowSource:
+    """The source's present elements: reading them after a change is a RuntimeError.
+
+    Whoever will read only some `rows` may say so. A source that is not borrowed is returned as is.
+    """
+    memory = source if isinstance(source, _Lent) else underlying(source)
+    if not isinstance(memory, _Lent) or memory.guard:
+        return source
+    return _with_guard(source, _Guard(source, memory, rows))
+
+
+def following(source: RowSource) -> RowSource:
+    """The memory of a snapshot, as it is whenever it is read."""
+    return _with_guard(source, None) if is_lent(source) else source
+
+
+def is_intact(source: RowSource) -> bool:
+    """Whether a snapshot can still be read. True of every other source."""
+    guard = getattr(underlying(source), "guard", None)
+    return guard is None or guard.is_intact()
+
+
+def check_intact(source: RowSource) -> None:
+    """Raise the error that reading the source would, if it is a snapshot of what has changed."""
+    if guard := getattr(underlying(source), "guard", None):
+        guard.check()
+
+
+def _with_guard(source: RowSource, guard: _Guard | None) -> RowSource:
+    clone: Any = object.__new__(type(source))
+    clone.__dict__.update(source.__dict__)
+    if isinstance(source, _Lent):
+        clone.guard = guard
+    else:
+        clone.base = _with_guard(clone.base, guard)
+    return cast(RowSource, clone)
+
+
+def fingerprint(source: RowSource) -> Hashable:
+    """A hash of the source's elements, and of nothing that lies between them."""
+    import xxhash
+
+    if isinstance(source, Strided):
+        source = _in_memory_order(source)
+    with source.pin() as array:
+        if array is None:
+            digest, step = xxhash.xxh3_64(), _SMALL // source.dtype.itemsize
+            buffer = np.empty(min(step, source.size), source.dtype)
+            for begin, end in spans(source.size, step):
+                source.read(begin, piece := buffer[: end - begin])
+                digest.update(piece.view(np.uint8).data)
+            return digest.intdigest()
+        data = array.reshape(-1).view(np.uint8).data
+        if len(data) <= _HASHED_BY_A_THREAD:
+            return xxhash.xxh3_64_intdigest(data)
+        digests = {}
+
+        def hash_part(begin: int, end: int) -> None:
+            digests[begin] = xxhash.xxh3_64_intdigest(data[begin:end])
+
+        run_spans(hash_part, len(data), _HASHED_BY_A_THREAD, thread_count())
+        return hash(frozenset(digests.items()))
+
+
+def _of_rows(source: RowSource, rows: Array) -> Hashable:
+    with source.pin() as array:
+        if array is None:
+            return fingerprint(source)
+        parts = spans(len(rows), max(1, _SMALL // max(source.row_bytes, 1)))
+        chosen = (array.take(rows[begin:end], 0, mode="clip") for begin, end in parts)
+        return hash(tuple(fingerprint(InMemory(part)) for part in chosen))
+
+
+def _in_memory_order(view: Strided) -> RowSource:
+    """Each element once, so that a transpose or a broadcast is hashed at the speed of its base."""
+    strides = view.strides
+    shape = tuple(n if step else min(n, 1) for n, step in zip(view.shape, strides, strict=True))
+    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+    return Strided(view.base, shape, strides, view.offset).permuted(order)

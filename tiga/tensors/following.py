@@ -1,0 +1,109 @@
+"""Tensors over borrowed memory, which follow it: each expression starts from a snapshot."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tiga.borrowed import is_intact, is_lent, lend_torch, snapshot
+from tiga.compiler.ir import Node
+from tiga.compiler.ops import indexing
+from tiga.storage.rows import RowSource
+from tiga.tensors.operands import source_leaf
+from tiga.tensors.selection import check_known_index
+from tiga.tensors.tensor import Tensor, as_node, wrap
+from tiga.tensors.tracing import active_trace
+from tiga.tensors.values import realize
+
+if TYPE_CHECKING:
+    import torch
+
+_FEW_ROWS = 1 << 17
+
+
+def _following(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """As in NumPy and Torch, a view follows too. Its snapshots hash only what it shows."""
+
+    def view(self: Borrowed, *args: Any) -> Tensor:
+        if not self._is_plain() or any(isinstance(x, Tensor) for x in args):
+            return method(self, *args)
+        node = method(Tensor(source_leaf(self._memory)), *args).node
+        realize([node])
+        return Borrowed(node.value)
+
+    return view
+
+
+class Borrowed(Tensor):
+    """The elements that `memory` has at the time of each use."""
+
+    def __init__(self, memory: RowSource, requires_grad: bool = False) -> None:
+        super().__init__(source_leaf(memory, requires_grad))
+        self._memory = memory
+        self._snapshot: RowSource | None = None
+
+    @property
+    def latest(self) -> Node:
+        """The leaf of the last use, which may be out of date."""
+        return self._node
+
+    @property
+    def node(self) -> Node:
+        last = self.latest
+        if self._snapshot is None:
+            self._snapshot = snapshot(self._memory)
+            if last.value is self._memory:
+                last.value = self._snapshot
+        elif not is_intact(self._snapshot):
+            self._snapshot = snapshot(self._memory)
+            self._replace_leaf(self._snapshot)
+        return self._node
+
+    def _replace_leaf(self, source: RowSource) -> None:
+        last, self._node = self._node, source_leaf(source, self._node.requires_grad)
+        self._node.scope, self._node.handle = last.scope, weakref.ref(self)
+        if last.requires_grad and (last.shape, last.dtype) == (source.shape, source.dtype):
+            self._node.origin = last.origin or last
+
+    def _is_plain(self) -> bool:
+        """Whether its memory can stand for it: it has no gradient, and was not moved away."""
+        return is_lent(self.latest.value) and not self.requires_grad and not active_trace.get()
+
+    reshape, permute = _following(Tensor.reshape), _following(Tensor.permute)
+    __getitem__ = _following(Tensor.__getitem__)
+
+    def gather(self, index: Tensor) -> Tensor:
+        """A few rows of a large array must not cost a fingerprint of all."""
+        rows = as_node(index)
+        is_few = rows.ndim == 1 and 8 * rows.size <= min(self.latest.size, 8 * _FEW_ROWS)
+        if not (is_few and self._is_plain() and rows.dtype.kind == "i" and rows.value):
+            return super().gather(index)
+        check_known_index(rows, self.shape[0], f"gather from a {self.latest}")
+        return wrap(indexing.gather(source_leaf(snapshot(self._memory, rows.value.whole())), rows))
+
+
+class FromTorch(Borrowed):
+    """It also follows its tensor to other memory, as after `set_()` or an assignment to `.data`."""
+
+    def __init__(self, tensor: torch.Tensor, requires_grad: bool) -> None:
+        super().__init__(lend_torch(tensor), requires_grad)
+        self._alias = tensor.detach()
+        self._tensor = tensor if tensor.grad_fn is None else self._alias  # to keep no history alive
+
+    @property
+    def latest(self) -> Node:
+        tensor = self._tensor
+        is_copied = tensor.is_conj() or tensor.is_neg()
+        if is_copied or _place(tensor) != _place(self._alias):
+            self._memory, self._alias, self._snapshot = lend_torch(tensor), tensor.detach(), None
+            self._replace_leaf(self._memory)
+        return self._node
+
+    def to_torch(self, *, copy: bool = False) -> torch.Tensor:
+        is_shared = not copy and is_lent(self.latest.value)
+        return self._alias.detach() if is_shared else super().to_torch(copy=copy)
+
+
+def _place(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
