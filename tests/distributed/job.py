@@ -79,7 +79,6 @@ def check_pagerank_and_cg(mesh):
 
 
 def check_transport(runtime, provider, options):
-    options = options | {"tag": 1} if provider == "mpi" else options
     transport = open_transport(provider, **options)
     for check in conformance.CHECKS:
         check(transport)

@@ -37,7 +37,8 @@ STALLED = """
 import time
 import tiga as tg
 
-with tg.DistributedRuntime.from_provider("mpi", timeout=0.2) as runtime:
+with tg.DistributedRuntime.from_provider("mpi", timeout=200) as runtime:
+    runtime.transport.timeout = 0.2
     time.sleep(1000 * runtime.transport.rank)
     runtime.barrier()
 """
@@ -47,3 +48,25 @@ def test_an_mpi_job_ends_although_a_rank_never_does(need_program):
     need_program("mpiexec")
     ((code, output),) = launch("mpi", 2, "-c", STALLED)
     assert code, output
+
+
+BESIDE_THE_PROGRAM = """
+import tiga as tg
+
+with tg.DistributedRuntime.from_provider("mpi", timeout=200) as runtime:
+    from mpi4py import MPI
+
+    world, other = MPI.COMM_WORLD, 1 - runtime.transport.rank
+    anything = world.irecv(source=MPI.ANY_SOURCE, tag=MPI.ANY_TAG)
+    runtime.barrier()
+    sent = [world.isend(text, other, tag=0) for text in ("first", "second")]
+    runtime.barrier()
+    assert (anything.wait(), world.recv()) == ("first", "second")
+assert runtime.transport._communicator == MPI.COMM_NULL  # MPICH has room for only 2,048
+"""
+
+
+def test_mpi_messages_never_meet_the_programs_own(need_program):
+    need_program("mpiexec")
+    ((code, output),) = launch("mpi", 2, "-c", BESIDE_THE_PROGRAM)
+    assert code == 0, output

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import importlib.util
+import itertools
 import os
 import platform
 import shlex
@@ -29,6 +30,7 @@ _FLAGS = (
     *("-std=gnu11", "-O3", "-fPIC", "-shared", "-fwrapv", "-fopenmp-simd"),
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"),
 )
+_copies = itertools.count(1)
 
 
 class CompilerError(RuntimeError):
@@ -41,19 +43,47 @@ class Library:
     compile_ms: float  # zero if the cache had it
 
 
-def load_library(source: str) -> Library:
-    command = _command()
+def load_library(source: str, *flags: str) -> Library:
+    command = [*_command(), *flags]
     identity = "\0".join([source, *command, _file_identity(command[0]), _cpu_identity()])
     path = _cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.so"
     if _is_whole(path):
-        return Library(ctypes.CDLL(str(path)), 0.0)
+        return Library(_load(path), 0.0)
     started = time.perf_counter()
     # With a read-only home, each process compiles for itself: a loaded library needs no file.
     keep = _make_writable(path.parent)
     with tempfile.TemporaryDirectory(prefix="tiga-", dir=path.parent if keep else None) as folder:
         _compile(source, command, built := Path(folder, path.name))
-        handle = ctypes.CDLL(str(built.replace(path) if keep else built))
+        handle = _load(_publish(built, path) if keep else built)
     return Library(handle, (time.perf_counter() - started) * 1e3)
+
+
+def _publish(built: Path, path: Path) -> Path:
+    """A sound library is never replaced: on NFS, another host that runs it would get SIGBUS."""
+    try:
+        os.link(built, path)
+    except OSError:
+        if not _is_whole(path):
+            built.replace(path)
+    return path
+
+
+def _load(path: Path) -> ctypes.CDLL:
+    """From a copy in memory if the file is on a `noexec` mount, where none can be loaded."""
+    if sys.platform != "linux" or not os.statvfs(path).f_flag & os.ST_NOEXEC:
+        return ctypes.CDLL(str(path))
+    with os.fdopen(os.memfd_create(path.name), "wb") as copy:
+        copy.write(path.read_bytes())
+        copy.flush()
+        # The loader knows a library by its path, and descriptors are reused: spell each anew.
+        spelling = "".join("./" if bit == "1" else "/" for bit in f"{next(_copies):b}")
+        try:
+            return ctypes.CDLL(f"/proc/self/fd/{spelling}{copy.fileno()}")
+        except OSError as error:
+            raise CompilerError(
+                f"{path.parent} is mounted noexec, and code cannot be loaded from memory either; "
+                "set TIGA_CACHE_DIR to a folder where programs may run"
+            ) from error
 
 
 @cache
