@@ -1,4 +1,4 @@
-"""A missing optional package names its extra, and that extra brings it."""
+"""The error for a missing optional package gives a command that installs it."""
 
 import re
 import sys
@@ -8,15 +8,24 @@ from pathlib import Path
 import pytest
 
 import tiga as tg
-from tiga.extras import EXTRAS
+from tiga.extras import require
 
-PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+ROOT = Path(__file__).parents[1]
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+SOURCE = "".join(path.read_text() for path in ROOT.glob("tiga/**/*.py"))
 
 
-@pytest.mark.parametrize(("module", "extra"), EXTRAS.items())
-def test_the_extra_brings_the_package(module, extra):
-    brought = {re.match(r"\w+", each)[0] for each in PROJECT["optional-dependencies"][extra]}
-    assert {"PIL": "pillow"}.get(module, module) in brought
+@pytest.mark.parametrize("module", sorted(set(re.findall(r'\brequire\(\s*"(\w+)', SOURCE))))
+def test_the_command_names_a_package_that_we_depend_on(module, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ModuleNotFoundError) as caught:
+        require(module, "this")
+    package = str(caught.value).partition("run: pip install ")[2]
+    assert package in {re.match(r"[\w.-]+", each)[0] for extra in EXTRAS.values() for each in extra}
+
+
+def test_no_message_installs_tiga_by_name():
+    assert not re.findall(r"\btiga\[.*", SOURCE)
 
 
 @pytest.mark.parametrize(
@@ -28,10 +37,10 @@ def test_the_extra_brings_the_package(module, extra):
         ("pyarrow", lambda: tg.import_edges("edges.parquet", "g.gfg")),
     ],
 )
-def test_a_missing_package_names_its_extra(module, use, monkeypatch, tmp_path):
+def test_a_missing_package_is_named(module, use, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     Path("edges.parquet").touch()
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(sys.modules, "tiga.graphs.importing.parquet", raising=False)
-    with pytest.raises(ModuleNotFoundError, match=rf"needs {module}.*\[{EXTRAS[module]}\]"):
+    with pytest.raises(ModuleNotFoundError, match=f"needs {module}.*pip install {module}$"):
         use()

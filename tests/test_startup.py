@@ -3,9 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tiga.extras import EXTRAS
-
-SLOW_TO_IMPORT = {"scipy", "zarr", "lmdb", "tqdm", *EXTRAS}
+OPTIONAL = {"PIL", "matplotlib", "mpi4py", "pyarrow", "torch", "triton", "xdsl"}
+SLOW_TO_IMPORT = {"scipy", "zarr", "lmdb", "tqdm", *OPTIONAL}
 
 
 def output_of(source, **variables):

@@ -1,30 +1,22 @@
-"""The optional packages, and the extra of Tiga that brings each."""
+"""Optional packages, imported on first use."""
 
 from __future__ import annotations
 
 import importlib
 from types import ModuleType
 
-EXTRAS = {
-    "PIL": "viz",
-    "matplotlib": "viz",
-    "mpi4py": "mpi",
-    "pyarrow": "parquet",
-    "torch": "torch",
-    "triton": "gpu",
-    "xdsl": "mlir",
-}
+_DISTRIBUTIONS = {"PIL": "pillow"}  # where pip's name is not the module's
 
 
 def require(module: str, purpose: str) -> ModuleType:
-    """Import an optional module, or say which extra `purpose` needs."""
+    """Import an optional module, or say how to install it for `purpose`."""
     package = module.partition(".")[0]
-    extra = EXTRAS[package]
     try:
         importlib.import_module(package)
     except ModuleNotFoundError as error:
+        # Not an extra of ours: Tiga is installed from a clone, which pip would not find by name.
+        command = f"pip install {_DISTRIBUTIONS.get(package, package)}"
         raise ModuleNotFoundError(
-            f"{purpose} needs {error.name or package}; run: pip install 'tiga[{extra}]'",
-            name=error.name,
+            f"{purpose} needs {error.name or package}; run: {command}", name=error.name
         ) from error
     return importlib.import_module(module)

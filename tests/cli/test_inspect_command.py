@@ -84,4 +84,4 @@ def test_the_plot(tiga, arrays):
 
 def test_the_plot_without_matplotlib(tiga, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "tiga[viz]" in tiga("inspect g.gfg --plot degrees.png", 1).err
+    assert "pip install matplotlib" in tiga("inspect g.gfg --plot degrees.png", 1).err

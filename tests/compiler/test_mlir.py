@@ -351,5 +351,5 @@ def test_only_verifying_needs_xdsl(monkeypatch):
     monkeypatch.setitem(sys.modules, "xdsl", None)
     assert "gf.reducer" in tg.sum().mlir()
     assert "gf_tensor.neg" in (-values(2)).mlir()
-    with pytest.raises(ModuleNotFoundError, match=r"tiga\[mlir\]"):
+    with pytest.raises(ModuleNotFoundError, match="pip install xdsl"):
         (-values(2)).mlir(verify=True)

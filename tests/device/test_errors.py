@@ -45,8 +45,9 @@ def test_every_way_of_asking_names_the_missing_gpu(tmp_path):
 def test_missing_packages_are_named(absent, monkeypatch):
     for name in absent.split(" and "):
         monkeypatch.setitem(sys.modules, name, None)
+    names = absent.replace(" and", "")
     for error in (RuntimeError, ModuleNotFoundError):
-        with pytest.raises(error, match=rf"needs {absent} \(run: pip install .*\[gpu\]"):
+        with pytest.raises(error, match=rf"needs {absent} \(run: pip install {names}\)"):
             tg.zeros(1, device="cuda")
 
 

@@ -75,6 +75,15 @@ def test_ranks_with_different_graphs(other, words, stored, tmp_path):
     assert_all_raised(in_runtimes(3, run), ValueError, "different graphs", words)
 
 
+def test_one_changed_edge_among_many_is_found(tmp_path):
+    offsets, columns = np.arange(20_001), np.arange(20_000)
+    tg.save(tg.Graph.from_csr(offsets, columns), tmp_path / "g.gfg")
+    columns[1000] = 0
+    graphs = tg.Graph.from_csr(offsets, columns), tg.load(tmp_path / "g.gfg")
+    results = in_runtimes(2, lambda runtime, mesh: call(graphs[runtime.transport.rank].halo(mesh)))
+    assert_all_raised(results, ValueError, "different graphs", "other contents")
+
+
 def test_one_graph_may_be_a_store_on_one_rank_and_in_memory_on_another(tmp_path):
     tg.save(tg.Graph.regular(4, 2), tmp_path / "g.gfg")
     graphs = tg.Graph.regular(4, 2), tg.load(tmp_path / "g.gfg")
@@ -214,7 +223,7 @@ def test_exchanges_that_do_not_fit_their_maps():
         ("nccl", {"library": "libnccl.so"}, ValueError, "Torch's NCCL"),
         ("nccl", {"device": "cpu"}, ValueError, "CUDA device"),
         ("nccl", {}, RuntimeError, "CUDA device"),
-        ("mpi", {}, ModuleNotFoundError, r"tiga\[mpi\]"),
+        ("mpi", {}, ModuleNotFoundError, "pip install mpi4py"),
     ],
 )
 def test_a_transport_that_cannot_start(name, options, kind, words, monkeypatch):

@@ -155,6 +155,16 @@ def test_a_child_neither_sweeps_nor_deletes_its_parents_files(tmp_path):
     assert contents(file) == [0, 1, 2]
 
 
+def test_a_childs_writes_do_not_reach_its_parent(tmp_path):
+    def child():
+        file.write(8, np.array([7]))
+        assert contents(file) == [0, 7, 2]
+
+    file = spill(tmp_path)
+    assert in_fork(child) == 0
+    assert contents(file) == [0, 1, 2]
+
+
 def test_a_full_disk_budget_says_how_full(tmp_path):
     file = spill(tmp_path, {"nvme": 30})
     with pytest.raises(MemoryError, match="needs 24 B of disk; 24 B of the 30 B budget"):

@@ -66,7 +66,7 @@ def test_a_missing_package_names_the_extra(flag, monkeypatch, tmp_path):
         lambda: flag.save(tmp_path / "flag.png"),
         lambda: tg.visualize.save_video([flag], tmp_path / "flag.gif"),
     ):
-        with pytest.raises(ModuleNotFoundError, match=r"tiga\[viz\]"):
+        with pytest.raises(ModuleNotFoundError, match=r"pip install (pillow|matplotlib)$"):
             use()
     assert not list(tmp_path.iterdir())
 

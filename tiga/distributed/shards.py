@@ -17,13 +17,13 @@ from tiga.distributed.runtime import DistributedRuntime
 from tiga.distributed.team import Team, digest
 from tiga.dtypes import Array
 from tiga.paging.topology.relations import Relation, index_dtype
+from tiga.storage.files.checksums import new_hash
 from tiga.storage.formats.gfg import Store
 from tiga.storage.memory.blocks import Block, Spool
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, spans
 
-_SAMPLES, _SAMPLE = 16, 1 << 9
-_SEALED, _SAMPLED, _HASHED = range(3)
+_HASHED_AT_ONCE = 1 << 13
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +64,9 @@ def _plan(relation: Relation, store: Store | None, placement: GraphPlacement, te
     with team.together(doing):
         placement.check_world(team.size)
     with team.collective(doing):
-        way = _way_to_compare(relation, store, team)
+        all_are_sealed = bool(team.gathered([int(bool(store and store.seals))]).all())
     with team.together(doing):
-        fingerprint = _fingerprint(relation, store, way)
+        fingerprint = _fingerprint(relation, store, all_are_sealed)
         owned = owned_ranges(relation, placement, team.rank)
     counts = relation.num_src, relation.num_dst, relation.num_edges
     with team.collective(doing):
@@ -95,23 +95,14 @@ def _plan(relation: Relation, store: Store | None, placement: GraphPlacement, te
     return Shard(local, len(owned["src"]), route, requested)
 
 
-def _way_to_compare(relation: Relation, store: Store | None, team: Team) -> int:
-    """The ranks' own way if they all have the same, and else samples, which any graph can give."""
-    way = _SEALED if store and store.seals else _SAMPLED if store or relation.mirror else _HASHED
-    return way if (team.gathered([way]) == way).all() else _SAMPLED
-
-
-def _fingerprint(relation: Relation, store: Store | None, way: int) -> int:
-    if way == _SEALED and store and store.seals:
+def _fingerprint(relation: Relation, store: Store | None, all_are_sealed: bool) -> int:
+    """Of the store's checksums if every rank has some, and else of all the edges."""
+    if all_are_sealed and store and store.seals:
         return digest(repr(sorted(store.seals.items())).encode())
-    import xxhash
-
-    state = xxhash.xxh3_64()
+    state = new_hash()
     for source in (relation.offsets, relation.columns):
-        step = max(source.size // _SAMPLES, _SAMPLE) if way == _SAMPLED else 1 << 13
-        for begin, end in spans(source.size, step):
-            page = source.rows(begin, min(begin + _SAMPLE, end) if way == _SAMPLED else end)
-            state.update(page.astype(np.int64, copy=False).data)
+        for begin, end in spans(source.size, _HASHED_AT_ONCE):
+            state.update(source.rows(begin, end).astype(np.int64, copy=False).data)
     return digest(state.digest())
 
 

@@ -47,7 +47,7 @@ def _openvdb() -> ModuleType:
         with suppress(ModuleNotFoundError):
             return importlib.import_module(name)
     raise ModuleNotFoundError(
-        "export_vdb needs pyopenvdb, which tiga[viz] cannot bring from PyPI; install conda-forge's "
+        "export_vdb needs pyopenvdb, which pip cannot bring; install conda-forge's "
         "openvdb or Debian's python3-openvdb, or use export_ply",
         name="pyopenvdb",
     )

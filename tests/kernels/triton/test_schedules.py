@@ -109,7 +109,10 @@ def test_a_tile_with_several_blocks_of_sources():
 
 def test_without_triton_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    with backend("triton"), pytest.raises(ModuleNotFoundError, match=r"needs triton.*tiga\[gpu\]"):
+    with (
+        backend("triton"),
+        pytest.raises(ModuleNotFoundError, match=r"needs triton.*install triton"),
+    ):
         (tg.ones(3) + 1).to_numpy()
 
 

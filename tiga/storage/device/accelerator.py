@@ -116,7 +116,7 @@ def usable_device(value: object) -> Device:
 
 
 def _missing(device: Device, absent: list[str]) -> list[str]:
-    missing = [f"{' and '.join(absent)} (run: pip install 'tiga[gpu]')"] if absent else []
+    missing = [f"{' and '.join(absent)} (run: pip install {' '.join(absent)})"] if absent else []
     if "torch" in absent:
         return missing
     import torch

@@ -8,6 +8,7 @@ from __future__ import annotations
 import errno
 import itertools
 import os
+import shutil
 import tempfile
 import threading
 import warnings
@@ -92,13 +93,18 @@ class ScratchFile:
     """Bytes on disk. No descriptor stays open, so thousands of these can exist at once."""
 
     def __init__(self, root: Path | None, reservation: Reservation) -> None:
-        self._reservation = reservation
+        self._root, self._reservation = root, reservation
         self._growing = threading.Lock()
         self.size = 0
-        folder = scratch_folder(root)
-        self.path = folder.new_path()
+        self._own(scratch_folder(root))
+
+    def _own(self, folder: ScratchFolder, original: Path | None = None) -> None:
+        path = folder.new_path()
+        if original and original.exists():
+            shutil.copyfile(original, path)
+        self.path, self._owner = path, os.getpid()
         self.close = weakref.finalize(
-            self, _remove_file, self.path, os.getpid(), reservation, folder
+            self, _remove_file, path, self._owner, self._reservation, folder
         )
 
     def write(self, offset: int, values: Array) -> None:
@@ -121,6 +127,8 @@ class ScratchFile:
                 read_exactly(descriptor, offset + done, as_bytes(out)[done:], self.path)
 
     def _grow(self, size: int) -> None:
+        if self._owner != os.getpid():  # a forked child writes to a copy, as it does in RAM
+            self._own(scratch_folder(self._root), self.path)
         if size > self._reservation.nbytes:
             self._reservation.resize(size)
         self.size = max(self.size, size)
