@@ -1,10 +1,25 @@
-"""Conjugate gradients written by hand. Under `@tg.jit` its loop is traced and planned once.
+"""Solvers are ordinary Python over tensors: `cg`, `richardson`, and CG written out by hand.
 
-`tg.solvers` has the same method with guards, preconditioners and an implicit gradient.
+Under `@tg.jit` the handwritten loop is traced and planned once. `cg` is the same method from
+`tg.solvers`, with its guards and preconditioners.
 """
 
 import tiga as tg
-from tiga.solvers import dot
+from tiga.solvers import dot, linear_solve, vector_norm
+
+__all__ = ["cg", "conjugate_gradients", "dot", "linear_solve", "richardson", "vector_norm"]
+
+
+def cg(operator, rhs, **options):
+    """Conjugate gradients, for `iterations` steps or to a `tolerance`; see `linear_solve`."""
+    return linear_solve(operator, rhs, method="cg", **options)
+
+
+def richardson(operator, rhs, *, iterations, relaxation=1.0, **options):
+    """`iterations` steps of `x += relaxation * (rhs - operator(x))`."""
+    return linear_solve(
+        operator, rhs, method="richardson", iterations=iterations, relaxation=relaxation, **options
+    )
 
 
 class ShiftedLaplacian(tg.MessagePassing):

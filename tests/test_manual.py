@@ -49,7 +49,8 @@ def test_the_examples_run(page, tmp_path, tmp_path_factory, monkeypatch):
             source.write_text("\n" * line + textwrap.dedent(body), "utf-8")
             code = compile(source.read_bytes(), source, "exec")
             if runs:
-                exec(code, vars(module))
+                for _ in range(2 if page.name == "README.md" else 1):  # a newcomer tries it again
+                    exec(code, vars(module))
         elif language == "sh" and runs:
             run_commands(body)
 

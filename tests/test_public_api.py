@@ -1,6 +1,7 @@
-"""No public name, parameter, default or flag in `public_api.txt` may go away or change.
+"""No name, parameter, default or flag in `public_api.txt` goes away or changes by accident.
 
-Additions pass as they are. To promise them too, run `python -m tests.test_public_api`.
+A break that users gain by needs its upgrade step in `CHANGELOG.md`; then delete its record.
+Additions pass as they are. To record them, run `python -m tests.test_public_api`.
 """
 
 import argparse
@@ -102,5 +103,6 @@ def test_what_counts_as_a_break(function, compatible):
 
 if __name__ == "__main__":
     if broken := breaks(now := surface()):
-        raise SystemExit("\n".join([*broken, f"If that is meant, delete those lines of {RECORD}"]))
+        advice = f"If users gain, tell them in CHANGELOG.md, and delete those lines of {RECORD}"
+        raise SystemExit("\n".join([*broken, advice]))
     RECORD.write_text("".join(SEPARATOR.join([name, *now[name]]) + "\n" for name in sorted(now)))

@@ -7,6 +7,7 @@ import torch
 import tiga as tg
 import tiga.language as tl
 from examples import tiled_matmul
+from tiga.dtypes import DTYPES
 
 
 @pytest.fixture
@@ -108,3 +109,9 @@ def test_tiled_matmul_within_a_budget(tmp_path):
     a, b, c = (np.load(tmp_path / f"{name}.npy") for name in "abc")
     assert a.nbytes > 4 << 18
     np.testing.assert_allclose(c, a @ b, atol=1e-3)
+
+
+def test_every_dtype_has_a_dt_name():
+    names = {"DT_" + name.replace("bfloat", "bf").replace("float", "fp").upper() for name in DTYPES}
+    assert {getattr(tl, name) for name in names} == set(DTYPES.values())
+    assert (tg.float16, tg.float64, tg.int32) == (tl.DT_FP16, tl.DT_FP64, tl.DT_INT32)

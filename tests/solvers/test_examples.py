@@ -49,3 +49,12 @@ def test_cg_written_by_hand_is_one_staged_loop():
     x = solvers.conjugate_gradients(lambda v: 2 * v, tg.ones(3), 1e-6, 10_000)
     assert x.mlir().count('"gf_control.while"') == 1
     assert x.tolist() == [0.5] * 3
+
+
+def test_the_solvers_that_the_example_offers():
+    diagonal, b = tg.tensor([1.0, 2.0]), tg.tensor([3.0, 4.0])
+    assert (solvers.dot(diagonal, b).item(), solvers.vector_norm(b).item()) == (11, 5)
+    for stop in ({"iterations": 2}, {"tolerance": 1e-5, "max_iterations": 9}):
+        assert solvers.cg(lambda v: diagonal * v, b, **stop).tolist() == pytest.approx([3, 2])
+    x = solvers.richardson(lambda v: diagonal * v, b, iterations=2, relaxation=0.5)
+    assert x.tolist() == pytest.approx([2.25, 2])
