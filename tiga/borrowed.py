@@ -24,6 +24,7 @@ from tiga.storage.device.accelerator import usable_device
 from tiga.storage.device.blocks import OnDevice
 from tiga.storage.rows import InMemory, RowSource, spans
 from tiga.storage.strided import Strided, borrowed, underlying
+from tiga.torch_tools import plain_tensor, uncompiled
 
 if TYPE_CHECKING:
     import torch
@@ -51,6 +52,7 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
 
     Inside, a snapshot is compared once, however often it is read. A new one is fingerprinted when
     the function ends, and only if it is still in use, so work that is done at once hashes nothing.
+    `torch.compile` runs the function as it is.
     """
 
     @wraps(function)
@@ -59,7 +61,7 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
         token = _call.set(call := _Call())
         try:
-            return function(*args, **kwargs)
+            return uncompiled(function)(*args, **kwargs)
         finally:
             _call.reset(token)
             for reference in call.made:
@@ -179,15 +181,6 @@ def plain_array(array: Array) -> Array:
                 "Tiga has no masked values, and would use those under the mask; pass array.filled()"
             )
     return np.ndarray.view(array, np.ndarray)
-
-
-def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor without its history, unless it is more than its elements."""
-    import torch
-
-    if tensor.layout != torch.strided:
-        raise TypeError(f"Tiga takes dense Torch tensors, not {tensor.layout}")
-    return tensor.detach()
 
 
 def lend_numpy(array: Array) -> RowSource:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from tiga.borrowed import uninterrupted
 from tiga.compiler.fusion import has_value
@@ -48,9 +49,20 @@ class MessagePassing:
 
     Both are written as over whole arrays whose first axis is the edges, or the destinations.
     They are traced on each call, and run as one kernel that holds nothing edge-sized.
+    If Torch has been imported, an instance is a `torch.nn.Module`.
     """
 
     reducer: reducers.Reducer = reducers.sum()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if (args or kwargs) and cls.__init__ is object.__init__:
+            raise TypeError(f"{cls.__name__}() takes no arguments")
+        _join_torch(cls)
+        return super().__new__(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _join_torch(type(self))  # the instance may be older than the import
+        super().__setattr__(name, value)
 
     def edge(self, src: Any, dst: Any, edge: Any) -> Any:
         """The message of each edge. Further parameters receive the call's keywords by name."""
@@ -77,6 +89,25 @@ class MessagePassing:
         **params: Any,
     ) -> Any:
         """A Torch tensor, computed now, if the call uses any; otherwise a lazy `tg.Tensor`."""
+        run: Callable[..., Any] = self._pass_messages
+        if "_modules" in vars(self) and getattr(self, "_has_hooks", bool)():
+            run = self._call_impl  # type: ignore[attr-defined]
+        paging = {"page_rows": page_rows, "prefetch": prefetch, "prefetch_depth": prefetch_depth}
+        return run(graph, src, dst, edge, ndata, **paging, **params)
+
+    def _pass_messages(
+        self,
+        graph: Graph,
+        src: Named | None = None,
+        dst: Named | None = None,
+        edge: Named | None = None,
+        ndata: Named | None = None,
+        *,
+        page_rows: int | None = None,
+        prefetch: bool = True,
+        prefetch_depth: int | None = None,
+        **params: Any,
+    ) -> Any:
         binding = bind(self, graph, src, dst, edge, ndata, params)
         paging = Paging.resolve(page_rows, prefetch, prefetch_depth)
         captured, trace = self._trace(binding, graph, paging)
@@ -212,6 +243,13 @@ class MessagePassing:
     def code(self, kind: str = "ptx") -> str:
         """What was produced for the latest call, such as `"c"`."""
         return self.last_variant.artifacts[kind]
+
+
+def _join_torch(cls: type) -> None:
+    if sys.modules.get("torch"):
+        from tiga.messages.layer import make_module
+
+        make_module(cls)
 
 
 def _results(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> tuple[Any, ...]:

@@ -7,12 +7,13 @@ back Torch results, and to name its other outputs when one of them is needed.
 from __future__ import annotations
 
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tiga.compiler.fusion import Step, has_value, schedule
 from tiga.compiler.ir import Node, next_serial, ordered
@@ -29,20 +30,15 @@ from tiga.messages.variants import Observer, findings_of
 from tiga.paging.executor import forecast
 from tiga.paging.reports import PassReport
 from tiga.paging.steps import widest_row
-from tiga.tensors.operands import is_torch
+from tiga.tensors.operands import is_torch, torch_inputs, torch_inputs_of, under_grad_mode
 from tiga.tensors.regions import is_staging, run_if_collective
 from tiga.tensors.tensor import Tensor, as_node, wrap
 from tiga.tensors.tracing import Trace, active_trace
 from tiga.tensors.values import realize
-
-if TYPE_CHECKING:
-    import torch
+from tiga.torch_tools import uncompiled
 
 _composing: ContextVar[GraphProgram | None] = ContextVar("composing", default=None)
 _composers: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
-
-# Shared by all programs, so that gradients reach Torch through another program's value too.
-_torch_inputs: weakref.WeakKeyDictionary[Node, torch.Tensor] = weakref.WeakKeyDictionary()
 
 
 class ProgramValue(Tensor):
@@ -193,13 +189,18 @@ class GraphProgram:
         if is_staging():  # the call is part of a loop's body
             return tuple(map(wrap, captured.roots))
         captured.message.companions = self._companions
-        values = tuple(map(self._value, captured.roots))
+        values = tuple(self._value(self._under_grad_mode(root)) for root in captured.roots)
         self._handed_out += map(weakref.ref, values)
         self._outline = None
         return values
 
     def _value(self, node: Node) -> ProgramValue:
         return (_TorchValue if self._torch else ProgramValue)(node, self)
+
+    def _under_grad_mode(self, node: Node) -> Node:
+        if node.requires_grad and self._torch and not sys.modules["torch"].is_grad_enabled():
+            _note_torch_inputs(self._torch)
+        return under_grad_mode(node)
 
     def _owns(self, value: Tensor) -> bool:
         if isinstance(value, ProgramValue):
@@ -240,14 +241,14 @@ class GraphProgram:
         if missing := [root for root in wanted if root not in self._results]:
             roots = list(dict.fromkeys([*self._outputs_to_compute(), *missing]))
             _note_torch_inputs(self._torch)  # the program may still be open
-            inputs = [(_torch_inputs[x], x) for x in ordered(roots) if x in _torch_inputs]
-            if self._torch or inputs:
+            if self._torch or torch_inputs_of(roots):
                 import torch
 
                 from tiga.tensors import torch_bridge
 
-                with torch.enable_grad():  # what counts is the mode in which the calls were made
-                    results: Sequence[Any] = torch_bridge.run(roots, inputs, roots[0].scope)
+                # What counts is the mode in which the calls were made.
+                with torch.inference_mode(False), torch.enable_grad():
+                    results: Sequence[Any] = torch_bridge.run(roots, (), roots[0].scope)
             else:
                 realize(roots)
                 results = [Tensor(root) for root in roots]
@@ -280,12 +281,12 @@ def _composed_value(node: Node) -> Tensor:
     """It finds the program by itself, so that the program and its trace make no cycle."""
     composition = _composing.get()
     assert composition
-    return composition._value(node)
+    return composition._value(composition._under_grad_mode(node))
 
 
 def _note_torch_inputs(trace: Trace | None) -> None:
     if trace:
-        _torch_inputs.update({leaf: tensor for tensor, leaf in trace.captured.values()})
+        torch_inputs.update({leaf: tensor for tensor, leaf in trace.captured.values()})
 
 
 def is_composing() -> bool:
@@ -311,8 +312,7 @@ def program(function: Callable[..., Any]) -> Callable[..., Any]:
     if not callable(function):
         raise TypeError(f"tg.program decorates a function, not {function!r}")
 
-    @wraps(function)
-    def composed(*args: Any, **kwargs: Any) -> Any:
+    def compose(*args: Any, **kwargs: Any) -> Any:
         if _composing.get() or is_staging() or active_trace.get():
             return function(*args, **kwargs)  # it is part of something larger
         composition, started = GraphProgram(), next_serial()
@@ -334,6 +334,10 @@ def program(function: Callable[..., Any]) -> Callable[..., Any]:
         composition._select(roots)
         run_if_collective(roots)
         return result
+
+    @wraps(function)
+    def composed(*args: Any, **kwargs: Any) -> Any:
+        return uncompiled(compose)(*args, **kwargs)
 
     _composers.add(composed)
     return composed

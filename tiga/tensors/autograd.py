@@ -65,7 +65,8 @@ def _seed(
         if not isinstance(value, Tensor):
             raise TypeError(
                 f"tg.autograd takes tg.Tensor, not {type(value).__name__}; "
-                "differentiate Torch tensors with torch.autograd"
+                "differentiate Torch tensors with torch.autograd. A call that mixes the two stays "
+                "a tg.Tensor in a function under @tg.program"
             )
     for position, target in enumerate(targets):
         if not target.requires_grad:

@@ -4,21 +4,43 @@ from __future__ import annotations
 
 import operator
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
 from tiga.borrowed import lend_torch, snapshot
-from tiga.compiler.ir import TRACED_ROWS, Node, leaf
+from tiga.compiler.ir import TRACED_ROWS, Node, leaf, ordered
+from tiga.compiler.ops.views import detach
 from tiga.compiler.rowwise import RowCount
 from tiga.dtypes import CPU, Device, NumpyDType, Shape, as_dtype
 from tiga.storage.device.blocks import OnDevice, placed
 from tiga.storage.memory.buffers import BufferManager
 from tiga.storage.rows import InMemory, RowSource
+from tiga.torch_tools import refuse_recording
 
 if TYPE_CHECKING:
     import torch
+
+
+torch_inputs: weakref.WeakKeyDictionary[Node, torch.Tensor] = weakref.WeakKeyDictionary()
+"""The Torch tensor behind each leaf of a program, whose gradient goes back to that tensor."""
+
+
+def torch_inputs_of(roots: Sequence[Node]) -> list[tuple[torch.Tensor, Node]]:
+    """Those of `torch_inputs` that the roots depend on, by whatever route."""
+    if not torch_inputs:
+        return []
+    return [(torch_inputs[x], x) for x in ordered(roots) if not x.args and x in torch_inputs]
+
+
+def under_grad_mode(node: Node) -> Node:
+    """`node`, but under `torch.no_grad()` a constant if its gradient would go to Torch."""
+    is_off = node.requires_grad and torch_inputs and not sys.modules["torch"].is_grad_enabled()
+    if is_off and any(leaf.requires_grad for _, leaf in torch_inputs_of([node])):
+        return detach(node)
+    return node
 
 
 def is_torch(value: object) -> TypeGuard[torch.Tensor]:
@@ -37,6 +59,7 @@ def torch_sink(
     """A tensor for the caller to keep, outside the budget, and the sink that fills it."""
     import torch
 
+    refuse_recording()
     if device is CPU:
         array = memory.lend(shape, dtype)
         return InMemory(array), torch.from_numpy(array)

@@ -19,6 +19,7 @@ from tiga.storage.memory.scope import ExecutionScope, current_scope
 from tiga.storage.rows import InMemory
 from tiga.tensors.operands import source_leaf, torch_sink
 from tiga.tensors.tensor import Tensor
+from tiga.torch_tools import refuse_recording
 
 
 def prepare(tensor: Tensor) -> Callable[[], Tensor]:
@@ -47,6 +48,7 @@ class Prepared:
         relations = {x.attr.traversal.relation for x in nodes if x.op is message}
         self._edges = [x for each in relations for x in (each.offsets, each.columns) if is_lent(x)]
         self._reservations: list[object] = []
+        self._in_torch = in_torch
         self._sinks, arrays = zip(*(self._allocate(root, in_torch) for root in roots), strict=True)
         self.first_run = Run(
             chosen_backend(roots[0].device or CPU).backend, outline(roots, has_value)
@@ -67,6 +69,8 @@ class Prepared:
         return InMemory(memory.lend(root.shape, root.dtype)), None
 
     def __call__(self) -> tuple[Any, ...]:
+        if self._in_torch:
+            refuse_recording()
         self._run(Run(self.first_run.backend, ()))
         return self.results
 

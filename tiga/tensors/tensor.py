@@ -23,7 +23,14 @@ from tiga.storage.device.accelerator import usable_device
 from tiga.storage.files.io import StrPath
 from tiga.storage.memory.scope import current_scope
 from tiga.tensors import reports, values
-from tiga.tensors.operands import integers, is_torch, source_leaf
+from tiga.tensors.operands import (
+    integers,
+    is_torch,
+    source_leaf,
+    torch_inputs,
+    torch_inputs_of,
+    under_grad_mode,
+)
 from tiga.tensors.selection import check_known_index, select, top_k
 from tiga.tensors.tracing import RowCount, UntraceableError, active_trace
 
@@ -43,11 +50,16 @@ class TopK(NamedTuple):
 
 def _binary(op: Callable[[Operand, Operand], Node], swap: bool = False) -> Callable[..., Tensor]:
     def method(self: Tensor, other: object) -> Tensor:
-        if not is_operand(other):
+        if not isinstance(other, Tensor) and (not is_operand(other) or _is_for_torch(self, other)):
             return NotImplemented  # type: ignore[no-any-return]
         return wrap(op(as_operand(other), self.node) if swap else op(self.node, as_operand(other)))
 
     return method
+
+
+def _is_for_torch(value: Tensor, other: object) -> bool:
+    """Whether Torch should compute on the two, so that both keep their Torch gradients."""
+    return is_torch(other) and not active_trace.get() and bool(torch_inputs_of([value.node]))
 
 
 def _unary(op: Callable[[Node], Node]) -> Callable[[Tensor], Tensor]:
@@ -336,10 +348,14 @@ class Tensor:
         return int(self.item())
 
     def to_torch(self, *, copy: bool = False) -> torch.Tensor:
-        """Shares memory only if Torch owns it. Autograd history does not go along."""
+        """Shares memory only if Torch owns it. Gradients reach the Torch inputs of a program."""
         require("torch", "to_torch")
         if not copy:
             raise RuntimeError("Torch does not own this tensor's memory; pass copy=True")
+        if self.requires_grad and torch_inputs_of([self.node]):
+            from tiga.tensors.torch_bridge import run
+
+            return run([self.node], (), self.node.scope)[0]
         return values.copy_to_torch(self.node)
 
     def to(self, device: str | Device) -> Tensor:
@@ -406,6 +422,13 @@ class Tensor:
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if not active_trace.get() and torch_inputs:
+            from torch.utils._pytree import tree_leaves, tree_map_only
+
+            given = (args, kwargs or {})
+            if torch_inputs_of([x.node for x in tree_leaves(given) if isinstance(x, Tensor)]):
+                args, kwargs = tree_map_only(Tensor, lambda x: x.to_torch(copy=True), given)
+                return function(*args, **kwargs)
         return cls._call_torch(function.__name__, args, kwargs or {})
 
 
@@ -417,7 +440,7 @@ def _unpickle(source: Any, requires_grad: bool, version: int) -> Tensor:
 
 def wrap(node: Node) -> Tensor:
     if (trace := active_trace.get()) is None:
-        return Tensor(node)
+        return Tensor(under_grad_mode(node) if node.requires_grad else node)
     tensor: Tensor = (trace.as_tensor or trace.value_type)(node)
     return tensor
 
@@ -442,7 +465,7 @@ def as_operand(value: object) -> Operand:
             return kind(value)  # type: ignore[arg-type]
     if isinstance(value, np.ndarray):
         return source_leaf(snapshot(lend_numpy(value)))
-    advice = "; wrap it with tg.from_torch" if is_torch(value) else ""
+    advice = "; tg.from_torch wraps it, without its history" if is_torch(value) else ""
     raise TypeError(f"expected a tg.Tensor or a number, not {type(value).__name__}{advice}")
 
 

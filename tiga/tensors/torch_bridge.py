@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from tiga.borrowed import uninterrupted
+from tiga.borrowed import check_intact, uninterrupted
 from tiga.compiler.autodiff import gradients
 from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import Node
 from tiga.dtypes import CPU
 from tiga.paging.executor import realize, remember
 from tiga.storage.memory.scope import ExecutionScope
-from tiga.tensors.operands import torch_sink, torch_source
+from tiga.tensors.operands import torch_inputs_of, torch_sink, torch_source
 from tiga.tensors.tracing import Trace
+from tiga.torch_tools import refuse_transforms
 
 Captured = Sequence[tuple[torch.Tensor, Node]]
 
@@ -24,12 +25,18 @@ Captured = Sequence[tuple[torch.Tensor, Node]]
 def run(
     roots: Sequence[Node], captured: Captured, scope: ExecutionScope
 ) -> tuple[torch.Tensor, ...]:
-    """The roots as Torch tensors. `captured` pairs each Torch input with its leaf."""
-    wanted = [(tensor, leaf) for tensor, leaf in captured if leaf.requires_grad]
-    if not wanted or not torch.is_grad_enabled():
+    """The roots as Torch tensors. `captured` has the call's own Torch inputs, with their leaves."""
+    if not torch.is_grad_enabled():
         return _computed(roots, scope)
-    tensors, leaves = zip(*wanted, strict=True)
-    return _Native.apply(tuple(roots), leaves, scope, *tensors)  # type: ignore[no-untyped-call, no-any-return]
+    wanted = {leaf: tensor for tensor, leaf in captured if leaf.requires_grad}
+    for tensor, leaf in torch_inputs_of(roots):
+        if leaf.requires_grad and leaf not in wanted:
+            check_intact(leaf.value)  # a change in place would have given it another history
+            wanted[leaf] = tensor
+    if not wanted:
+        return _computed(roots, scope)
+    refuse_transforms()
+    return _Native.apply(tuple(roots), tuple(wanted), scope, *wanted.values())  # type: ignore[no-untyped-call, no-any-return]
 
 
 def _computed(roots: Sequence[Node], scope: ExecutionScope) -> tuple[torch.Tensor, ...]:
@@ -65,7 +72,7 @@ class _Native(torch.autograd.Function):
                 remember(root, source)
         trace = Trace()
         pairs = zip(ctx.roots, cotangents, strict=True)
-        seeds = [(root, trace.capture(each)) for root, each in pairs if each is not None]
+        seeds = [(root, trace.capture(each.to_dense())) for root, each in pairs if each is not None]
         found, _ = gradients(seeds, [leaf for _, leaf in ctx.captured])
         roots = [each for each in found if each is not None]
         results = iter(

@@ -40,15 +40,17 @@ class Trace:
     def capture(self, tensor: torch.Tensor) -> Node:
         import torch
 
-        if id(tensor) not in self.captured:
+        is_on = torch.is_grad_enabled()
+        key = id(tensor) if is_on else -id(tensor)  # a use under no_grad has a leaf of its own
+        if key not in self.captured:
             if self.has_its_fields and tensor.shape[:1] == (TRACED_ROWS,):
                 raise UntraceableError(
                     "a tensor with one row for each edge or node must be passed as a field; "
                     "for a constant one, use ones_like or zeros_like"
                 )
-            wanted = tensor.requires_grad and torch.is_grad_enabled()
-            self.captured[id(tensor)] = tensor, source_leaf(torch_source(tensor), wanted)
-        return self.captured[id(tensor)][1]
+            wanted = tensor.requires_grad and is_on
+            self.captured[key] = tensor, source_leaf(torch_source(tensor), wanted)
+        return self.captured[key][1]
 
     def refuse_torch_gradients(self) -> None:
         """For a call in a staged loop, which Torch's autograd does not see."""
