@@ -69,6 +69,8 @@ if TYPE_CHECKING:
         derive_halo_map,
         exchange_halo,
     )
+    from tiga.graphs.exporting.edges import export_edges
+    from tiga.graphs.exporting.nodes import to_arrow
     from tiga.graphs.importing import import_edges
     from tiga.messages.programs import GraphProgram, ProgramValue, program
     from tiga.messages.staging import jit
@@ -77,6 +79,8 @@ __version__ = "0.1.0"
 
 _LIBRARIES = ("algorithms", "distributed", "language", "solvers", "visualize")
 _HOMES = {
+    "export_edges": "graphs.exporting.edges",
+    "to_arrow": "graphs.exporting.nodes",
     "import_edges": "graphs.importing",
     "jit": "messages.staging",
     **dict.fromkeys(("GraphProgram", "ProgramValue", "program"), "messages.programs"),
@@ -139,6 +143,7 @@ __all__ = [
     "empty",
     "exchange_halo",
     "execution",
+    "export_edges",
     "float16",
     "float32",
     "float64",
@@ -171,6 +176,7 @@ __all__ = [
     "stencil",
     "sum",
     "tensor",
+    "to_arrow",
     "visualize",
     "where",
     "while_loop",

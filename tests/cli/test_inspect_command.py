@@ -22,7 +22,7 @@ DEGREES = {"min": 0, "max": 3, "empty_rows": 1, "mean": 1.5}
 def test_the_summary_comes_from_the_manifest_alone(tiga):
     write_store("g.gfg", fields=FIELDS, ids=STRING_IDS)
     with execution() as scope:
-        report = json.loads(tiga("inspect g.gfg --json").out)
+        report = json.loads(tiga("inspect g.gfg --json --no-scan").out)
     assert scope.traffic.bytes_read == Path("g.gfg/manifest.json").stat().st_size
     assert report["format"] == "tiga.gfg.csr.v4"
     assert (report["num_src"], report["num_dst"], report["num_edges"]) == (4, 4, 6)
@@ -42,7 +42,7 @@ def test_the_command_of_its_own(capsys):
 @pytest.mark.parametrize("flags", ["--verify", "--node 0"])
 def test_reading_more_gives_the_statistics_that_old_manifests_lack(tiga, flags):
     write_old_store(Path("g.gfg"))
-    assert json.loads(tiga("inspect g.gfg --json").out)["in_degree"] is None
+    assert json.loads(tiga("inspect g.gfg --json --no-scan").out)["in_degree"] is None
     assert json.loads(tiga(f"inspect g.gfg --json {flags}").out)["in_degree"] == DEGREES
 
 
@@ -85,3 +85,37 @@ def test_the_plot(tiga, arrays):
 def test_the_plot_without_matplotlib(tiga, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "pip install matplotlib" in tiga("inspect g.gfg --plot degrees.png", 1).err
+
+
+def test_a_scan_describes_the_graph(tiga):
+    store = FIXTURES / "v4-string-ids.gfg"
+    report = json.loads(tiga(f"inspect {store} --json").out)
+    assert report["out_degree"] == {"min": 1, "max": 2, "empty_rows": 0, "mean": 1.5}
+    assert (report["loops"], report["duplicates"], report["symmetric"]) == (1, 0, False)
+    ranges = {
+        each["name"]: (each["min"], each["max"], each["missing"]) for each in report["fields"]
+    }
+    assert (ranges["weight"], ranges["features"]) == ((0.5, 5.5, 0), (0, 2399, 0))
+    assert ranges["when"] == ("1970-01-01T00:00:00", "1970-01-06T00:00:00", 0)
+    assert ranges["kind"] == (None, None, 1)
+    ends = [(each["source"], each["target"]) for each in report["first_edges"]]
+    assert ends == [
+        (STRING_IDS[s], STRING_IDS[t]) for s, t in [(1, 0), (3, 0), (0, 2), (1, 2), (2, 2)]
+    ]
+    text = tiga(f"inspect {store}").out
+    for fact in ("7 -> 007  weight=0.5  kind=żyje", "codes of 3 texts", "direction    from a to b"):
+        assert fact in text
+
+
+def test_a_large_store_is_scanned_only_on_request(tiga, monkeypatch):
+    monkeypatch.setattr("tiga.cli.inspect_command._LARGEST_SCAN", 100)
+    write_store("g.gfg", [0, 2, 4], [1, 1, 0, 0])
+    assert "--scan adds out-degrees" in tiga("inspect g.gfg").out
+    assert "duplicates     2\nsymmetric      yes" in tiga("inspect g.gfg --scan").out
+
+
+def test_a_damaged_store_still_has_a_summary(tiga):
+    flip_bit(write_store(Path("g.gfg")) / "col_idx.bin", 0)
+    result = tiga("inspect g.gfg")
+    assert "edges          6" in result.out and "col_idx.bin is damaged" in result.err
+    tiga("inspect g.gfg --scan", 1)

@@ -10,7 +10,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tiga.cli import import_command, inspect_command, run_command
+from tiga import __version__
+from tiga.cli import export_command, import_command, inspect_command, run_command
 from tiga.cli.arguments import Parser, UsageError
 from tiga.cli.terminal import complain, explain
 from tiga.kernels.toolchain import CompilerError
@@ -21,10 +22,12 @@ _KILLED_BY = 128  # shells report death by a signal as this plus its number
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="tiga", description="Compute on graphs larger than memory.")
-    commands = parser.add_subparsers(required=True, metavar="{import,run,inspect}")
+    parser.add_argument("--version", action="version", version=f"tiga {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="{import,run,export,inspect}")
     for name, command in (
         ("import", import_command),
         ("run", run_command),
+        ("export", export_command),
         ("inspect", inspect_command),
     ):
         command.configure(commands.add_parser(name, help=command.HELP, description=command.HELP))

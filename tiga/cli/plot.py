@@ -44,7 +44,7 @@ def plot_degrees(store: Path, picture: Path) -> None:
 def _count_values(degrees: tg.Tensor) -> Counter[int]:
     """Small whatever the graph: E edges allow about sqrt(2 E) different degrees."""
     counts: Counter[int] = Counter()
-    for _, chunk in chunks(degrees):
+    for chunk in chunks(degrees):
         values, times = np.unique(chunk, return_counts=True)
         counts.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
     return counts

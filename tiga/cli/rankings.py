@@ -33,7 +33,7 @@ def largest_components(labels: tg.Tensor, count: int) -> tuple[Array, Array]:
         with memory.workspace("counting the components") as work:
             tally = work.array(last - first, np.int64)
             tally[:] = 0
-            for _, chunk in chunks(labels[first:]):  # no row has a label above its own number
+            for chunk in chunks(labels[first:]):  # no row has a label above its own number
                 np.add.at(tally, chunk[(chunk >= first) & (chunk < last)] - first, 1)
             for begin, end in spans(len(tally), max(_STEP, count)):
                 found = begin + np.flatnonzero(tally[begin:end])

@@ -11,7 +11,7 @@ from pathlib import Path
 import tiga as tg
 from tiga.cli.arguments import UsageError, add_memory, count, path_ending_in, row_of
 from tiga.cli.rankings import highest, largest_components, nearest
-from tiga.cli.results import SUFFIXES, Result, result_writer
+from tiga.cli.results import SUFFIXES, Result, ids_of, result_writer
 from tiga.cli.terminal import progress_bar, say
 from tiga.storage.memory.scope import ram_budget
 
@@ -91,5 +91,5 @@ def _print_top(name: str, result: Result, top: int) -> None:
         say(*heading)
     if top:
         rows, values = ranking(result.values, top)
-        for node, value in zip(result.graph.ids_of(rows), values, strict=True):
+        for node, value in zip(ids_of(result.graph, rows), values, strict=True):
             say(node, value)

@@ -1,4 +1,4 @@
-"""Checks of what users pass to the constructors of `Graph`."""
+"""Checks of what users pass to `Graph`."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ import numpy as np
 from tiga.compiler.ir import Node
 from tiga.compiler.ops.indexing import BoundsError
 from tiga.dtypes import Device, DType, NumpyDType, Shape, as_dtype
+from tiga.graphs.attributes import check_role
 from tiga.graphs.explicit import extremes
 from tiga.graphs.stencil import Neighborhood
 from tiga.paging.topology.relations import Relation
 from tiga.storage.rows import RowSource
 from tiga.tensors.creation import adopt
-from tiga.tensors.values import readable
+from tiga.tensors.tensor import Tensor
+from tiga.tensors.values import readable, realize
 
 
 def index(value: object, name: str) -> RowSource:
@@ -100,3 +102,34 @@ def stencil_offsets(offsets: Sequence[Any] | Neighborhood, ndim: int) -> list[Sh
                 f"the offset {step!r} is not a sequence of {ndim} integers, as dims is"
             )
     return [tuple(map(int, step)) for step in steps]
+
+
+def elements(value: object, name: str) -> RowSource:
+    """The elements of an array. An expression is computed now, to disk if need be."""
+    node = adopt(value, name).node
+    realize([node], hold=False)
+    return readable(node)
+
+
+def checked_field(relation: Relation, role: str, name: str, value: Any) -> Tensor:
+    check_role(role)
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"a field's name is a string that is not empty, not {name!r}")
+    if role == "node" and relation.num_src != relation.num_dst:
+        raise ValueError(
+            f"the graph has {relation.num_src} sources and {relation.num_dst} destinations, so "
+            f"{name!r} cannot be a node field; give it the role 'src' or 'dst'"
+        )
+    field = adopt(value, f"the {role} field {name!r}")
+    rows = {"src": relation.num_src, "edge": relation.num_edges}.get(role, relation.num_dst)
+    check_shape(field.shape, rows, role, name)
+    return field
+
+
+def check_shape(shape: Shape, rows: int, role: str, name: str) -> None:
+    if shape[:1] != (rows,):
+        each = {"src": "source", "dst": "destination"}.get(role, role)
+        raise ValueError(
+            f"the {role} field {name!r} has shape {shape}, but needs {(rows, *shape[1:])}: "
+            f"one row for each {each}"
+        )

@@ -20,6 +20,9 @@ from tiga.storage.rows import RowSource
 EdgeOrder = RowSource | Literal["identity"] | None
 """Where each edge was before it was sorted; None if that is not known."""
 
+MISSING_TIME = -(2**63)
+"""NumPy's NaT."""
+
 _OPPOSITE = {"src": "dst", "dst": "src", "node": "node", "edge": "edge"}
 
 
@@ -66,6 +69,12 @@ class Attributes:
         texts = {(_OPPOSITE[role], name): each for (role, name), each in self.categories.items()}
         times = frozenset((_OPPOSITE[role], name) for role, name in self.times)
         return replace(self, fields=fields, categories=texts, times=times, edge_order=order)
+
+    def edge_field(self, name: str) -> RowSource:
+        if name not in self.fields["edge"]:
+            known = ", ".join(map(repr, self.fields["edge"])) or "none"
+            raise KeyError(f"the graph has no edge field {name!r}; it has {known}")
+        return self.fields["edge"][name]
 
     def texts_of(self, name: str, codes: ArrayLike | None, role: str | None) -> Array:
         """`Graph.categories`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,6 +16,10 @@ from tiga.dtypes import CPU, Array, Device, DType, as_dtype, int64
 from tiga.graphs import arguments, explicit, statistics, stores
 from tiga.graphs.attributes import Attributes, check_role
 from tiga.graphs.explicit import Recipe
+from tiga.graphs.exporting.matrices import to_scipy
+from tiga.graphs.reshaping import edges, subgraphs
+from tiga.graphs.reshaping.fields import with_fields
+from tiga.graphs.reshaping.streams import Contents
 from tiga.graphs.stencil import Neighborhood, von_neumann
 from tiga.paging.routines.forest import spanning_forest
 from tiga.paging.topology import relations
@@ -312,6 +316,53 @@ class Graph:
         graph.attributes, graph.from_torch = self.attributes.transposed(order), self.from_torch
         return graph
 
+    # Reshaping. Each result has the ids and fields, and is paged if need be.
+
+    def subgraph(self, nodes: Any = None, edges: Any = None) -> Graph:
+        """What two masks of bool keep. Nodes are renumbered in order, and keep their ids."""
+        return self._reshaped(subgraphs.subgraph, nodes, edges)
+
+    def simplify(self, combine: str | Mapping[str, str] = "sum", loops: bool = False) -> Graph:
+        """One edge for each pair of nodes, and no loops unless `loops`.
+
+        `combine` is `"sum"`, `"min"`, `"max"` or `"first"`, for all edge fields or by name.
+        """
+        return self._reshaped(edges.simplify, combine, bool(loops))
+
+    def to_undirected(self) -> Graph:
+        """Each edge both ways. One whose reverse is there, with equal fields, is not doubled."""
+        return self._reshaped(edges.to_undirected)
+
+    def with_self_loops(self, fill: Any = 1) -> Graph:
+        """A loop on each node that has none. `fill` is for all its edge fields, or by name."""
+        return self._reshaped(edges.with_self_loops, fill)
+
+    def with_fields(self, **roles: Mapping[str, Any]) -> Graph:
+        """The graph with copies of these fields, as in `edge={"w": w}`. None removes a field."""
+        if self.schema.lifecycle != "static":
+            raise ValueError(
+                "a radius or kNN graph follows its positions, so it cannot hold fields; "
+                "graph.subgraph() has its present edges"
+            )
+        return self._reshaped(with_fields, roles)
+
+    def to_scipy(self, weight: Any = None) -> Any:
+        """A `csr_array` A, with `A @ x` the sum over each row's sources.
+
+        `weight` is an edge field's name or an array; without it, each edge is a 1.
+        """
+        return to_scipy(self.relation, self.attributes, weight)
+
+    def _reshaped(self, operation: Callable[..., Contents], *options: Any) -> Graph:
+        relation, attributes = operation(Contents(self.relation, self.attributes), *options)
+        if relation is self._relation:
+            graph = copy.copy(self)
+            graph.schema, graph._arrays = replace(self.schema, origin="derived"), self._arrays
+        else:
+            graph = self._derived(relation)
+        graph.attributes = attributes
+        return graph
+
     def _derived(self, relation: Relation) -> Graph:
         realization = "materialized_csr" if relation.columns.resident else "paged_csr"
         schema = _schema(relation, origin="derived", realization=realization)
@@ -469,7 +520,8 @@ class Graph:
     def _require_stored(self, method: str) -> None:
         if self.store is None and self.schema.origin != "derived":
             raise NotPagedError(
-                f"{method} is for a paged graph; write this one with tg.save, then tg.load it"
+                f"{method} is for a paged or reshaped graph; "
+                "write this one with tg.save, then tg.load it"
             )
 
     def _tensor(self, source: RowSource, requires_grad: bool = False) -> Tensor:

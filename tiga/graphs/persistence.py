@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from tiga.graphs import explicit
-from tiga.graphs.attributes import Attributes, check_role
+from tiga.graphs.arguments import check_shape, checked_field
+from tiga.graphs.attributes import Attributes
 from tiga.graphs.graph import Graph
-from tiga.paging.executor import realize
 from tiga.paging.topology.building import sort_edges
 from tiga.paging.topology.pages import edge_chunks
 from tiga.paging.topology.relations import Relation
@@ -22,13 +22,13 @@ from tiga.storage.formats.gfg import NodeIds, StoreWriter, Texts
 from tiga.storage.rows import RowSink, RowSource
 from tiga.tensors.creation import (
     DeviceLike,
-    adopt,
     check_device,
     from_source,
     load_snapshot,
     open_array,
 )
 from tiga.tensors.tensor import Tensor
+from tiga.tensors.values import realize
 
 
 def save(
@@ -60,7 +60,7 @@ def save(
             "save Graph.from_csr(*graph.resolve_csr()) for its present edges"
         )
     given = {
-        (role, name): checked_field(graph, role, name, field)
+        (role, name): checked_field(graph.relation, role, name, field)
         for role, named in (fields or {}).items()
         for name, field in named.items()
     }
@@ -115,31 +115,14 @@ def _add_ids(writer: StoreWriter, ids: NodeIds) -> None:
 
 
 def _copy(value: Tensor, sink: RowSink) -> None:
-    if value.node.size:
-        realize([value.node], {value.node: sink})
-
-
-def checked_field(graph: Graph, role: str, name: str, value: Any) -> Tensor:
-    field = adopt(value, f"the {role} field {name!r}")
-    check_rows(graph, role, name, field.shape)
-    return field
+    if (node := value.node).size:
+        realize([node], {node: sink})
 
 
 def check_rows(graph: Graph, role: str, name: str, shape: tuple[int, ...]) -> None:
-    check_role(role)
-    if role == "node" and graph.num_src != graph.num_dst:
-        raise ValueError(
-            f"the graph has {graph.num_src} sources and {graph.num_dst} destinations, so "
-            f"{name!r} cannot be a node field; give it the role 'src' or 'dst'"
-        )
-    counts = {"src": graph.num_src, "dst": graph.num_dst, "node": graph.num_dst}
-    rows = counts.get(role, graph.relation.num_edges)
-    if shape[:1] != (rows,):
-        each = {"src": "source", "dst": "destination"}.get(role, role)
-        raise ValueError(
-            f"the {role} field {name!r} has shape {shape}, but needs {(rows, *shape[1:])}: "
-            f"one row for each {each}"
-        )
+    """For a field of a message-passing call."""
+    rows = graph.relation.num_edges if role == "edge" else getattr(graph, f"num_{role}")
+    check_shape(shape, rows, role, name)
 
 
 def load(path: StrPath, *, device: DeviceLike = "cpu") -> Any:

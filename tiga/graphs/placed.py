@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Number
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from tiga.distributed.runtime import active_runtime
 from tiga.distributed.shards import shard_of
 from tiga.graphs.attributes import Attributes, check_role
 from tiga.graphs.graph import Graph
+from tiga.graphs.reshaping.streams import Contents
 from tiga.paging.routines.forest import spanning_forest
 from tiga.paging.routines.operations import filled
 from tiga.paging.topology.relations import Relation
@@ -120,9 +121,15 @@ class PlacedGraph(Graph):
         return _at_once((counts[: local.num_src] + wrap(elsewhere)).node)
 
     def transpose(self) -> Graph:
+        return self._placed_alike(self._whole.to(self.device).transpose())
+
+    def _reshaped(self, operation: Callable[..., Contents], *options: Any) -> Graph:
+        """Each rank reshapes the whole graph, so masks and fields have all its rows."""
+        return self._placed_alike(self._whole.to(self.device)._reshaped(operation, *options))
+
+    def _placed_alike(self, graph: Graph) -> Graph:
         placement = self.placement
-        reverse = self._whole.to(self.device).transpose()
-        return PlacedGraph(reverse, placement.mesh, placement.partition, placement.halo_depth)
+        return PlacedGraph(graph, placement.mesh, placement.partition, placement.halo_depth)
 
     def explain(self) -> str:
         return f"{super().explain()[:-1]}, placement={self.placement})"

@@ -25,6 +25,7 @@ MAX_ID_BYTES = 64 * KiB
 IdBatch = Array | Texts
 
 _BATCH = 1 << 16  # queries sorted at once
+_BATCH_BYTES = 2048 * KiB
 
 
 class NodeIds(ABC):
@@ -161,6 +162,10 @@ class StringIds(NodeIds):
         for each in ids:
             if not isinstance(each, str):
                 raise self._unknown(each)
+        sizes = np.cumsum(np.fromiter(map(len, ids), np.int64, len(ids)))
+        return np.concatenate([self._rows(ids[a:b]) for a, b in runs(sizes // _BATCH_BYTES)])
+
+    def _rows(self, ids: Array) -> Array:
         keys = [each.encode(errors="surrogatepass") for each in ids.tolist()]
         distinct = sorted(set(keys))
         rows: dict[bytes, int | None] = {}

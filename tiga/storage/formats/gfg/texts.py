@@ -61,6 +61,8 @@ class Texts:
         return [each.decode() for each in self.tolist()]
 
     def is_utf8(self) -> bool:
+        if not self.text.size or self.text.max() < 0x80:
+            return True
         try:
             str(self.text.data, "utf-8")
         except UnicodeDecodeError:
@@ -78,6 +80,13 @@ class TextColumn:
     def __len__(self) -> int:
         return self.offsets.size - 1
 
+    def lengths(self, begin: int, end: int) -> Array:
+        return np.diff(self._bounds(begin, end))
+
+    def rows(self, begin: int, end: int) -> Texts:
+        """Texts `begin` to `end`, however long they are."""
+        return self._between(self._bounds(begin, end))
+
     def batches(self, begin: int = 0, end: int | None = None) -> Iterator[Texts]:
         """Texts `begin` to `end`, a few hundred KiB at a time."""
         for low, high in spans((len(self) if end is None else end) - begin, WINDOW):
@@ -87,16 +96,11 @@ class TextColumn:
         """The texts of strictly ascending rows, a few hundred KiB at a time."""
         for begin, end in runs(rows // WINDOW):
             first, near = int(rows[begin]), rows[begin:end] - rows[begin]
-            offsets = self.offsets.rows(first, first + int(near[-1]) + 2)
-            if offsets[0] < 0 or offsets[-1] > self.text.size or (np.diff(offsets) < 0).any():
-                raise damaged(self._name, f"its offsets are invalid after row {first}")
+            offsets = self._bounds(first, first + int(near[-1]) + 1)
             for low, high in runs(offsets[near] // _TEXT_WINDOW):
-                bounds = offsets[near[low] : near[high - 1] + 2]
-                texts = Texts(self.text.rows(int(bounds[0]), int(bounds[-1])), np.diff(bounds))
+                texts = self._between(offsets[near[low] : near[high - 1] + 2])
                 if len(texts) > high - low:
                     texts = texts[np.isin(np.arange(len(texts)), near[low:high] - near[low])]
-                if not texts.is_utf8():
-                    raise damaged(self._name, f"a text after row {first} is not UTF-8")
                 yield texts
 
     def take(self, rows: Array) -> Array:
@@ -115,6 +119,18 @@ class TextColumn:
         elif keys:
             texts = (each for batch in self.batches(begin, end) for each in batch.tolist())
             yield from map({text: row for row, text in enumerate(texts, begin)}.get, keys)
+
+    def _bounds(self, begin: int, end: int) -> Array:
+        offsets = self.offsets.rows(begin, end + 1)
+        if offsets[0] < 0 or offsets[-1] > self.text.size or (offsets[1:] < offsets[:-1]).any():
+            raise damaged(self._name, f"its offsets are invalid after row {begin}")
+        return offsets
+
+    def _between(self, bounds: Array) -> Texts:
+        texts = Texts(self.text.rows(int(bounds[0]), int(bounds[-1])), np.diff(bounds))
+        if not texts.is_utf8():
+            raise damaged(self._name, f"a text after byte {bounds[0]} is not UTF-8")
+        return texts
 
 
 def runs(labels: Array) -> Iterator[tuple[int, int]]:

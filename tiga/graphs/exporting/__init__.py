@@ -1,0 +1,1 @@
+"""The way out: edges and results as CSV, Parquet, Matrix Market, Arrow and SciPy."""

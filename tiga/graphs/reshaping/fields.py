@@ -1,0 +1,37 @@
+"""Fields that users give a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tiga.graphs.arguments import checked_field
+from tiga.graphs.reshaping.streams import Contents
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.scope import current_scope
+from tiga.tensors.values import realize
+
+
+def with_fields(old: Contents, given: Mapping[str, Mapping[str, Any]]) -> Contents:
+    """The values are copied, since a graph does not change."""
+    relation, attributes = old
+    fields = {role: dict(named) for role, named in attributes.fields.items()}
+    for role, named in given.items():
+        for name, value in named.items():
+            if value is None:
+                if fields.get(role, {}).pop(name, None) is None:
+                    raise KeyError(f"the graph has no {role} field {name!r} to remove")
+                continue
+            node = checked_field(relation, role, name, value).node
+            block = fields[role][name] = Block.create(
+                current_scope().memory, node.shape, node.dtype
+            )
+            if node.size:
+                realize([node], {node: block})
+    changed = {(role, name) for role, named in given.items() for name in named}
+    categories = {key: each for key, each in attributes.categories.items() if key not in changed}
+    times = attributes.times - changed
+    return Contents(
+        relation, replace(attributes, fields=fields, categories=categories, times=times)
+    )
