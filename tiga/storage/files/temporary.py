@@ -130,7 +130,9 @@ def _host() -> str:
 
 
 def _mount(folder: Path) -> str:
-    return _digest(f"{_boot()} {folder.stat().st_dev}")
+    """Two mounts of one share have separate locks. A local disk has one set, wherever it is."""
+    is_local = file_system(folder) in _LOCAL_FILE_SYSTEMS
+    return _digest(_boot() if is_local else f"{_boot()} {folder.stat().st_dev}")
 
 
 @cache
