@@ -113,3 +113,22 @@ def test_a_bad_tile_changes_nothing(call, error, words):
         call(tile, x)
     assert tile.tolist() == [[1, 1], [1, 1]]
     np.testing.assert_array_equal(x, X)
+
+
+@pytest.mark.parametrize("make", [tg.tensor, np.array])
+def test_a_store_into_a_graphs_columns_reaches_only_later_calls(make):
+    class Send(tg.MessagePassing):
+        def edge(self, src, dst, edge):
+            return src.x
+
+    def gradient():
+        x = tg.tensor([1.0, 2.0], requires_grad=True)
+        return tg.autograd.grad(Send()(graph=graph, ndata={"x": x}).sum(), x).tolist()
+
+    columns, call = make([0, 1]), {"ndata": {"x": tg.tensor([1.0, 2.0])}}
+    graph = tg.Graph.from_csr(make([0, 1, 2]), columns)
+    assert gradient() == [1, 1]
+    pending = Send()(graph=graph, **call)
+    tl.store(columns, tg.tensor([1]), [0])
+    assert (pending.tolist(), Send()(graph=graph, **call).tolist()) == ([1, 2], [2, 2])
+    assert gradient() == [0, 2]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tiga.borrowed import is_lent
 from tiga.compiler.ir import Node
 from tiga.compiler.ops.indexing import BoundsError
 from tiga.dtypes import Device, DType, NumpyDType, Shape, as_dtype
@@ -16,6 +17,7 @@ from tiga.graphs.explicit import extremes
 from tiga.graphs.stencil import Neighborhood
 from tiga.paging.topology.relations import Relation
 from tiga.storage.rows import RowSource
+from tiga.storage.strided import underlying
 from tiga.tensors.creation import adopt
 from tiga.tensors.tensor import Tensor
 from tiga.tensors.values import readable, realize
@@ -37,24 +39,33 @@ class CsrArrays:
     """The arrays that were given to `from_csr`, which their owner may change later."""
 
     def __init__(self, row_ptr: object, col_idx: object) -> None:
-        self._arrays = adopt(row_ptr, "row_ptr"), adopt(col_idx, "col_idx")
-        self._nodes = [array.node for array in self._arrays]
-        self.offsets, self.columns = map(_index, self._nodes, ("row_ptr", "col_idx"))
+        arrays = [adopt(row_ptr, "row_ptr"), adopt(col_idx, "col_idx")]
+        nodes = [array.node for array in arrays]
+        self.offsets, self.columns = map(_index, nodes, ("row_ptr", "col_idx"))
+        # A native tensor changes only by a tile's store, so its history need not be kept.
+        is_borrowed = is_lent(self.offsets) or is_lent(self.columns)
+        self._arrays, self._nodes = (arrays, nodes) if is_borrowed else ([], [])
+        self._writes = self._count_writes()
+        self._latest: Relation | None = None
 
     def followed(self, relation: Relation) -> Relation:
         """`relation` if it has the present edges, or else one from which nothing is derived yet."""
-        if (nodes := [array.node for array in self._arrays]) != self._nodes:
+        nodes = [array.node for array in self._arrays]
+        if nodes != self._nodes or self._count_writes() != self._writes:
             for old, new in zip(self._nodes, nodes, strict=True):
                 if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
                     raise ValueError(
                         f"an array of the graph was a {old} and is now a {new} on {new.device}; "
                         "make a new graph"
                     )
-            self.offsets, self.columns = map(readable, nodes)
-            self._nodes = nodes
-        if relation.offsets is self.offsets and relation.columns is self.columns:
-            return relation
-        return Relation(relation.num_src, self.offsets, self.columns)
+            if nodes:
+                self.offsets, self.columns = map(readable, nodes)
+            self._nodes, self._writes = nodes, self._count_writes()
+            self._latest = Relation(relation.num_src, self.offsets, self.columns)
+        return self._latest or relation
+
+    def _count_writes(self) -> int:
+        return underlying(self.offsets).writes + underlying(self.columns).writes
 
 
 def common_device(**arrays: object) -> Device:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tiga.borrowed import is_lent, uninterrupted
+from tiga.borrowed import uninterrupted
 from tiga.compiler.ops.indexing import BoundsError
 from tiga.dtypes import CPU, Array, Device, DType, as_dtype, int64
 from tiga.graphs import arguments, explicit, statistics, stores
@@ -145,7 +145,7 @@ class Graph:
         else:
             schema = _schema(relation, sorted_by_dst=bool(sorted_by_dst))
             graph = Graph(schema, relation, device=device)
-            graph._arrays = arrays if is_lent(offsets) or is_lent(columns) else None
+            graph._arrays = arrays
         graph.from_torch = is_torch(col_idx)
         return graph
 

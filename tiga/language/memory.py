@@ -11,8 +11,10 @@ import numpy as np
 from tiga.borrowed import following
 from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import ARGUMENT, LEAF, Node, ordered
+from tiga.compiler.message import Pass
 from tiga.compiler.ops.views import constant, positions
 from tiga.dtypes import CPU, Array, NumpyDType
+from tiga.paging.topology.relations import Relation
 from tiga.storage.budgets import KiB
 from tiga.storage.device.blocks import DeviceBlock, OnDevice
 from tiga.storage.memory.blocks import Block
@@ -106,6 +108,7 @@ def writable(tensor: Tensor) -> Strided:
     if isinstance(owner, InMemory) and not (owner.resident and owner.array.flags.writeable):
         raise _read_only(tensor, "its NumPy array is read-only, unaligned or byte-swapped")
     _realize_readers(owner)
+    owner.writes += 1
     if isinstance(owner, Block) and owner.stored is not None:  # the snapshot stays as it is
         owner.restore()
         owner.stored = None
@@ -162,6 +165,13 @@ def _overlaps(a: RowSource, b: RowSource) -> bool:
     return a is b
 
 
+def _sources(node: Node) -> Iterator[RowSource]:
+    if has_value(node):
+        yield node.value
+    if isinstance(node.attr, Pass) and isinstance(edges := node.attr.traversal.relation, Relation):
+        yield from (edges.offsets, edges.columns)
+
+
 def _realize_readers(owner: RowSource) -> None:
     for reference in unfinished.valuerefs():
         if (reader := reference()) is None or not reader.node.args:
@@ -169,7 +179,7 @@ def _realize_readers(owner: RowSource) -> None:
         history = ordered([reader.node])
         if any(node.op is ARGUMENT for node in history):  # part of the body of a staged loop
             continue
-        if any(has_value(node) and _overlaps(underlying(node.value), owner) for node in history):
+        if any(_overlaps(underlying(read), owner) for node in history for read in _sources(node)):
             if reader.requires_grad:
                 raise RuntimeError(
                     f"the gradient of a {reader.node} needs the values that this write would "

@@ -32,6 +32,8 @@ class RowSource(ABC):
     """Where expressions of it are computed. Its elements may be anywhere."""
     lent = False
     """Its memory is the caller's."""
+    writes = 0
+    """How often `tiga.language` has changed it in place."""
 
     @abstractmethod
     def read(self, start: int, out: Array) -> None:
