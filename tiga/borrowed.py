@@ -8,6 +8,7 @@ through `.data`, NumPy or a base array.
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -36,6 +37,10 @@ _SMALL = 64 * KiB  # hashed in a few microseconds
 _HASHED_BY_A_THREAD = 4 * MiB
 
 
+class ChangedError(RuntimeError):
+    """A snapshot was read after its memory had changed."""
+
+
 class _Call:
     """The snapshots that were made, and those that were found intact, since Tiga was called."""
 
@@ -45,6 +50,7 @@ class _Call:
 
 
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
+current_call = _call.get
 
 
 def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
@@ -59,23 +65,27 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         if _call.get() is not None:
             return function(*args, **kwargs)
-        token = _call.set(call := _Call())
-        try:
-            return uncompiled(function)(*args, **kwargs)
-        finally:
-            _call.reset(token)
-            for reference in call.made:
-                if (guard := reference()) is not None:
-                    guard.contents = guard.fingerprint()
+        return uncompiled(_as_one_call)(function, args, kwargs)
 
     return run
+
+
+def _as_one_call(function: Callable[..., T], args: Any, kwargs: Any) -> T:
+    token = _call.set(call := _Call())
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _call.reset(token)
+        for reference in call.made:
+            if (guard := reference()) is not None:
+                guard.contents = _hash(guard.view, guard.rows)
 
 
 class _Guard:
     """What some borrowed elements were when a snapshot was taken."""
 
     def __init__(self, view: RowSource, memory: _Lent, rows: Array | None) -> None:
-        self._view, self._rows, self._tensor = view, rows, memory.versioned
+        self.view, self.rows, self._tensor = view, rows, memory.versioned
         self._version = None if self._tensor is None else self._tensor._version
         self._was_read = False
         self.contents: Hashable = None
@@ -85,35 +95,27 @@ class _Guard:
         if (call := _call.get()) and (self._tensor is not None or memory.nbytes > _SMALL):
             call.made.append(weakref.ref(self))
         else:
-            self.contents = self.fingerprint()
+            self.contents = fingerprint(view, rows)
 
-    def fingerprint(self) -> Hashable:
-        return fingerprint(self._view) if self._rows is None else _of_rows(self._view, self._rows)
-
-    def is_intact(self, is_read: bool = False) -> bool:
-        if self._tensor is not None and self._tensor._version != self._version:
-            return False
-        if self.contents is None:
-            return True
-        call, me = _call.get(), weakref.ref(self)
-        # Outside a marked function, a job that reads page by page must not hash for each page.
-        if me in call.intact if call else is_read and self._was_read:
-            return True
-        if self.fingerprint() != self.contents:
-            self._was_read = False
-            return False
-        if call:
-            call.intact.add(me)
-        self._was_read = is_read and not call
-        return True
-
-    def check(self) -> None:
-        if not self.is_intact(is_read=True):
-            raise RuntimeError(
-                f"an array of shape {self._view.shape} was changed in place after Tiga took it, "
-                "and its old values are still needed; compute the result or the gradient before "
-                "you change it, or pass a copy"
-            )
+    def check(self, is_read: bool = True) -> None:
+        if self._tensor is None or self._tensor._version == self._version:
+            if self.contents is None:
+                return
+            call, me = _call.get(), weakref.ref(self)
+            # Outside a marked function, a job that reads page by page must not hash for each page.
+            if me in call.intact if call else is_read and self._was_read:
+                return
+            if (_hash if call else fingerprint)(self.view, self.rows) == self.contents:
+                self._was_read = is_read and not call
+                if call:
+                    call.intact.add(me)
+                return
+        self._was_read = False
+        raise ChangedError(
+            f"an array of shape {self.view.shape} was changed in place after Tiga took it, and its "
+            "old values are still needed; compute the result or the gradient before you change it, "
+            "or pass a copy"
+        )
 
 
 class _Lent(RowSource):
@@ -148,17 +150,14 @@ class _TorchMemory(_HostMemory):
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, self._address = tensor, tensor.data_ptr()
-        super().__init__(tensor.numpy())
+        self._array = array = tensor.numpy()
+        self.shape, self.dtype, self._is_usable = array.shape, array.dtype, array.flags.aligned
 
     @property
-    def array(self) -> Array:
+    def array(self) -> Array:  # type: ignore[override]
         if (address := self._tensor.data_ptr()) != self._address:
             self._array, self._address = self._tensor.numpy(), address
         return self._array
-
-    @array.setter
-    def array(self, array: Array) -> None:
-        self._array = array
 
 
 class _DeviceMemory(_Lent, OnDevice):
@@ -228,16 +227,17 @@ def following(source: RowSource) -> RowSource:
     return _with_guard(source, None) if is_lent(source) else source
 
 
-def is_intact(source: RowSource) -> bool:
-    """Whether a snapshot can still be read. True of every other source."""
-    guard = getattr(underlying(source), "guard", None)
-    return guard is None or guard.is_intact()
-
-
 def check_intact(source: RowSource) -> None:
-    """Raise the error that reading the source would, if it is a snapshot of what has changed."""
-    if guard := getattr(underlying(source), "guard", None):
-        guard.check()
+    """Raise `ChangedError` now, if the source is a snapshot of what has changed."""
+    memory = source if isinstance(source, _Lent) else underlying(source)
+    if isinstance(memory, _Lent) and memory.guard:
+        memory.guard.check(is_read=False)
+
+
+def count_write(memory: object) -> None:
+    """Tell Torch that Tiga writes to its tensor, whose old values its autograd may have saved."""
+    if isinstance(memory, _Lent) and memory.versioned is not None:
+        sys.modules["torch"]._C._increment_version([memory.versioned])
 
 
 def _with_guard(source: RowSource, guard: _Guard | None) -> RowSource:
@@ -250,12 +250,16 @@ def _with_guard(source: RowSource, guard: _Guard | None) -> RowSource:
     return cast(RowSource, clone)
 
 
-def fingerprint(source: RowSource) -> Hashable:
-    """A hash of the source's elements, and of nothing that lies between them."""
+def fingerprint(source: RowSource, rows: Array | None = None) -> Hashable:
+    """A hash of the source's elements, or of some rows, and of nothing that lies between them."""
+    return uncompiled(_hash)(source, rows)
+
+
+def _hash(source: RowSource, rows: Array | None) -> Hashable:
     import xxhash
 
     if isinstance(source, Strided):
-        source = _in_memory_order(source)
+        source, rows = _in_memory_order(source), None
     with source.pin() as array:
         if array is None:
             digest, step = xxhash.xxh3_64(), _SMALL // source.dtype.itemsize
@@ -264,6 +268,10 @@ def fingerprint(source: RowSource) -> Hashable:
                 source.read(begin, piece := buffer[: end - begin])
                 digest.update(piece.view(np.uint8).data)
             return digest.intdigest()
+        if rows is not None:
+            parts = spans(len(rows), max(1, _SMALL // max(source.row_bytes, 1)))
+            chosen = (array.take(rows[begin:end], 0, mode="clip") for begin, end in parts)
+            return hash(tuple(xxhash.xxh3_64_intdigest(part.tobytes()) for part in chosen))
         data = array.reshape(-1).view(np.uint8).data
         if len(data) <= _HASHED_BY_A_THREAD:
             return xxhash.xxh3_64_intdigest(data)
@@ -274,15 +282,6 @@ def fingerprint(source: RowSource) -> Hashable:
 
         run_spans(hash_part, len(data), _HASHED_BY_A_THREAD, thread_count())
         return hash(frozenset(digests.items()))
-
-
-def _of_rows(source: RowSource, rows: Array) -> Hashable:
-    with source.pin() as array:
-        if array is None:
-            return fingerprint(source)
-        parts = spans(len(rows), max(1, _SMALL // max(source.row_bytes, 1)))
-        chosen = (array.take(rows[begin:end], 0, mode="clip") for begin, end in parts)
-        return hash(tuple(fingerprint(InMemory(part)) for part in chosen))
 
 
 def _in_memory_order(view: Strided) -> RowSource:

@@ -108,6 +108,19 @@ def test_no_grad_inside_a_program():
     assert_close(*(torch.autograd.grad(result.sum(), x) for result in (ours, theirs)))
 
 
+def test_no_grad_inside_a_staged_loop():
+    def steps(spread, y):
+        for _ in range(2):
+            with torch.no_grad():
+                frozen = spread(y) + y
+            y = spread(y) * frozen
+        return y
+
+    x = sample()
+    ours, theirs = tg.jit(steps)(total, x).materialize(), steps(MATRIX.matmul, x)
+    assert_close(*(torch.autograd.grad(result.sum(), x) for result in (ours, theirs)))
+
+
 def test_a_program_gives_both_kinds_of_gradient():
     x, scale = sample(), tg.ones((3, 2), requires_grad=True)
     value = tg.program(scaled)(x, scale)
@@ -219,7 +232,7 @@ def test_compile_runs_calls_between_its_graphs(tmp_path):
 
     def model(x):
         h = layer(stored, {"x": total(x.sin())}, {})
-        return torch.relu(tg.program(total)(h, stored)) + 1
+        return torch.relu(tg.program(total)(h, stored) * 1) + 1
 
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
     for x in (sample(), sample() * 2):

@@ -10,6 +10,7 @@ import torch
 import xxhash
 
 import tiga as tg
+import tiga.language as tl
 
 CHANGED = {"expected_exception": RuntimeError, "match": "changed in place"}
 
@@ -192,6 +193,16 @@ def test_a_tensor_that_is_given_other_memory_is_followed():
     columns.resize_(1)
     with pytest.raises(ValueError, match="make a new graph"):
         graph.in_degree()
+
+
+def test_a_stored_tile_spoils_no_torch_gradient():
+    x, weight = torch.ones(2, dtype=torch.float64, requires_grad=True), tg.tensor(np.ones(2))
+    factor = torch.ones(2, dtype=torch.float64)
+    losses = weighted(tg.Graph.regular(2, 1), x, weight).sum(), (x * factor).sum()
+    for target, loss, cause in zip((weight, factor), losses, ("tile", "inplace"), strict=True):
+        tl.store(target, np.zeros(2), [0])
+        with pytest.raises(RuntimeError, match=cause):
+            loss.backward()
 
 
 def test_lazy_conjugates_and_negations():

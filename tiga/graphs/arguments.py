@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tiga.borrowed import is_lent
+from tiga.borrowed import current_call, is_lent
 from tiga.compiler.ir import Node
 from tiga.compiler.ops.indexing import BoundsError
 from tiga.dtypes import Device, DType, NumpyDType, Shape, as_dtype
@@ -47,9 +47,12 @@ class CsrArrays:
         self._arrays, self._nodes = (arrays, nodes) if is_borrowed else ([], [])
         self._writes = self._count_writes()
         self._latest: Relation | None = None
+        self._compared_in: object = None
 
     def followed(self, relation: Relation) -> Relation:
         """`relation` if it has the present edges, or else one from which nothing is derived yet."""
+        if (call := current_call()) is not None and call is self._compared_in:
+            return self._latest or relation
         nodes = [array.node for array in self._arrays]
         if nodes != self._nodes or self._count_writes() != self._writes:
             for old, new in zip(self._nodes, nodes, strict=True):
@@ -62,6 +65,7 @@ class CsrArrays:
                 self.offsets, self.columns = map(readable, nodes)
             self._nodes, self._writes = nodes, self._count_writes()
             self._latest = Relation(relation.num_src, self.offsets, self.columns)
+        self._compared_in = call
         return self._latest or relation
 
     def _count_writes(self) -> int:

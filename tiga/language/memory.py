@@ -8,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from tiga.borrowed import following
+from tiga.borrowed import count_write, following
 from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import ARGUMENT, LEAF, Node, ordered
 from tiga.compiler.message import Pass
@@ -108,6 +108,7 @@ def writable(tensor: Tensor) -> Strided:
     if isinstance(owner, InMemory) and not (owner.resident and owner.array.flags.writeable):
         raise _read_only(tensor, "its NumPy array is read-only, unaligned or byte-swapped")
     _realize_readers(owner)
+    count_write(owner)
     owner.writes += 1
     if isinstance(owner, Block) and owner.stored is not None:  # the snapshot stays as it is
         owner.restore()

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import copy
+import threading
 from typing import Any, SupportsIndex
 
 from torch.nn import Buffer, Module, Parameter
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _STATE = frozenset(vars(Module()))
+_changing_bases = threading.Lock()
 
 
 def make_module(cls: type) -> None:
     """Give a program's class `Layer` as its last base, so that it keeps its own methods."""
     if cls.__hash__ is None:  # a dataclass; Torch keeps modules in sets
         cls.__hash__ = object.__hash__
-    if not issubclass(cls, Module) and cls.__bases__ != (object,):
-        cls.__bases__ += (Layer,)
+    if issubclass(cls, Module) or cls.__bases__ == (object,):
+        return
+    with _changing_bases:
+        try:
+            cls.__bases__ += () if issubclass(cls, Module) else (Layer,)
+        except TypeError as error:
+            raise TypeError(
+                f"{cls.__name__} is a torch.nn.Module, so a class that derives from it must not "
+                "list torch.nn.Module first"
+            ) from error
 
 
 class Layer(Module):

@@ -7,7 +7,6 @@ back Torch results, and to name its other outputs when one of them is needed.
 from __future__ import annotations
 
 import inspect
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -30,7 +29,13 @@ from tiga.messages.variants import Observer, findings_of
 from tiga.paging.executor import forecast
 from tiga.paging.reports import PassReport
 from tiga.paging.steps import widest_row
-from tiga.tensors.operands import is_torch, torch_inputs, torch_inputs_of, under_grad_mode
+from tiga.tensors.operands import (
+    is_grad_on,
+    is_torch,
+    torch_inputs,
+    torch_inputs_of,
+    under_grad_mode,
+)
 from tiga.tensors.regions import is_staging, run_if_collective
 from tiga.tensors.tensor import Tensor, as_node, wrap
 from tiga.tensors.tracing import Trace, active_trace
@@ -198,7 +203,7 @@ class GraphProgram:
         return (_TorchValue if self._torch else ProgramValue)(node, self)
 
     def _under_grad_mode(self, node: Node) -> Node:
-        if node.requires_grad and self._torch and not sys.modules["torch"].is_grad_enabled():
+        if node.requires_grad and not is_grad_on():
             _note_torch_inputs(self._torch)
         return under_grad_mode(node)
 

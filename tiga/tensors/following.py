@@ -6,15 +6,16 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tiga.borrowed import is_intact, is_lent, lend_torch, snapshot
+from tiga.borrowed import ChangedError, check_intact, is_lent, lend_torch, snapshot
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import indexing
+from tiga.dtypes import Array
 from tiga.storage.rows import RowSource
 from tiga.tensors.operands import source_leaf
 from tiga.tensors.selection import check_known_index
 from tiga.tensors.tensor import Tensor, as_node, wrap
 from tiga.tensors.tracing import active_trace
-from tiga.tensors.values import realize
+from tiga.tensors.values import copy_out, realize
 
 if TYPE_CHECKING:
     import torch
@@ -55,14 +56,18 @@ class Borrowed(Tensor):
             self._snapshot = snapshot(self._memory)
             if last.value is self._memory:
                 last.value = self._snapshot
-        elif not is_intact(self._snapshot):
+            return last
+        try:
+            check_intact(self._snapshot)
+        except ChangedError:
             self._snapshot = snapshot(self._memory)
             self._replace_leaf(self._snapshot)
         return self._node
 
     def _replace_leaf(self, source: RowSource) -> None:
         last, self._node = self._node, source_leaf(source, self._node.requires_grad)
-        self._node.scope, self._node.handle = last.scope, weakref.ref(self)
+        self._node.scope, self._node.report = last.scope, last.report
+        self._node.handle = weakref.ref(self)
         if last.requires_grad and (last.shape, last.dtype) == (source.shape, source.dtype):
             self._node.origin = last.origin or last
 
@@ -72,6 +77,10 @@ class Borrowed(Tensor):
 
     reshape, permute = _following(Tensor.reshape), _following(Tensor.permute)
     __getitem__ = _following(Tensor.__getitem__)
+
+    def to_numpy(self) -> Array:
+        """Nothing is deferred, so it needs no snapshot."""
+        return copy_out(source_leaf(self._memory)) if self._is_plain() else super().to_numpy()
 
     def gather(self, index: Tensor) -> Tensor:
         """A few rows of a large array must not cost a fingerprint of all."""
@@ -93,9 +102,10 @@ class FromTorch(Borrowed):
 
     @property
     def latest(self) -> Node:
-        tensor = self._tensor
+        tensor, alias = self._tensor, self._alias
+        now = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
         is_copied = tensor.is_conj() or tensor.is_neg()
-        if is_copied or _place(tensor) != _place(self._alias):
+        if is_copied or now != (alias.data_ptr(), alias.shape, alias.stride(), alias.dtype):
             self._memory, self._alias, self._snapshot = lend_torch(tensor), tensor.detach(), None
             self._replace_leaf(self._memory)
         return self._node
@@ -103,7 +113,3 @@ class FromTorch(Borrowed):
     def to_torch(self, *, copy: bool = False) -> torch.Tensor:
         is_shared = not copy and is_lent(self.latest.value)
         return self._alias.detach() if is_shared else super().to_torch(copy=copy)
-
-
-def _place(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

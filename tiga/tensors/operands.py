@@ -6,6 +6,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
 torch_inputs: weakref.WeakKeyDictionary[Node, torch.Tensor] = weakref.WeakKeyDictionary()
 """The Torch tensor behind each leaf of a program, whose gradient goes back to that tensor."""
 
+staged_with_grad: ContextVar[bool | None] = ContextVar("staged_with_grad", default=None)
+"""Whether a loop's body is being traced that started with Torch's gradients on."""
+
 
 def torch_inputs_of(roots: Sequence[Node]) -> list[tuple[torch.Tensor, Node]]:
     """Those of `torch_inputs` that the roots depend on, by whatever route."""
@@ -35,9 +39,17 @@ def torch_inputs_of(roots: Sequence[Node]) -> list[tuple[torch.Tensor, Node]]:
     return [(torch_inputs[x], x) for x in ordered(roots) if not x.args and x in torch_inputs]
 
 
+def is_grad_on() -> bool | None:
+    """Torch's mode, or None without Torch."""
+    torch = sys.modules.get("torch")
+    return None if torch is None else bool(torch.is_grad_enabled())
+
+
 def under_grad_mode(node: Node) -> Node:
     """`node`, but under `torch.no_grad()` a constant if its gradient would go to Torch."""
-    is_off = node.requires_grad and torch_inputs and not sys.modules["torch"].is_grad_enabled()
+    if staged_with_grad.get():  # where a carried value will come from is not known yet
+        return node if is_grad_on() else detach(node)
+    is_off = node.requires_grad and torch_inputs and not is_grad_on()
     if is_off and any(leaf.requires_grad for _, leaf in torch_inputs_of([node])):
         return detach(node)
     return node

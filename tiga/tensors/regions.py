@@ -10,6 +10,7 @@ from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import Node, Nodes, Region, argument_like, communicates, ordered
 from tiga.compiler.ops.elementwise import Elementwise
 from tiga.compiler.ops.views import checkpoint, constant
+from tiga.tensors.operands import is_grad_on, staged_with_grad
 from tiga.tensors.tensor import Tensor
 from tiga.tensors.values import realize
 
@@ -27,10 +28,11 @@ def trace_regions(
     given = tuple(map(argument_like, like))
     for argument, value in zip(given, like, strict=True):
         argument.requires_grad = value.requires_grad
-    token = _staging.set(True)
+    token, mode = _staging.set(True), staged_with_grad.set(staged_with_grad.get() or is_grad_on())
     try:
         results = [tuple(function(*map(Tensor, given))) for function in functions]
     finally:
+        staged_with_grad.reset(mode)
         _staging.reset(token)
     roots = [root for each in results for root in each]
     inside = _inside(roots, given)

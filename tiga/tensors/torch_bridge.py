@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tiga.borrowed import check_intact, uninterrupted
+from tiga.borrowed import ChangedError, check_intact, uninterrupted
 from tiga.compiler.autodiff import gradients
 from tiga.compiler.fusion import has_value
-from tiga.compiler.ir import Node
+from tiga.compiler.ir import Node, ordered
 from tiga.dtypes import CPU
 from tiga.paging.executor import realize, remember
 from tiga.storage.memory.scope import ExecutionScope
+from tiga.storage.strided import underlying
 from tiga.tensors.operands import torch_inputs_of, torch_sink, torch_source
 from tiga.tensors.tracing import Trace
 from tiga.torch_tools import refuse_transforms
@@ -48,6 +50,10 @@ def _computed(roots: Sequence[Node], scope: ExecutionScope) -> tuple[torch.Tenso
     return tuple(x.clone() if roots.index(roots[i]) < i else x for i, x in enumerate(results))
 
 
+def _dense(cotangent: torch.Tensor) -> torch.Tensor:
+    return cotangent if cotangent.layout is torch.strided else cotangent.to_dense()
+
+
 class _Native(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -57,6 +63,8 @@ class _Native(torch.autograd.Function):
         scope: ExecutionScope,
         *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
+        read = [underlying(x.value) for x in ordered(roots) if x.value is not None]
+        ctx.writes = [(weakref.ref(source), source.writes) for source in read]
         results = _computed(roots, scope)
         ctx.roots, ctx.scope, ctx.captured = roots, scope, list(zip(tensors, leaves, strict=True))
         ctx.results = [(torch_source(x), x.detach(), x._version) for x in results]
@@ -66,13 +74,17 @@ class _Native(torch.autograd.Function):
     @staticmethod
     @uninterrupted
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if any((x := source()) and x.writes != count for source, count in ctx.writes):
+            raise ChangedError(
+                "a tile was stored into a tensor that this gradient needs; store it afterwards"
+            )
         for root, (source, result, version) in zip(ctx.roots, ctx.results, strict=True):
             # A result that has been changed in place is computed again, if it is needed.
             if result._version == version and not has_value(root):
                 remember(root, source)
         trace = Trace()
         pairs = zip(ctx.roots, cotangents, strict=True)
-        seeds = [(root, trace.capture(each.to_dense())) for root, each in pairs if each is not None]
+        seeds = [(root, trace.capture(_dense(each))) for root, each in pairs if each is not None]
         found, _ = gradients(seeds, [leaf for _, leaf in ctx.captured])
         roots = [each for each in found if each is not None]
         results = iter(

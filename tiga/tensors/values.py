@@ -44,6 +44,7 @@ def given_block(shape: Shape, dtype: NumpyDType, device: Device) -> Block | Devi
     return new_block(device, shape, dtype, True, current_scope().memory.of(device).available())
 
 
+@uninterrupted
 def hold(node: Node) -> None:
     """Compute the value, and have it in memory if the budget and the eviction policy allow."""
     with _scope(node).activated():
@@ -75,6 +76,7 @@ def _move(node: Node, block: Block | DeviceBlock) -> None:
     executor.remember(node, block)
 
 
+@uninterrupted
 def copy_out(node: Node) -> Array:
     with _scope(node).activated() as scope:
         _keep_if_possible(node, scope.memory)
@@ -83,6 +85,7 @@ def copy_out(node: Node) -> Array:
         return array
 
 
+@uninterrupted
 def copy_to_torch(node: Node) -> torch.Tensor:
     with _scope(node).activated() as scope:
         _keep_if_possible(node, scope.memory)
@@ -98,6 +101,7 @@ def _keep_if_possible(node: Node, memory: BufferManager) -> None:
         _restore(node.value)
 
 
+@uninterrupted
 def save(node: Node, path: StrPath, overwrite: bool, version: int) -> None:
     with (
         _scope(node).activated(),
@@ -106,6 +110,7 @@ def save(node: Node, path: StrPath, overwrite: bool, version: int) -> None:
         realize([node], {node: sink})
 
 
+@uninterrupted
 def spill(node: Node) -> None:
     with _scope(node).activated() as scope:
         tier = scope.memory.of(node.device or CPU)
