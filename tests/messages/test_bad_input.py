@@ -14,7 +14,7 @@ COPY = program(lambda src, dst, edge: src.x)
 
 
 def overwrite(x):
-    x[:, 0] = 1
+    x[0] = 1
 
 
 @pytest.mark.parametrize(
@@ -22,11 +22,12 @@ def overwrite(x):
     [
         (lambda x: torch.fft.fft(x), "fft_fft is not supported"),
         (lambda x: x.sort(), "sort is not supported"),
-        (lambda x: np.median(x), "no values yet"),
-        (lambda x: np.cbrt(x), "cbrt is not supported"),
+        (lambda x: np.median(x), "median is not supported"),
+        (lambda x: np.asarray(x), "no values yet"),
+        (lambda x: np.spacing(x), "spacing is not supported"),
         (lambda x: F.dropout(x), "dropout is random.*edge field"),
         (lambda x: torch.randn_like(x), "randn_like is random"),
-        (lambda x: x.mul_(2), "mul_ changes a tensor in place"),
+        (lambda x: x.unsqueeze_(1), "unsqueeze_ is not supported"),
         (lambda x: x - x.mean(0), "mean mixes values along the first axis"),
         (lambda x: x / x.sum(), "sum mixes values along the first axis"),
         (lambda x: torch.softmax(x, 0), "softmax mixes values along the first axis"),
@@ -34,14 +35,17 @@ def overwrite(x):
         (lambda x: x[1:], "mixes values along the first axis"),
         (lambda x: x @ x.T, "mixes values along the first axis"),
         (lambda x: torch.nn.BatchNorm1d(3)(x), "batch_norm in training"),
-        (lambda x: x / x.shape[0], "number of edges"),
-        (lambda x: x / len(x), r"len\(\)"),
+        (lambda x: x * torch.ones_like(x).sum(), "sum mixes values along the first axis"),
+        (lambda x: x * X[0].expand_as(x).sum(0), "sum mixes values along the first axis"),
+        (lambda x: x * tg.ones(x.shape).reshape(-1).sum(), "first"),
+        (lambda x: x[:24], "mixes values along the first axis"),
+        (lambda x: x + torch.zeros(x.shape[0], 3), "lengths as one tuple"),
         (lambda x: x if x > 0 else -x, "no truth value"),
         (lambda x: x[x > 0], "indexing"),
         (lambda x: math.exp(x), "single element"),
         (lambda x: torch.ones(99, 2)[x.argmax(1)], "up to 64 rows, not 99"),
         (lambda x: torch.roll(x, 1), "this form of roll"),
-        (lambda x: x + torch.rand(x.shape), "must be passed as a field"),
+        (lambda x: x + torch.rand(x.shape), "rand is random"),
     ],
 )
 def test_an_untraceable_operation_is_named_with_its_line(function, cause):
@@ -52,7 +56,7 @@ def test_an_untraceable_operation_is_named_with_its_line(function, cause):
 
 def test_errors_in_the_node_function_say_so():
     layer = program(lambda src, dst, edge: src.x, node=lambda dst, total: overwrite(total))
-    with pytest.raises(TypeError, match=r"(?s)node function.*in place.*x\[:, 0\] = 1"):
+    with pytest.raises(TypeError, match=r"(?s)node function.*first axis.*x\[0\] = 1"):
         layer(graph=GRAPH, src={"x": X}, dst={})
 
 

@@ -29,7 +29,9 @@ The result is therefore accurate, and has the same bits however the work is divi
 """
 
 _COSTS = dict.fromkeys(("exp", "log", "tanh", "sigmoid"), 8)
-_COSTS |= dict.fromkeys(("pow", "sin", "cos", "atan2", "erf", "expm1", "log1p"), 64)
+_LIBRARY_CALLS = """pow sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh erf erfc exp2
+expm1 log2 log10 log1p cbrt hypot fmod"""
+_COSTS |= dict.fromkeys(_LIBRARY_CALLS.split(), 64)
 
 
 @dataclass(frozen=True, eq=False)

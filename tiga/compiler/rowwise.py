@@ -56,10 +56,12 @@ class RowCount(int):
     """The first length of a traced value: the real count as a number, `TRACED_ROWS` in a shape."""
 
 
-def placeholder(shape: Sequence[int], dtype: NumpyDType, role: str) -> Node:
+def placeholder(
+    shape: Sequence[int], dtype: NumpyDType, role: str, requires_grad: bool = False
+) -> Node:
     """What a traced function sees in place of a field whose rows have `shape`."""
     node = argument((TRACED_ROWS, *shape), dtype, role)
-    node.traced = True
+    node.traced, node.requires_grad = True, requires_grad
     return node
 
 

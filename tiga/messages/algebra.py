@@ -33,7 +33,7 @@ def reducer_text(reducer: Algebra, dtypes: Sequence[NumpyDType], symbol: str) ->
             for part, like in zip(parts_of(value), left, strict=True)
         )
 
-    with Trace().running(f"the reducer {reducer.name}"):
+    with Trace().running(f"the reducer {reducer.name}", rows=1):
         messages = [argument((), dtype, EDGE) for dtype in dtypes]
         sent = [each.node for each in stand_ins(messages)]
         lifted = Lifted.of(reducer, sent)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import tiga.interop  # noqa: F401
+import numpy as np
+
 from tiga.compiler.ir import TRACED_ROWS, Node, Nodes, argument, ordered
 from tiga.compiler.kernel import DST, EDGE, SRC, Fold, Kernel, LaunchSizes, Pruning
 from tiga.compiler.message import Pass, Traversal, message
@@ -15,6 +16,8 @@ from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.elementwise import FLOAT32
 from tiga.compiler.ops.reductions import matmul
 from tiga.compiler.rowwise import instantiate, placeholder, traced_region
+from tiga.graphs.placed import LocalGraph
+from tiga.interop.traced import TracedArray
 from tiga.messages.binding import Binding, Named
 from tiga.messages.folding import Lifted
 from tiga.messages.recall import Made, recalled
@@ -41,18 +44,21 @@ def capture(binding: Binding, trace: Trace, traversal: Traversal, observer: obje
             outer = as_node(field)
             if role == SRC and binding.with_ghosts:
                 outer = binding.with_ghosts(outer, name)
-            traced = placeholder(outer.shape[1:], outer.dtype, role)
-            values[traced], result[name] = outer, wrap(traced)
+            result[name] = _stand_in(outer, role, values, isinstance(field, np.ndarray))
         return result
 
-    graph, reducer = binding.graph, binding.reducer
-    with trace.running("the edge function"):
+    graph, reducer = binding.graph, binding.reducer._for_kernels()
+    # A rank has only a share of the rows, but a function must mean the same on any number of ranks.
+    whole = graph._whole.relation if isinstance(graph, LocalGraph) else traversal.relation
+    edges, nodes = whole.num_edges, whole.num_dst
+    with trace.running("the edge function", edges):
         fields = {role: stand_ins(role, named) for role, named in binding.fields.items()}
         geometry = {role: stand_ins(role, named) for role, named in graph.geometry.items()}
         trace.has_its_fields = True
         fields["edge"] |= graph.derived_edge_fields(geometry)
-        messages = [_per_row(each, "edge()") for each in binding.messages(fields)]
-    with trace.running(f"the reducer {reducer.name}"):
+        sent = binding.messages(fields)
+        messages = [_per_row(each, "edge()") for each in sent]
+    with trace.running(f"the reducer {reducer.name}", edges):
         lifted = Lifted.of(reducer, messages)
         make = partial(_kernel, lifted, list(values), graph.num_dst, trace.launch_sizes)
         if isinstance(reducer, PlainReducer):  # the others have more functions to trace
@@ -64,15 +70,16 @@ def capture(binding: Binding, trace: Trace, traversal: Traversal, observer: obje
 
     rows: dict[Node, Node] = {}
 
-    def on_rows(outer: Node) -> Tensor:
-        rows[traced := placeholder(outer.shape[1:], outer.dtype, DST)] = outer
-        return wrap(traced)
-
-    with trace.running(f"the reducer {reducer.name}"):
-        state = lifted.packed([on_rows(each) for each in states])
+    with trace.running(f"the reducer {reducer.name}", nodes):
+        state = lifted.packed([_stand_in(each, DST, rows) for each in states])
         aggregate = _rounded(reducer.finalize(state), reducer, messages)
-    with trace.running("the node function"):
-        dst = {name: on_rows(as_node(field)) for name, field in binding.fields["dst"].items()}
+    with trace.running("the node function", nodes):
+        if isinstance(aggregate, Tensor) and all(isinstance(x, TracedArray) for x in sent):
+            aggregate = TracedArray(aggregate.node)
+        dst = {
+            name: _stand_in(as_node(field), DST, rows, isinstance(field, np.ndarray))
+            for name, field in binding.fields["dst"].items()
+        }
         returned = binding.finish(dst, aggregate)
         results = [_per_row(each, "node()") for each in parts_of(returned)]
     if traversal.deterministic and _depends_on_paging(results):
@@ -81,6 +88,13 @@ def capture(binding: Binding, trace: Trace, traversal: Traversal, observer: obje
     else:
         roots = tuple(instantiate(result, rows, graph.num_dst) for result in results)
     return Captured(roots, isinstance(returned, tuple), states[0].args[0])
+
+
+def _stand_in(outer: Node, role: str, values: dict[Node, Node], in_numpy: bool = False) -> Tensor:
+    """What a function sees of `outer`. Its placeholder is entered in `values`."""
+    traced = placeholder(outer.shape[1:], outer.dtype, role, outer.requires_grad)
+    values[traced] = outer
+    return TracedArray(traced) if in_numpy else wrap(traced)
 
 
 def _kernel(lifted: Lifted, placeholders: Sequence[Node], rows: int, sizes: LaunchSizes) -> Made:

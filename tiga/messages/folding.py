@@ -86,9 +86,11 @@ def _general_fold(of: Lifted, region: Rowwise, rows: int) -> Fold:
     # A number, such as a count of 1, stands for that number at each element of the message.
     like = next((x for x in lifted if isinstance(x, Node) and x.traced), of.first_message)
     forms = [_form(part, start, like) for part, start in zip(lifted, identity, strict=True)]
+    is_learned = any(map(_is_learned, [*lifted, *identity]))
     for _ in range(_SHAPE_ROUNDS):
         left, right = (
-            [placeholder(shape[1:], dtype, STATE) for shape, dtype in forms] for _ in "lr"
+            [placeholder(shape[1:], dtype, STATE, is_learned) for shape, dtype in forms]
+            for _ in "lr"
         )
         sides = [packed([wrap(part) for part in side]) for side in (left, right)]
         combined = [as_operand(part) for part in parts_of(reducer.combine(*sides))]

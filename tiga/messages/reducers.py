@@ -10,7 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tiga.compiler.ops import reductions, views
+from tiga.compiler.ops.functions import straight_through
 from tiga.compiler.ops.reductions import Reduce
+from tiga.compiler.ops.statistics import HEADROOM, is_finite
 from tiga.dtypes import DType, as_dtype, float32, float64, int64
 from tiga.messages.algebra import reducer_text
 from tiga.tensors.creation import full
@@ -76,6 +78,10 @@ class Reducer:
         """The row's result, from its last state."""
         return state
 
+    def _for_kernels(self) -> Reducer:
+        """The reducer that computes this one's results in floating point."""
+        return self
+
     def __call__(self, *messages: Any) -> ReducerCall:
         """Return this from `edge` to pass several messages."""
         if not messages:
@@ -132,7 +138,7 @@ class PlainReducer(_BuiltIn):
 
 
 def _one_for_each_row(message: Tensor) -> Tensor:
-    return full(message.shape[:1], 1, dtype=int64)
+    return full(message.node.shape[:1], 1, dtype=int64)
 
 
 def _along_features(x: Tensor, like: Tensor) -> Tensor:
@@ -166,7 +172,7 @@ class MeanReducer(PlainReducer):
     """What `tg.mean` returns."""
 
     name = "mean"
-    parts = (reductions.sum_, reductions.sum_)
+    parts: tuple[Reduce, ...] = (reductions.sum_, reductions.sum_)
 
     def __init__(self, *, empty: float = math.nan, deterministic: bool = False) -> None:
         super().__init__(deterministic=deterministic)
@@ -179,6 +185,25 @@ class MeanReducer(PlainReducer):
     def finalize(self, state: Any) -> Any:
         total, count = state[0], _along_features(state[1], state[0])
         return where(count == 0, self.empty, total / maximum(count, 1))
+
+    def _for_kernels(self) -> Reducer:
+        return _GuardedMean(empty=self.empty)
+
+
+class _GuardedMean(MeanReducer):
+    """It also sums the messages scaled down, for the rows whose plain sum overflows."""
+
+    parts = (*MeanReducer.parts, reductions.sum_)
+
+    def lift(self, message: Tensor) -> Any:
+        value, one = super().lift(message)
+        return value, one, value.detach() * HEADROOM
+
+    def finalize(self, state: Any) -> Any:
+        total, count, scaled = state
+        plain, rescued = (super(_GuardedMean, self).finalize((x, count)) for x in (total, scaled))
+        value = where(wrap(is_finite(total.node)), plain, rescued / HEADROOM)
+        return wrap(straight_through(value.node, plain.node))
 
 
 class _ExtremeReducer(PlainReducer):
@@ -263,11 +288,11 @@ class OnlineSoftmaxReducer(_BuiltIn):
         if len(messages) != 2:
             raise TypeError("with online_softmax, edge() returns self.reducer(score, value)")
         score, value = messages
-        pairs = zip(score.shape, value.shape, strict=False)
+        pairs = zip(score.node.shape, value.node.shape, strict=False)
         if score.ndim > value.ndim or any(heads not in (1, n) for heads, n in pairs):
             raise ValueError(
                 "online_softmax takes a score (edges, *heads) and a value "
-                f"(edges, *heads, *features), not {score.shape} and {value.shape}"
+                f"(edges, *heads, *features), not {score.node.shape} and {value.node.shape}"
             )
         dtypes = [x.node.dtype for x in messages if x.node.dtype.kind in "fc"]
         dtype = as_dtype(
@@ -275,7 +300,7 @@ class OnlineSoftmaxReducer(_BuiltIn):
         )
         if dtype.dtype.kind == "c":
             raise TypeError("online_softmax takes real scores and values")
-        return score.astype(dtype), full(score.shape, 1, dtype=dtype), value.astype(dtype)
+        return score.astype(dtype), full(score.node.shape, 1, dtype=dtype), value.astype(dtype)
 
     def combine(self, left: Any, right: Any) -> Any:
         # The side with the larger maximum keeps its scale, so one exponential is enough.

@@ -12,10 +12,66 @@ import torch
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.reductions import identity_of
 from tiga.dtypes import as_dtype
-from tiga.messages import reducers
+from tiga.interop.traced import ARITHMETIC, NUMPY_METHODS, OTHER_OPERATORS, TORCH_KEYWORDS
+from tiga.messages import nests, reducers
 from tiga.messages.binding import Binding, Named
 from tiga.messages.folding import packer
 from tiga.tensors.tensor import Tensor
+
+
+class _NumpyField(torch.Tensor):
+    """Torch's functions take it, but its operators and NumPy's methods are run by NumPy."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __hash__ = torch.Tensor.__hash__
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(key).as_subclass(_NumpyField)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return _in_numpy(getattr(ufunc, method), args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _in_numpy(function, args, kwargs)
+
+
+def _in_numpy(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def as_field(x: Any) -> Any:
+        if not isinstance(x, np.ndarray):
+            return x
+        is_shareable = x.flags.writeable and min(x.strides, default=0) >= 0
+        return torch.from_numpy(x if is_shareable else x.copy()).as_subclass(_NumpyField)
+
+    args, kwargs = nests.mapped(lambda x: x.numpy() if torch.is_tensor(x) else x, (args, kwargs))
+    return nests.mapped(as_field, function(*args, **kwargs))
+
+
+def _numpy_method(name: str) -> Any:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.keys() & TORCH_KEYWORDS or any(type(x) in _TORCH_TYPES for x in args):
+            return getattr(torch.Tensor, name)(*args, **kwargs)
+        if name == "transpose" and len(args) == 3 <= args[0].ndim:
+            return _in_numpy(np.swapaxes, args, kwargs)
+        return _in_numpy(getattr(np.ndarray, name), args, kwargs)
+
+    return method
+
+
+_TORCH_TYPES = torch.Tensor, torch.nn.Parameter
+_OPERATORS = [*ARITHMETIC, *OTHER_OPERATORS, *(f"r{name}" for name in ARITHMETIC)]
+for _name in (*NUMPY_METHODS, "reshape", "transpose", *(f"__{name}__" for name in _OPERATORS)):
+    setattr(_NumpyField, _name, _numpy_method(_name))
+
+
+def _field(value: Any, rows: Any = None) -> Any:
+    """A copy, which the user's function may change."""
+    tensor = _in_torch(value)
+    tensor = tensor.clone() if rows is None else tensor[rows]
+    return tensor.as_subclass(_NumpyField) if isinstance(value, np.ndarray) else tensor
+
+
+def _plain(value: Any) -> Any:
+    return value.as_subclass(torch.Tensor) if isinstance(value, _NumpyField) else value
 
 
 def _in_torch(value: Any) -> Any:
@@ -25,7 +81,9 @@ def _in_torch(value: Any) -> Any:
 
 
 def _all_in_torch(named: Named) -> dict[str, Any]:
-    return {name: _in_torch(value) for name, value in named.items()}
+    return {
+        name: _field(x) if isinstance(x, np.ndarray) else _in_torch(x) for name, x in named.items()
+    }
 
 
 def evaluate(binding: Binding) -> Any:
@@ -39,23 +97,27 @@ def evaluate(binding: Binding) -> Any:
     rows = torch.repeat_interleave(
         torch.arange(graph.num_dst, device=offsets.device), offsets.diff()
     )
-    places = {"src": sources, "dst": rows, "edge": slice(None)}
+    places = {"src": sources, "dst": rows, "edge": None}
 
     def on_edges(fields: Mapping[str, Named]) -> dict[str, dict[str, Any]]:
         return {
-            role: {name: _in_torch(value)[places[role]] for name, value in named.items()}
+            role: {name: _field(value, places[role]) for name, value in named.items()}
             for role, named in fields.items()
         }
 
     fields = on_edges(binding.fields)
     fields["edge"] |= graph.derived_edge_fields(on_edges(graph.geometry))
-    messages = [torch.as_tensor(each, device=rows.device) for each in binding.messages(fields)]
+    sent = binding.messages(fields)
+    messages = [torch.as_tensor(_plain(each), device=rows.device) for each in sent]
     messages = [each if each.ndim else each.expand(len(rows)) for each in messages]
     wide = [each.float() if each.dtype == torch.float16 else each for each in messages]
     aggregate = _reduce(binding.reducer, wide, rows, offsets)
     if isinstance(aggregate, torch.Tensor) and all(x.dtype == torch.float16 for x in messages):
         aggregate = aggregate.half()
-    return binding.finish(_all_in_torch(binding.fields["dst"]), aggregate)
+    if isinstance(aggregate, torch.Tensor) and all(isinstance(x, _NumpyField) for x in sent):
+        aggregate = aggregate.as_subclass(_NumpyField)
+    dst = {name: _field(value) for name, value in binding.fields["dst"].items()}
+    return nests.mapped(_plain, binding.finish(dst, aggregate))
 
 
 def _along(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -83,10 +145,10 @@ def _reduce(
     if isinstance(reducer, reducers.SumReducer):
         return summed(x.long() if x.dtype == torch.bool else x) + reducer.start
     if isinstance(reducer, reducers.MeanReducer):
-        total = summed(x if x.is_floating_point() or x.is_complex() else x.double())
-        return (total / _along(degrees, x).clamp(min=1)).where(
-            _along(degrees, x) > 0, reducer.empty
-        )
+        x = x if x.is_floating_point() or x.is_complex() else x.double()
+        wide = x.to(torch.promote_types(x.dtype, torch.float64))
+        mean = summed(wide / _along(degrees[rows], x)).to(x.dtype)
+        return mean.where(_along(degrees, x) > 0, reducer.empty)
     if isinstance(reducer, reducers.MinReducer | reducers.MaxReducer):
         result = extreme(reducer.name)
         return (

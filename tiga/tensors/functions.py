@@ -53,5 +53,6 @@ def concat(tensors: Sequence[Any], axis: int = 0) -> Tensor:
     if not len(tensors):
         raise ValueError("concat needs at least one tensor")
     parts = [as_node(each) for each in tensors]
+    views.joined_shape(parts, axis)  # so that an error shows the parts as they were given
     dtype = ew.common_dtype(parts)
     return wrap(views.concat([ew.cast(part, dtype) for part in parts], axis))

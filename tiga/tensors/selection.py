@@ -7,13 +7,13 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from tiga.compiler.ir import Node
+from tiga.compiler.ir import TRACED_ROWS, Node, RowMixingError
 from tiga.compiler.ops.elementwise import add, mul
 from tiga.compiler.ops.indexing import check_bounds, gather, rank
 from tiga.compiler.ops.views import permute, positions, reshape, slice_
 from tiga.storage.rows import spans
 from tiga.storage.strided import underlying
-from tiga.tensors.tracing import UntraceableError
+from tiga.tensors.tracing import UntraceableError, traced_rows
 
 _INDICES_AT_ONCE = 1 << 15
 
@@ -33,7 +33,12 @@ def select(x: Node, key: Any) -> Node:
             continue
         axis = next(axes)
         whole = range(x.shape[axis])
-        if isinstance(part, slice):
+        if x.traced and len(whole) == TRACED_ROWS:
+            rows = range(traced_rows() or 0)
+            if not isinstance(part, slice) or rows[part] != rows:
+                raise RowMixingError("indexing mixes values along the first axis")
+            shape.append(len(kept := whole))
+        elif isinstance(part, slice):
             shape.append(len(kept := whole[part]))
         elif (
             isinstance(part, bool) or not hasattr(part, "__index__") or getattr(part, "shape", None)

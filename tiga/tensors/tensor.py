@@ -15,7 +15,7 @@ from tiga.borrowed import lend_numpy, snapshot
 from tiga.compiler.autodiff import CheckpointPlan
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import elementwise as ew
-from tiga.compiler.ops import indexing, reductions, views
+from tiga.compiler.ops import indexing, reductions, statistics, views
 from tiga.compiler.ops.elementwise import Operand
 from tiga.dtypes import CPU, Array, Device, DType, Shape, as_dtype
 from tiga.extras import require
@@ -32,7 +32,7 @@ from tiga.tensors.operands import (
     under_grad_mode,
 )
 from tiga.tensors.selection import check_known_index, select, top_k
-from tiga.tensors.tracing import RowCount, UntraceableError, active_trace
+from tiga.tensors.tracing import UntraceableError, active_trace
 
 if TYPE_CHECKING:
     import torch
@@ -89,10 +89,9 @@ def _logical(op: ew.Elementwise) -> Callable[..., Node]:
 class Tensor:
     """An immutable array. Operations build an expression; observing a value computes it."""
 
-    __array_priority__ = 100  # so that `array * tensor` stays lazy
     version = 0
     checkpoint_plan: CheckpointPlan | None = None
-    _call_torch: ClassVar[Callable[..., Any]]  # set by the layer that knows Torch's functions
+    _protocols: ClassVar[Any]  # set by the layer that knows Torch's and NumPy's functions
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -237,7 +236,7 @@ class Tensor:
         return self._reduce(reductions.sum_, axis, keepdims)
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return self._reduce(reductions.mean, axis, keepdims)
+        return self._reduce(statistics.mean, axis, keepdims)
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         """The largest along `axis`. Ties share the gradient equally."""
@@ -429,7 +428,13 @@ class Tensor:
             if torch_inputs_of([x.node for x in tree_leaves(given) if isinstance(x, Tensor)]):
                 args, kwargs = tree_map_only(Tensor, lambda x: x.to_torch(copy=True), given)
                 return function(*args, **kwargs)
-        return cls._call_torch(function.__name__, args, kwargs or {})
+        return cls._protocols.torch_function(function, args, kwargs or {})
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self._protocols.array_function(function, args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._protocols.array_ufunc(ufunc, method, args, kwargs)
 
 
 def _unpickle(source: Any, requires_grad: bool, version: int) -> Tensor:
@@ -456,8 +461,6 @@ def as_operand(value: object) -> Operand:
         return value.node
     if is_torch(value) and (trace := active_trace.get()):
         return trace.capture(value)
-    if isinstance(value, RowCount):
-        return float(value)  # raises
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     for kind in (bool, int, float, complex):

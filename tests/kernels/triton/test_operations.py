@@ -15,7 +15,6 @@ from tiga.compiler.ops.reductions import cumsum, max_, min_, sum_
 from tiga.kernels.runner import Layout
 from tiga.kernels.triton.render import render
 
-BINARY = {"add", "sub", "mul", "div", "pow", "atan2", "maximum", "minimum", "lt", "le", "eq", "ne"}
 ONE_EACH = LaunchSizes(128, 4)  # a thread has a copy of the code for each of its elements
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, 1e-7, 200.0, -200.0, np.inf, -np.inf, np.nan]
 
@@ -24,7 +23,7 @@ def each_operation(a, b):
     for op in OPS.values():
         kinds = "c" if op.name == "conj" else op._kinds if type(op) is ew.Elementwise else ""
         if a.dtype.kind in kinds:
-            yield op(a, b) if op.name in BINARY else op(a)
+            yield op(*(a, b)[: op.arity])
     yield ew.where(
         ew.eq(a, b), a, ew.add(b, {"c": 0.1 - 2j, "f": 0.1, "i": -7}.get(a.dtype.kind, b))
     )

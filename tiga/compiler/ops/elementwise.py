@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,17 @@ Operand = Node | Scalar
 
 BOOL, INT64, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int64", "float32", "float64"))
 _KINDS = "bifc"
-_DEFAULTS: dict[type, NumpyDType] = {
-    bool: BOOL,
-    int: INT64,
-    float: FLOAT32,
-    complex: np.dtype(np.complex64),
-}
+_COMPLEX64 = np.dtype(np.complex64)
+
+default_float: ContextVar[NumpyDType] = ContextVar("default_float", default=FLOAT32)
+"""What integers become beside a Python float. Code that is written for Torch has Torch's."""
+
+
+def _default_dtype(x: Scalar) -> NumpyDType:
+    if isinstance(x, int):
+        return BOOL if isinstance(x, bool) else INT64
+    real = default_float.get()
+    return real if isinstance(x, float) else np.promote_types(real, _COMPLEX64)
 
 
 def common_dtype(operands: Sequence[Operand]) -> NumpyDType:
@@ -31,14 +37,14 @@ def common_dtype(operands: Sequence[Operand]) -> NumpyDType:
         if isinstance(x, Node):
             ranked[not x.shape].append(x.dtype)
         else:
-            ranked[2].append(_DEFAULTS[type(x)])
+            ranked[2].append(_default_dtype(x))
     result: NumpyDType | None = None
     for dtypes in ranked:
         stronger = result
         for dtype in dtypes:
             if stronger is None or _kind(dtype) > _kind(stronger):
                 if stronger is not None and stronger.kind == "f":  # it decides the precision
-                    dtype = _DEFAULTS[complex]
+                    dtype = _COMPLEX64
                 result = dtype if result is None else _wider(result, dtype)
     assert result is not None
     return result
@@ -74,6 +80,13 @@ def real_dtype(dtype: NumpyDType) -> NumpyDType:
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
+def _is_finer(x: Operand) -> bool:
+    """Whether it is a number that float16 may not hold, as in `half * 1e5`."""
+    if isinstance(x, Node):
+        return not x.shape and x.dtype.char not in "e?"
+    return not abs(x) <= 65504 or float(np.float16(x.real)) != x
+
+
 class Elementwise(Op):
     """`rules` has the cotangent of each argument, from (cotangent, result, *arguments).
 
@@ -95,11 +108,13 @@ class Elementwise(Op):
     def __call__(self, *operands: Operand) -> Node:
         dtype = common_dtype(operands)
         if dtype.kind in "bi" and "i" not in self._kinds:
-            dtype = FLOAT32
+            dtype = default_float.get()
         if dtype.kind not in self._kinds:
             described = " and ".join(f"a {x}" if isinstance(x, Node) else repr(x) for x in operands)
             raise TypeError(f"{self.name} is not defined for {described}")
         shape = common_shape(self.name, operands)
+        if dtype.char == "e" and self in (add, sub, mul, div) and any(map(_is_finer, operands)):
+            return cast(self(*(conform(x, shape, FLOAT32) for x in operands)), dtype)
         args = tuple(conform(x, shape, dtype) for x in operands)
         return Node(self, args, shape, self._result(dtype))
 
@@ -167,7 +182,7 @@ def _sigmoid(x: Array) -> Any:
 
 def _power(a: Array, b: Array) -> Any:
     if a.dtype.kind == "i":  # NumPy refuses negative exponents; the result rounds towards zero
-        return np.where((b < 0) & (abs(a) != 1), 0, a ** abs(b))
+        return np.where((b < 0) & (abs(a) != 1), 0, a ** np.where(b < 0, b & 1, b))
     return a**b
 
 

@@ -168,12 +168,6 @@ def without_axes(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(length for axis, length in enumerate(shape) if axis not in axes)
 
 
-def mean(x: Node, axes: Sequence[int]) -> Node:
-    dtype = FLOAT64 if x.dtype.kind in "bi" else x.dtype
-    count = math.prod(x.shape[axis] for axis in axes)
-    return cast(div(sum_(cast(x, accumulator(dtype)), axes), count), dtype)
-
-
 def first_position(x: Node, extreme: Reduce, axis: int) -> Node:
     """Where along `axis` the first minimum or maximum is."""
     index = extend(positions(x.shape[axis]), x.ndim - axis)

@@ -54,7 +54,7 @@ class View(Op):
     is_view = True
 
     def build(self, x: Node, shape: Shape, attr: object = None) -> Node:
-        if x.op is constant:
+        if x.op is constant and not x.traced:
             return constant(x.attr, shape, x.dtype)
         return Node(self, (x,), shape, x.dtype, attr)
 
@@ -180,17 +180,11 @@ class Concat(Op):
         self._bounds: WeakKeyDictionary[Node, list[int]] = WeakKeyDictionary()
 
     def __call__(self, parts: Sequence[Node], axis: int) -> Node:
-        first = parts[0]
+        first, shape = parts[0], joined_shape(parts, axis)
+        if any(part.dtype != first.dtype for part in parts):
+            raise TypeError("the parts to join need a cast to one dtype")
         axis = normalize_axis_index(axis, first.ndim)
-        for part in parts:
-            if (part.ndim, part.dtype) != (first.ndim, first.dtype) or (
-                with_length(part.shape, axis, 0) != with_length(first.shape, axis, 0)
-            ):
-                raise ValueError(f"cannot join a {first} and a {part} along axis {axis}")
-        if len(parts) == 1:
-            return first
-        shape = with_length(first.shape, axis, sum(part.shape[axis] for part in parts))
-        return Node(self, tuple(parts), shape, first.dtype, axis)
+        return first if len(parts) == 1 else Node(self, tuple(parts), shape, first.dtype, axis)
 
     def meaning(self, node: Node, *args: Array) -> Array:
         rows = max(map(len, args))
@@ -258,6 +252,16 @@ checkpoint = Alias("checkpoint")
 
 def with_length(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def joined_shape(parts: Sequence[Node], axis: int) -> Shape:
+    first = parts[0]
+    axis = normalize_axis_index(axis, first.ndim)
+    others = with_length(first.shape, axis, 0)
+    for part in parts:
+        if part.ndim != first.ndim or with_length(part.shape, axis, 0) != others:
+            raise ValueError(f"cannot join a {first} and a {part} along axis {axis}")
+    return with_length(first.shape, axis, sum(part.shape[axis] for part in parts))
 
 
 def full_like(x: Node, value: Scalar) -> Node:

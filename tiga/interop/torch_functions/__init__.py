@@ -1,6 +1,7 @@
 """Torch's functions and methods, by name, in terms of Tiga's operations.
 
-Each has Torch's signature, so that calls with keywords work. Nothing here imports Torch.
+Each has Torch's signature, so that calls with keywords work, and changes none of its arguments.
+They take traced values and whole tensors alike. Nothing here imports Torch.
 """
 
 from tiga.interop.torch_functions import elementwise, layers, reductions, shapes

@@ -5,79 +5,132 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from tiga.compiler.ir import TRACED_ROWS, RowMixingError
 from tiga.compiler.ops import views
-from tiga.dtypes import DTYPES
+from tiga.dtypes import DTYPES, Shape
+from tiga.interop.calling import UnsupportedFormError
 from tiga.interop.torch_functions.table import FUNCTIONS, alias, named
 from tiga.tensors.creation import full
 from tiga.tensors.functions import concat, where
 from tiga.tensors.operands import integers
+from tiga.tensors.selection import select
 from tiga.tensors.tensor import Tensor, wrap
-from tiga.tensors.tracing import UntraceableError
+from tiga.tensors.tracing import UntraceableError, traced_rows
 
 _LARGEST_TABLE = 64  # rows; each edge pays for all of them
 
 
+def axis_of(x: Tensor, dim: int) -> int:
+    return normalize_axis_index(dim, x.ndim)
+
+
+def _length(x: Tensor, dim: int) -> int:
+    """Of an axis that is to be cut, which the rows of a traced value cannot be."""
+    if x.node.traced and x.shape[dim] == TRACED_ROWS:
+        raise RowMixingError
+    return x.shape[dim]
+
+
+def _with_rows(x: Tensor, lengths: Sequence[Any]) -> Shape:
+    """A shape for `x`, whose first length may be a plain number such as `len(x)`."""
+    shape = integers(lengths)
+    is_counted = x.node.traced and TRACED_ROWS not in shape and shape[:1] == (traced_rows(),)
+    return (TRACED_ROWS, *shape[1:]) if is_counted else shape
+
+
+@named("reshape", "view")
+def reshape(x: Tensor, *lengths: Any, shape: Sequence[int] = ()) -> Tensor:
+    if any(type(each).__name__ in ("dtype", "type") for each in lengths):
+        raise UnsupportedFormError("view as another dtype is not supported")
+    return x.reshape(_with_rows(x, lengths or [shape]))
+
+
+@named("expand", "broadcast_to")
+def expand(x: Tensor, *lengths: Any, size: Sequence[int] = ()) -> Tensor:
+    return x.expand(_with_rows(x, lengths or [size]))
+
+
 @named()
-def _squeeze(x: Tensor, dim: int | None = None) -> Tensor:
-    return x if dim is not None and x.shape[dim] != 1 else Tensor.squeeze(x, dim)
+def squeeze(x: Tensor, dim: Any = None) -> Tensor:
+    axes = range(x.ndim) if dim is None else normalize_axis_tuple(dim, x.ndim)
+    return x.reshape([n for axis, n in enumerate(x.shape) if n != 1 or axis not in axes])
 
 
 @named()
 def _flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-    begin, end, shape = start_dim % x.ndim, end_dim % x.ndim + 1, x.node.shape
-    return x.reshape(*shape[:begin], math.prod(shape[begin:end]), *shape[end:])
+    if not x.ndim:
+        return x.reshape(1)
+    begin, end = axis_of(x, start_dim), axis_of(x, end_dim) + 1
+    return x.reshape(*x.shape[:begin], math.prod(x.shape[begin:end]), *x.shape[end:])
 
 
 @named()
 def _unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    return x.reshape(*x.shape[: dim % x.ndim], *sizes, *x.shape[dim % x.ndim + 1 :])
+    axis = axis_of(x, dim)
+    return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
 
 
 @named()
 def narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
-    start += x.node.shape[dim] * (start < 0)
-    return x[(*[slice(None)] * (dim % x.ndim), slice(start, start + length))]
+    whole = _length(x, dim)
+    first = start + whole * (start < 0)
+    if not 0 <= first <= first + length <= whole:
+        raise IndexError(f"{length} elements from {start} on are outside axis {dim} of a {x.node}")
+    return wrap(views.slice_(x.node, axis_of(x, dim), range(first, first + length)))
 
 
 @named()
 def split(x: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    sizes = split_size_or_sections
+    sizes, whole = split_size_or_sections, _length(x, dim)
     if isinstance(sizes, int):
-        sizes = [sizes] * -(-x.node.shape[dim] // sizes)
-    return tuple(narrow(x, dim, sum(sizes[:i]), size) for i, size in enumerate(sizes))
+        sizes = [min(sizes, whole - start) for start in range(0, whole, sizes)]
+    if sum(sizes) != whole:
+        raise ValueError(f"the sizes {list(sizes)} do not add up to axis {dim} of a {x.node}")
+    starts = accumulate(sizes, initial=0)
+    return tuple(narrow(x, dim, start, size) for size, start in zip(sizes, starts, strict=False))
 
 
 @named()
 def chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
-    return split(x, -(-x.node.shape[dim] // chunks), dim)
+    return split(x, -(-x.shape[dim] // chunks), dim)
 
 
 @named()
-def unbind(x: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    return tuple(Tensor.squeeze(part, dim) for part in split(x, 1, dim))
+def _unbind(x: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    return tuple(part.squeeze(dim) for part in split(x, 1, dim))
 
 
 @named()
-def _flip(x: Tensor, *axes: Any, dims: Sequence[int] = ()) -> Tensor:
-    return wrap(reduce(views.flip, (dim % x.ndim for dim in integers(axes or [dims])), x.node))
+def flip(x: Tensor, *axes: Any, dims: Sequence[int] = ()) -> Tensor:
+    return wrap(reduce(views.flip, normalize_axis_tuple(integers(axes or [dims]), x.ndim), x.node))
 
 
-@named()
-def _movedim(x: Tensor, source: int, destination: int) -> Tensor:
-    order = list(range(x.ndim))
-    order.insert(destination % x.ndim, order.pop(source))
+@named("movedim", "moveaxis")
+def _movedim(x: Tensor, source: Any, destination: Any) -> Tensor:
+    moved, places = (normalize_axis_tuple(axes, x.ndim) for axes in (source, destination))
+    order = [axis for axis in range(x.ndim) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
     return x.permute(order)
 
 
 @named()
-def _roll(x: Tensor, shifts: int, dims: int) -> Tensor:
-    length = x.node.shape[dims]
-    return concat(split(x, [length - shifts % length, shifts % length], dims)[::-1], dims)
+def roll(x: Tensor, shifts: Any, dims: Any) -> Tensor:
+    for shift, dim in zip(integers([shifts]), integers([dims]), strict=True):
+        if length := _length(x, dim):
+            x = concat(split(x, [length - shift % length, shift % length], dim)[::-1], dim)
+    return x
 
 
 def _repeated(x: Tensor, times: int, axis: int, interleave: bool) -> Tensor:
+    if not isinstance(times, int):
+        raise UnsupportedFormError("repeating takes one count for all elements")
     if times == 1:
         return x
     shape, new = x.node.shape, axis + interleave
@@ -97,7 +150,7 @@ def _repeat(x: Tensor, *repeats: Any) -> Tensor:
 @named()
 def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float = 0) -> Tensor:
     if mode != "constant" or min(pad) < 0:
-        raise UntraceableError("pad can only add a constant")
+        raise UnsupportedFormError("pad can only add a constant")
     for axis, widths in enumerate(zip(pad[::2], pad[1::2], strict=True)):
         axis = x.ndim - 1 - axis
         shapes = (views.with_length(x.node.shape, axis, width) for width in widths)
@@ -110,7 +163,6 @@ def _is_each(index: Tensor, count: int) -> Tensor:
     return index.unsqueeze(-1) == wrap(views.positions(count))
 
 
-@named("getitem")
 def look_up(table: Tensor, index: Any) -> Tensor:
     """The rows of a small table, such as one for each type of edge. An unknown row is NaN.
 
@@ -119,7 +171,7 @@ def look_up(table: Tensor, index: Any) -> Tensor:
     is_index = isinstance(index, Tensor) and index.node.dtype.kind == "i"
     if table.node.traced or not is_index or table.node.dtype.kind not in "fc":
         raise UntraceableError("indexing needs a table of floats that is no field, and integers")
-    count = table.node.shape[0]
+    count = table.shape[0]
     if count > _LARGEST_TABLE:
         raise UntraceableError(
             f"indexing takes a table of up to {_LARGEST_TABLE} rows, not {count}; "
@@ -131,23 +183,44 @@ def look_up(table: Tensor, index: Any) -> Tensor:
     return where(Tensor.max(chosen, index.ndim), rows, math.nan)
 
 
+def listed_axis(x: Tensor, key: Any) -> tuple[int, list[int]] | None:
+    """For a key such as `[:, [2, 0]]`, which ends in a list: that list's axis, and the list."""
+    if not isinstance(key, tuple) or len(key) < 2:
+        return None
+    *before, last = key
+    if not all(part is ... or isinstance(part, slice) for part in before):
+        return None
+    if isinstance(last, Tensor) and not last.node.traced and last.ndim == 1:
+        last = last.tolist()
+    if not isinstance(last, list | tuple) or any(np.asarray(at).dtype.kind != "i" for at in last):
+        return None
+    return (x.ndim - 1 if ... in before else len(before)), list(last)
+
+
+@named()
+def _getitem(x: Tensor, key: Any) -> Tensor:
+    if isinstance(key, Tensor):
+        return look_up(x, key) if key.node.traced else x[key]
+    if listed := listed_axis(x, key):
+        axis, chosen = listed
+        x = wrap(select(x.node, (*key[:-1], slice(None))))
+        return concat([narrow(x, axis, at, 1) for at in chosen] or [narrow(x, axis, 0, 0)], axis)
+    return wrap(select(x.node, key))
+
+
 FUNCTIONS |= {
     "dim": lambda x: x.ndim,
-    "size": lambda x, dim=None: x.shape if dim is None else x.shape[dim],
-    "reshape": lambda x, *lengths, shape=(): Tensor.reshape(x, *lengths or [shape]),
-    "permute": lambda x, *axes, dims=(): Tensor.permute(x, *axes or [dims]),
+    "permute": lambda x, *axes, dims=(): x.permute(*axes or [dims]),
     "transpose": Tensor.transpose,
     "unsqueeze": Tensor.unsqueeze,
-    "expand": Tensor.expand,
-    "broadcast_to": Tensor.broadcast_to,
     "view_as": lambda x, other: x.reshape(other.shape),
     "expand_as": lambda x, other: x.broadcast_to(other.shape),
-    "select": lambda x, dim, index: Tensor.squeeze(narrow(x, dim, index, 1), dim),
+    "select": lambda x, dim, index: narrow(x, dim, index, 1).squeeze(dim),
     "cat": lambda tensors, dim=0: concat(tensors, dim),
     "stack": lambda tensors, dim=0: concat([each.unsqueeze(dim) for each in tensors], dim),
     "column_stack": lambda tensors: concat([x[:, None] if x.ndim < 2 else x for x in tensors], 1),
     "hstack": lambda tensors: concat(tensors, min(tensors[0].ndim - 1, 1)),
-    "repeat_interleave": lambda x, repeats, dim: _repeated(x, repeats, dim % x.ndim, True),
+    "repeat_interleave": lambda x, repeats, dim: _repeated(x, repeats, axis_of(x, dim), True),
     "one_hot": lambda x, num_classes: _is_each(x, num_classes).astype(DTYPES["int64"]),
 }
-alias(view="reshape", reshape_as="view_as", concat="cat", concatenate="cat", swapaxes="transpose")
+alias(reshape_as="view_as", concat="cat", concatenate="cat", swapaxes="transpose")

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 import numpy as np
 
-from tiga.compiler.ir import RowMixingError
-from tiga.tensors.operands import is_torch
-from tiga.tensors.tensor import as_node, wrap
+from tiga.compiler.ops.elementwise import FLOAT32, common_dtype
+from tiga.dtypes import float16, float32
+from tiga.interop.calling import Function, apply, map_tensors, tensors_in
+from tiga.tensors.tensor import Tensor
 from tiga.tensors.tracing import UntraceableError
-
-Function = Callable[..., Any]
 
 FUNCTIONS: dict[str, Function] = {}
 _RANDOM = ("dropout", "rand", "bernoulli", "normal", "gumbel", "rrelu", "multinomial", "uniform")
@@ -34,38 +33,40 @@ def alias(**targets: str) -> None:
     FUNCTIONS.update({name: FUNCTIONS[target] for name, target in targets.items()})
 
 
+def rounded_once(function: Function) -> Function:
+    """For a function of several steps: on float16 it works in float32, as Torch's kernels do."""
+
+    def widened(x: Tensor) -> Tensor:
+        return x.astype(float32) if x.node.dtype == np.float16 else x
+
+    def narrowed(x: Tensor) -> Tensor:
+        return x.astype(float16) if x.node.dtype == FLOAT32 else x
+
+    @wraps(function)
+    def wide(*args: Any, **kwargs: Any) -> Any:
+        nodes = [x.node for x in tensors_in([*args, *kwargs.values()])]
+        if not any(node.dtype.char == "e" for node in nodes):
+            return function(*args, **kwargs)
+        options = {key: map_tensors(widened, x) for key, x in kwargs.items()}
+        result = function(*map_tensors(widened, args), **options)
+        return map_tensors(narrowed, result) if common_dtype(nodes).char == "e" else result
+
+    return wide
+
+
 def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    name = name.strip("_") if name.startswith("__") else name.removeprefix("special_")
     if name not in FUNCTIONS:
         raise UntraceableError(refusal(name))
-    args = [_native(each) for each in args]
-    kwargs = {_KEYWORDS.get(key, key): _native(x) for key, x in kwargs.items() if x is not None}
-    if "input" in kwargs:
-        args.insert(0, kwargs.pop("input"))
-    try:
-        return FUNCTIONS[name](*args, **kwargs)
-    except RowMixingError as error:  # it names one of our operations, which the user never wrote
-        raise RowMixingError(f"{name} mixes values along the first axis") from error
-    except TypeError as error:
-        try:
-            inspect.signature(FUNCTIONS[name]).bind(*args, **kwargs)
-        except TypeError as mismatch:
-            raise UntraceableError(f"this form of {name} is not supported: {mismatch}") from error
-        raise
+    kwargs = {_KEYWORDS.get(key, key): _number(x) for key, x in kwargs.items() if x is not None}
+    return apply(name, FUNCTIONS[name], list(map(_number, args)), kwargs)
 
 
 def refusal(name: str) -> str:
     """Why the operation `name` cannot be traced."""
     if any(word in name for word in _RANDOM):
         return f"{name} is random; draw the numbers first and pass them as an edge field"
-    if name.endswith("_"):
-        return f"{name} changes a tensor in place; use the result of {name[:-1]}"
     return f"the operation {name} is not supported"
 
 
-def _native(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_native, value))
-    if isinstance(value, np.generic):
-        return value.item()
-    return wrap(as_node(value)) if is_torch(value) or isinstance(value, np.ndarray) else value
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value

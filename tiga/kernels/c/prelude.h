@@ -39,6 +39,12 @@ ORDERED(u8) ORDERED(i32) ORDERED(i64) ORDERED(f32) ORDERED(f64)
 #define SELECT(T) INLINE T select_##T(int condition, T a, T b) { return condition ? a : b; }
 SELECT(u8) SELECT(i32) SELECT(i64) SELECT(f32) SELECT(f64) SELECT(c64) SELECT(c128)
 
+/* The processor traps on a divisor of 0, and on the least integer over -1. */
+#define DIVISION(T) \
+  INLINE T quotient_##T(T a, T b) { return b == 0 ? 0 : b == -1 ? -a : a / b; } \
+  INLINE T fmod_##T(T a, T b) { return b == 0 || b == -1 ? 0 : a % b; }
+DIVISION(i32) DIVISION(i64)
+
 INLINE u32 bits_of(f32 x) { return (union { f32 f; u32 u; }){.f = x}.u; }
 INLINE f32 from_bits(u32 x) { return (union { u32 u; f32 f; }){.u = x}.f; }
 

@@ -15,7 +15,8 @@ from triton.runtime.jit import JITFunction
 
 from tiga.dtypes import Array
 
-_SAME_IN_NUMPY = "copysign cos cosh exp expm1 hypot log log1p sin sinh tan tanh atan2 pow"
+_SAME_IN_NUMPY = """acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh exp exp2
+expm1 fmod hypot log log10 log1p log2 pow rint sin sinh tan tanh trunc"""
 
 
 class Interpreted:
@@ -59,6 +60,7 @@ _STAND_INS = {
     "libdevice": SimpleNamespace(
         **{name: partial(_elementwise, getattr(np, name)) for name in _SAME_IN_NUMPY.split()},
         erf=partial(_elementwise, np.vectorize(math.erf)),
+        erfc=partial(_elementwise, np.vectorize(math.erfc)),
     ),
     "plus": tl.standard._sum_combine,
     "max_over": partial(_reduction, np.maximum),

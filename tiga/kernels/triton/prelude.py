@@ -107,6 +107,18 @@ def integer_pow(base, exponent):
 
 
 @jit
+def quotient(a, b):
+    """Dividing by 0, or the least integer by -1, is undefined, so those two multiply."""
+    is_special = (b == 0) | (b == -1)
+    return tl.where(is_special, a * b, a // tl.where(is_special, 1, b))
+
+
+@jit
+def integer_fmod(a, b):
+    return a % tl.where((b == 0) | (b == -1), 1, b)
+
+
+@jit
 def complex_mul(a, b, c, d):
     return a * c - b * d, a * d + b * c
 

@@ -21,6 +21,16 @@ _TEMPLATES: dict[str, dict[str, str]] = {
     "div": {"": "divide({0}, {1})"},
     "neg": {"": "{0} * -1", "c": "{0} * -1, {1} * -1"},  # Triton's -x is 0 - x, which has no -0.0
     "pow": {"i": "integer_pow({0}, {1})"},
+    "quotient": {"": "quotient({0}, {1})"},
+    "fmod": {"i": "integer_fmod({0}, {1})"},
+    "bitwise_and": {"": "{0} & {1}"},
+    "bitwise_or": {"": "{0} | {1}"},
+    "bitwise_xor": {"": "{0} ^ {1}"},
+    "straight_through": {
+        "": "tl.broadcast({0}, {1})[0]",
+        "c": "tl.broadcast({0}, {2})[0], tl.broadcast({1}, {3})[0]",
+    },
+    "imag": {"c": "{1}"},
     "maximum": {"": "maximum({0}, {1})", "b": "{0} | {1}"},
     "minimum": {"": "minimum({0}, {1})", "b": "{0} & {1}"},
     "sign": {"": "sign({0})"},
