@@ -132,3 +132,16 @@ def test_a_store_into_a_graphs_columns_reaches_only_later_calls(make):
     tl.store(columns, tg.tensor([1]), [0])
     assert (pending.tolist(), Send()(graph=graph, **call).tolist()) == ([1, 2], [2, 2])
     assert gradient() == [0, 2]
+
+
+@pytest.mark.parametrize("make", [lambda: tg.full(4, 7), lambda: tg.arange(4)])
+@pytest.mark.parametrize("through_the_view", [False, True])
+def test_the_views_of_a_formula_share_the_memory_that_it_gets(make, through_the_view):
+    x, other = make(), make()[1:]
+    expected, middle, turned = x.to_numpy(), x[1:3], x.reshape(2, 2).T
+    before, untouched = (turned + 0, turned.tolist()), other.tolist()
+    tl.store(*((middle, tg.tensor([9]), [0]) if through_the_view else (x, tg.tensor([9]), [1])))
+    expected[1] = 9
+    assert (x.tolist(), middle.tolist()) == (expected.tolist(), expected[1:3].tolist())
+    assert turned.tolist() == expected.reshape(2, 2).T.tolist()
+    assert (before[0].tolist(), other.tolist()) == (before[1], untouched)

@@ -88,10 +88,19 @@ def elements(tensor: Tensor) -> Strided:
 
 def allocated(tensor: Tensor) -> Strided:
     """`elements`, where a formula such as `tg.zeros` first becomes memory."""
-    if (node := _node(tensor)).op in (constant, positions):
+    root = tensor
+    while root.of_formula:
+        root = root.of_formula[0]
+    if (node := _node(root)).op in (constant, positions):
         if not isinstance(node.value, Block | DeviceBlock):
-            tensor.realize()
+            root.realize()
         node.op, node.attr = LEAF, None  # so that later expressions read the memory
+        for reference in unfinished.valuerefs():  # oldest first, so a view before its own views
+            if (view := reference()) is not None and view.of_formula:
+                base, take, how = view.of_formula
+                if not base.of_formula and base.node.op not in (constant, positions):
+                    view.of_formula = None
+                    Tensor.__init__(view, take(base.node, how))
     return elements(tensor)
 
 

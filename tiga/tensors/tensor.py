@@ -90,6 +90,8 @@ class Tensor:
     """An immutable array. Operations build an expression; observing a value computes it."""
 
     version = 0
+    of_formula: tuple[Tensor, Callable[[Node, Any], Node], Any] | None = None
+    """For a view of a formula: how to take it again, should a write give the formula memory."""
     checkpoint_plan: CheckpointPlan | None = None
     _protocols: ClassVar[Any]  # set by the layer that knows Torch's and NumPy's functions
 
@@ -157,13 +159,20 @@ class Tensor:
 
     # Views.
 
+    def _view(self, take: Callable[[Node, Any], Node], how: Any) -> Tensor:
+        view = wrap(take(node := self.node, how))
+        is_formula = self.of_formula or node.op in (views.constant, views.positions)
+        if is_formula and not active_trace.get():
+            view.of_formula, unfinished[id(view)] = (self, take, how), view
+        return view
+
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """The same elements in C order. One length may be -1."""
-        return wrap(views.reshape(self.node, integers(shape)))
+        return self._view(views.reshape, integers(shape))
 
     def permute(self, *axes: int | Sequence[int]) -> Tensor:
         """A view with the axes in this order."""
-        return wrap(views.permute(self.node, integers(axes)))
+        return self._view(views.permute, integers(axes))
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
         """A view with two axes exchanged."""
@@ -188,7 +197,7 @@ class Tensor:
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
     def broadcast_to(self, shape: Sequence[int]) -> Tensor:
-        return wrap(views.broadcast(self.node, integers([shape])))
+        return self._view(views.broadcast, integers([shape]))
 
     def expand(self, *shape: int | Sequence[int]) -> Tensor:
         """`broadcast_to`, where -1 keeps a length."""
@@ -198,7 +207,7 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tensor:
         if not isinstance(key, Tensor):
-            return wrap(select(self.node, key))
+            return self._view(select, key)
         return self.gather(key) if key.ndim else self.gather(key.reshape(1)).squeeze(0)
 
     # Arithmetic.
