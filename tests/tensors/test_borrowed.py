@@ -87,6 +87,28 @@ def test_a_lazy_value_never_has_later_elements(lend, size):
     assert [x[-1].item() for x in (kept, fresh, value, tail)] == [2, 10, 5, 5]
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[::-1, ::2],
+        lambda x: x.T,
+        lambda x: x[1, 1, ...],
+        lambda x: np.broadcast_to(x[0], (5, 3)),
+        lambda x: x.view(x.dtype.newbyteorder()).T,
+        lambda x: np.ndarray((4,), x.dtype, x, offset=2),
+    ],
+    ids=["reversed", "transposed", "scalar", "broadcast", "swapped", "unaligned"],
+)
+def test_a_change_is_noticed_in_any_layout(view):
+    table = np.arange(9, dtype=np.int32).reshape(3, 3)
+    value = tg.from_numpy(view(table))
+    stale = value.reshape(-1) + 1
+    table += 1
+    assert (value + 1).tolist() == (view(table) + 1).tolist()
+    with pytest.raises(**CHANGED):
+        stale.realize()
+
+
 def test_a_change_beside_the_elements_is_none():
     table = np.arange(400.0).reshape(100, 4)
     column, rows = tg.from_numpy(table[:, 1]) * 2, tg.from_numpy(table)[:2] * 2

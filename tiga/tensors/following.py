@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tiga.borrowed import ChangedError, check_intact, is_lent, lend_torch, snapshot
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import indexing
-from tiga.dtypes import Array
+from tiga.dtypes import CPU, Array
 from tiga.storage.rows import RowSource
 from tiga.tensors.operands import source_leaf
 from tiga.tensors.selection import check_known_index
@@ -85,8 +85,9 @@ class Borrowed(Tensor):
     def gather(self, index: Tensor) -> Tensor:
         """A few rows of a large array must not cost a fingerprint of all."""
         rows = as_node(index)
-        is_few = rows.ndim == 1 and 8 * rows.size <= min(self.latest.size, 8 * _FEW_ROWS)
-        if not (is_few and self._is_plain() and rows.dtype.kind == "i" and rows.value):
+        is_known = rows.ndim == 1 and rows.dtype.kind == "i" and rows.value is not None
+        is_few = self.ndim and rows.size <= min(self.shape[0] // 8, _FEW_ROWS)
+        if not (is_known and is_few and self.device is CPU and self._is_plain()):
             return super().gather(index)
         check_known_index(rows, self.shape[0], f"gather from a {self.latest}")
         return wrap(indexing.gather(source_leaf(snapshot(self._memory, rows.value.whole())), rows))

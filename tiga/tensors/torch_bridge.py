@@ -50,6 +50,10 @@ def _computed(roots: Sequence[Node], scope: ExecutionScope) -> tuple[torch.Tenso
     return tuple(x.clone() if roots.index(roots[i]) < i else x for i, x in enumerate(results))
 
 
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def _dense(cotangent: torch.Tensor) -> torch.Tensor:
     return cotangent if cotangent.layout is torch.strided else cotangent.to_dense()
 
@@ -67,7 +71,7 @@ class _Native(torch.autograd.Function):
         ctx.writes = [(weakref.ref(source), source.writes) for source in read]
         results = _computed(roots, scope)
         ctx.roots, ctx.scope, ctx.captured = roots, scope, list(zip(tensors, leaves, strict=True))
-        ctx.results = [(torch_source(x), x.detach(), x._version) for x in results]
+        ctx.results = [(torch_source(x), x.detach(), _version(x)) for x in results]
         ctx.set_materialize_grads(False)
         return results
 
@@ -80,7 +84,7 @@ class _Native(torch.autograd.Function):
             )
         for root, (source, result, version) in zip(ctx.roots, ctx.results, strict=True):
             # A result that has been changed in place is computed again, if it is needed.
-            if result._version == version and not has_value(root):
+            if _version(result) == version and not has_value(root):
                 remember(root, source)
         trace = Trace()
         pairs = zip(ctx.roots, cotangents, strict=True)
