@@ -121,6 +121,14 @@ def test_no_grad_inside_a_staged_loop():
     assert_close(*(torch.autograd.grad(result.sum(), x) for result in (ours, theirs)))
 
 
+def test_no_grad_inside_a_native_loop():
+    x = sample()
+    start = tg.program(total)(x) * 1
+    looped = tg.repeat(tg.ones((3, 2)), lambda v: constant(lambda: v + 1) * start, iterations=2)
+    expected = (2 * MATRIX @ x + 1).detach() * (MATRIX @ x)
+    assert_close(*(torch.autograd.grad(torch.sum(result), x) for result in (looped, expected)))
+
+
 def test_a_program_gives_both_kinds_of_gradient():
     x, scale = sample(), tg.ones((3, 2), requires_grad=True)
     value = tg.program(scaled)(x, scale)

@@ -102,7 +102,7 @@ def test_a_lazy_value_never_has_later_elements(lend, size):
 def test_a_change_is_noticed_in_any_layout(view):
     table = np.arange(9, dtype=np.int32).reshape(3, 3)
     value = tg.from_numpy(view(table))
-    stale = value.reshape(-1) + 1
+    stale = value + 1
     table += 1
     assert (value + 1).tolist() == (view(table) + 1).tolist()
     with pytest.raises(**CHANGED):
@@ -215,6 +215,20 @@ def test_a_tensor_that_is_given_other_memory_is_followed():
     columns.resize_(1)
     with pytest.raises(ValueError, match="make a new graph"):
         graph.in_degree()
+
+
+def test_a_prepared_result_is_borrowed_too():
+    x, graph = np.ones(2), tg.Graph.regular(2, 1)
+    step = (tg.from_numpy(x) * 2).prepare()
+    in_torch = Weighted().prepare(graph, {"x": torch.from_numpy(x)}, {}, {"weight": x})
+    later, result = step() + 1, in_torch().share_memory_()
+    loss = (result * torch.ones(2, requires_grad=True)).sum()
+    x[:] = 3
+    assert (step() + 1).tolist() == [7, 7] and in_torch().tolist() == result.tolist() == [9, 9]
+    with pytest.raises(**CHANGED):
+        later.realize()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_a_stored_tile_spoils_no_torch_gradient():

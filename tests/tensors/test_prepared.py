@@ -36,7 +36,7 @@ def test_a_prepared_call_equals_a_plain_one(wrap):
     for _ in range(2):
         expected = layer.reference(graph=graph, src={"x": x.mul_(2)}, dst={})
         for ours, theirs in zip(submit(), expected, strict=True):
-            assert type(ours) in (torch.Tensor, tg.Tensor) and isinstance(wrap(x), type(ours))
+            assert isinstance(ours, torch.Tensor if wrap(x) is x else tg.Tensor)
             np.testing.assert_allclose(np.asarray(ours), theirs)
     assert "forward: plan" in layer.explain()
 

@@ -24,6 +24,7 @@ from tiga.messages.variants import AnalysisFinding, CompiledVariant, MachineSche
 from tiga.paging.executor import realize
 from tiga.paging.sizing import Paging
 from tiga.storage.memory.scope import current_scope
+from tiga.tensors.following import Borrowed
 from tiga.tensors.prepared import Prepared
 from tiga.tensors.regions import is_staging
 from tiga.tensors.tensor import wrap
@@ -139,7 +140,8 @@ class MessagePassing:
         def schedule() -> tuple[Prepared, object, bool]:
             binding = bind(self, graph, src, dst, edge, ndata, params)
             captured, trace = self._trace(binding, graph, paging)
-            prepared = Prepared(captured.roots, scope, _returns_torch(binding, trace, captured))
+            as_tensor = None if _returns_torch(binding, trace, captured) else Borrowed
+            prepared = Prepared(captured.roots, scope, as_tensor)
             return prepared, graph.relation, captured.is_tuple
 
         prepared, relation, is_tuple = schedule()

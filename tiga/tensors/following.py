@@ -93,6 +93,9 @@ class Borrowed(Tensor):
         return wrap(indexing.gather(source_leaf(snapshot(self._memory, rows.value.whole())), rows))
 
 
+Tensor._following = Borrowed
+
+
 class FromTorch(Borrowed):
     """It also follows its tensor to other memory, as after `set_()` or an assignment to `.data`."""
 

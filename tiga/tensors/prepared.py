@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tiga.borrowed import check_intact, following, is_lent, uninterrupted
+from tiga.borrowed import (
+    check_intact,
+    count_write,
+    following,
+    is_lent,
+    lend_numpy,
+    lend_torch,
+    uninterrupted,
+)
 from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import ARGUMENT, Node, Region, ordered
 from tiga.compiler.message import message
@@ -14,25 +22,40 @@ from tiga.dtypes import CPU
 from tiga.kernels.backends import chosen_backend
 from tiga.paging.replay import replay
 from tiga.paging.steps import Run
-from tiga.storage.device.blocks import OnDevice
 from tiga.storage.memory.scope import ExecutionScope, current_scope
-from tiga.storage.rows import InMemory
-from tiga.tensors.operands import source_leaf, torch_sink
-from tiga.tensors.tensor import Tensor
+from tiga.storage.rows import RowSource
+from tiga.tensors.operands import torch_sink
 from tiga.torch_tools import refuse_recording
 
+AsTensor = Callable[[RowSource], Any]
+"""Makes a native tensor that follows this memory."""
 
-def prepare(tensor: Tensor) -> Callable[[], Tensor]:
-    prepared = Prepared([tensor.node], tensor.node.scope or current_scope())
-    tensor.node.report = tensor.node.report or prepared.first_run
-    return lambda: prepared()[0]
+
+@uninterrupted
+def prepare(node: Node, as_tensor: AsTensor) -> Callable[[], Any]:
+    prepared = Prepared([node], node.scope or current_scope(), as_tensor)
+    node.report = node.report or prepared.first_run
+    passes = [x.attr for x in ordered([node], has_value) if x.op is message]
+    relations = {each.traversal.relation for each in passes}
+    edges = [x for each in relations for x in (each.offsets, each.columns) if is_lent(x)]
+
+    @uninterrupted
+    def submit() -> Any:
+        for source in edges:  # a pass over kept tiles would not read them
+            check_intact(source)
+        return prepared()[0]
+
+    return submit
 
 
 class Prepared:
-    """Each call reads the inputs as they are then, and overwrites the same `results`."""
+    """Each call reads the inputs as they are then, and overwrites the same `results`.
+
+    They are Torch's if there is no `as_tensor`.
+    """
 
     def __init__(
-        self, roots: Sequence[Node], scope: ExecutionScope, in_torch: bool = False
+        self, roots: Sequence[Node], scope: ExecutionScope, as_tensor: AsTensor | None
     ) -> None:
         if any(each.explicit and each.memory.lru for each in (scope, current_scope())):
             raise RuntimeError(
@@ -45,32 +68,34 @@ class Prepared:
         leaves = list(filter(has_value, nodes))
         self._scope, self._region = scope, Region.around(leaves, roots)
         self._inputs = [following(leaf.value) for leaf in leaves]
-        relations = {x.attr.traversal.relation for x in nodes if x.op is message}
-        self._edges = [x for each in relations for x in (each.offsets, each.columns) if is_lent(x)]
         self._reservations: list[object] = []
-        self._in_torch = in_torch
+        self._in_torch = in_torch = as_tensor is None
         self._sinks, arrays = zip(*(self._allocate(root, in_torch) for root in roots), strict=True)
         self.first_run = Run(
             chosen_backend(roots[0].device or CPU).backend, outline(roots, has_value)
         )
         self.results: tuple[Any, ...] = arrays
-        if not in_torch:
-            self.results = tuple(Tensor(source_leaf(sink)) for sink in self._sinks)
+        if as_tensor:
+            self.results = tuple(map(as_tensor, self._sinks))
             for result in self.results:
-                result.node.report = self.first_run
+                result.latest.report = self.first_run
         self._run(self.first_run)
 
-    def _allocate(self, root: Node, in_torch: bool) -> tuple[InMemory | OnDevice, object]:
+    def _allocate(self, root: Node, in_torch: bool) -> tuple[Any, object]:
+        """The result is borrowed memory too: each call changes it, and its owner may move it."""
         memory, device = self._scope.memory, root.device or CPU
         if not in_torch:  # Torch's results are the caller's, and outside the budget
             self._reservations.append(memory.of(device).reserve(root.nbytes, "a prepared result"))
-        if in_torch or device != CPU:
-            return torch_sink(root.shape, root.dtype, device, memory)
-        return InMemory(memory.lend(root.shape, root.dtype)), None
+        if not in_torch and device is CPU:
+            return lend_numpy(memory.lend(root.shape, root.dtype)), None
+        _, tensor = torch_sink(root.shape, root.dtype, device, memory)
+        return lend_torch(tensor), tensor
 
     def __call__(self) -> tuple[Any, ...]:
         if self._in_torch:
             refuse_recording()
+        for sink in self._sinks:
+            count_write(sink)
         self._run(Run(self.first_run.backend, ()))
         return self.results
 
@@ -79,9 +104,6 @@ class Prepared:
         self._sinks, self.results = earlier._sinks, earlier.results
         self._reservations = earlier._reservations
 
-    @uninterrupted
     def _run(self, run: Run) -> None:
-        for edges in self._edges:  # a pass over kept tiles would not read them
-            check_intact(edges)
         with self._scope.activated():
             replay(self._region)(list(self._inputs), run, self._sinks)

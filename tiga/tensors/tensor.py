@@ -31,6 +31,7 @@ from tiga.tensors.operands import (
     torch_inputs_of,
     under_grad_mode,
 )
+from tiga.tensors.prepared import AsTensor, prepare
 from tiga.tensors.selection import check_known_index, select, top_k
 from tiga.tensors.tracing import UntraceableError, active_trace
 
@@ -93,6 +94,7 @@ class Tensor:
     of_formula: tuple[Tensor, Callable[[Node, Any], Node], Any] | None = None
     """For a view of a formula: how to take it again, should a write give the formula memory."""
     checkpoint_plan: CheckpointPlan | None = None
+    _following: ClassVar[AsTensor]  # set by the subclass for borrowed memory
     _protocols: ClassVar[Any]  # set by the layer that knows Torch's and NumPy's functions
 
     def __init__(self, node: Node) -> None:
@@ -390,9 +392,7 @@ class Tensor:
 
     def prepare(self) -> Callable[[], Tensor]:
         """A function that computes this expression again into the same memory, without planning."""
-        from tiga.tensors.prepared import prepare
-
-        return prepare(self)
+        return prepare(self.node, Tensor._following)
 
     def expression(self) -> str:
         """The IR that is still to be computed, as text."""
@@ -454,7 +454,7 @@ def _unpickle(source: Any, requires_grad: bool, version: int) -> Tensor:
 
 def wrap(node: Node) -> Tensor:
     if (trace := active_trace.get()) is None:
-        return Tensor(under_grad_mode(node) if node.requires_grad else node)
+        return Tensor(under_grad_mode(node))
     tensor: Tensor = (trace.as_tensor or trace.value_type)(node)
     return tensor
 
