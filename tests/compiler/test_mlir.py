@@ -155,7 +155,7 @@ def test_a_solve_and_its_adjoint_verify():
     dialects.verify(backward)
     assert backward.count('"gf_linalg.solve"') == 2
     with pytest.raises(InvalidIRError, match="its results should be"):
-        dialects.verify(x.mlir().replace("tensor<i1>", "tensor<i32>"))
+        dialects.verify(x.mlir().replace("tensor<i1>, tensor<i64>", "tensor<i1>, tensor<i32>"))
 
 
 def test_the_operations_of_several_ranks_verify():

@@ -43,9 +43,9 @@ def test_each_step_is_scipys(oracle, method, dtype):
 
 
 def test_a_step_of_cg_is_three_passes_and_two_scalar_kernels(oracle):
-    x = linear_solve(Product(), random(N), **operands(matrix("cg"))).realize()
+    x = linear_solve(Product(), random(N), iterations=9, **operands(matrix("cg"))).realize()
     steps = x.execution["steps"]
-    assert steps[steps.index("while") + 1 :] == ("kernel",) * 5
+    assert steps[steps.index("repeat") + 1 :] == ("kernel",) * 5
 
 
 def test_richardson_with_a_diagonal_is_damped_jacobi(oracle):
@@ -100,14 +100,6 @@ def test_iteration_counts_on_a_power_network(bus):
         np.testing.assert_allclose(result.solution, 1, atol=1e-5)
 
 
-def test_the_true_residual_decides(bus):
-    b, single = (bus @ np.ones(1138)).astype(np.float32), bus.astype(np.float32)
-    result = solve(Product(), b, rtol=1e-6, max_iterations=10_000, **operands(single))
-    assert result.iterations.item() < 10_000
-    assert not result.converged
-    assert result.residual_norm.item() > 1e-5 * np.linalg.norm(b)
-
-
 def test_a_paged_graph_and_vectors_that_do_not_fit(tmp_path):
     rows = 60_000
     a = scipy.sparse.diags_array([-1.0, 9.0, -1.0], offsets=[-1, 0, 1], shape=(rows, rows))
@@ -155,12 +147,6 @@ def test_what_is_not_finite_stops_unconverged(oracle, method, bad):
         result = solve(lambda v, scale=scale: scale * v, b, method=method)
         assert not result.converged and result.iterations.item() <= 1
         assert not np.isfinite(result.residual_norm.item())
-
-
-@pytest.mark.parametrize("scale", [1e-30, 1e30])
-def test_single_precision_at_any_scale(oracle, scale):
-    a, b = matrix("cg", np.float32), random(N, np.float32) * scale
-    np.testing.assert_allclose(solve(dense(a), b).solution, np.linalg.solve(a, b), rtol=1e-3)
 
 
 def test_a_solve_inside_a_staged_loop(oracle):

@@ -9,14 +9,15 @@ from tiga.compiler.autodiff import backpropagate, pull_back
 from tiga.compiler.ir import Bundle, Node, Nodes, Region, argument_like, substitute
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.elementwise import BOOL, FLOAT64, INT64
-from tiga.compiler.ops.views import detach, full_like
+from tiga.compiler.ops.views import constant, detach, full_like
 from tiga.dtypes import NumpyDType, Shape
 
 SOLUTION, CONVERGED, ITERATIONS, RESIDUAL_NORM = range(4)
+DEFAULT_RTOL = {16: 1e-2, 32: 1e-5, 64: 1e-8}  # by the bits of a real number
 
 
 class ConvergenceError(RuntimeError):
-    """The gradient of a solve was asked for, and it or its adjoint has not converged."""
+    """A solution or its gradient was asked for, and the true residual missed the tolerance."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,10 @@ class Contract:
     method: str
     max_iterations: int
     stops_early: bool
+    has_guess: bool  # else it is zero
+    relaxation: float
     tolerance: float
     rtol: float
-    relaxation: float
     adjoint_rtol: float | None = None
 
 
@@ -41,6 +43,7 @@ class System:
 
     contract: Contract
     dot: Region  # of two vectors: over all ranks, and in double precision
+    measure: Region  # of one vector: a power of two near its peak, and its length in that unit
     operator: Region
     projection: Region
     preconditioner: Region
@@ -48,7 +51,8 @@ class System:
 
     def adjoint(self) -> System:
         """The system of the conjugate transpose, under the same constraints."""
-        contract, preconditioner = self.contract, self.adjoint_preconditioner
+        contract = replace(self.contract, has_guess=False)
+        preconditioner = self.adjoint_preconditioner
         if contract.adjoint_rtol is not None:
             contract = replace(contract, tolerance=0.0, rtol=contract.adjoint_rtol)
         if preconditioner is None and contract.method == "cg":
@@ -86,7 +90,7 @@ class Solve(Bundle):
     def regions(self, node: Node) -> list[Region]:
         system: System = node.attr
         maps = system.operator, system.projection, system.preconditioner
-        return [each for each in (system.dot, *maps, system.adjoint_preconditioner) if each]
+        return [*filter(None, (system.dot, system.measure, *maps, system.adjoint_preconditioner))]
 
     def attributes(self, node: Node) -> dict[str, bool | int | float | str]:
         return {key: x for key, x in asdict(node.attr.contract).items() if x is not None}
@@ -102,25 +106,31 @@ class Solve(Bundle):
         if node.saved:  # it has run, so there is no need to wait with the refusal
             require.check("solve", node.saved[CONVERGED].whole(), node.saved[RESIDUAL_NORM].whole())
         cotangent = require(cotangents[SOLUTION], results, "solve")
-        scale = _scale(system, rhs, cotangent, values)
-        adjoint = self(system.adjoint(), ew.mul(cotangent, scale), full_like(rhs, 0), values)
-        multiplier = ew.div(require(adjoint[SOLUTION], adjoint, "adjoint solve"), scale)
+        unit, stretch = _scales(system, rhs, cotangent, values)
+        scaled = ew.mul(ew.mul(cotangent, ew.div(1, unit)), stretch)
+        adjoint = self(system.adjoint(), scaled, full_like(rhs, 0), values)
+        solved = require(adjoint[SOLUTION], adjoint, "adjoint solve")
+        multiplier = ew.mul(ew.mul(solved, ew.div(1, stretch)), unit)
 
         places, at = [i - 1 for i in wanted if i >= 2], (results[SOLUTION], *values)
         found = pull_back(system.operator, at, {0: ew.neg(multiplier)}, places)
         return {i + 1: x for i, x in found.items()} | ({0: multiplier} if 0 in wanted else {})
 
 
-def _scale(system: System, rhs: Node, cotangent: Node, values: Sequence[Node]) -> ew.Operand:
-    """What gives the cotangent the length of the rhs, or at least 1.
+def _scales(system: System, rhs: Node, cotangent: Node, values: Sequence[Node]) -> Nodes:
+    """The cotangent's unit, and the factor that then gives it the length of the rhs.
 
     An absolute tolerance then asks as much of it. Without that, a small loss would get no gradient.
+    A rhs that is hardly above the tolerance asks too little, so the length has a floor.
     """
-    if not system.contract.tolerance or system.contract.adjoint_rtol is not None:
-        return 1
+    tolerance = system.contract.tolerance
+    if not tolerance or system.contract.adjoint_rtol is not None:
+        return (constant(1, (), FLOAT64),) * 2
     free = (system.projection(detach(each), *values) for each in (rhs, cotangent))
-    wanted, given = (ew.abs_(*system.dot(*each, *each)) for each in free)
-    return detach(ew.where(ew.eq(given, 0), 1, ew.sqrt(ew.div(ew.maximum(wanted, 1), given))))
+    size, (unit, length) = (system.measure(*each) for each in free)
+    usual = DEFAULT_RTOL[8 * ew.real_dtype(rhs.dtype).itemsize]
+    wanted = ew.maximum(ew.mul(*size), max(min(1, tolerance / usual), 100 * tolerance))
+    return detach(unit), detach(ew.where(ew.eq(length, 0), 1, ew.div(wanted, length)))
 
 
 class Require(Bundle):
@@ -141,16 +151,29 @@ class Require(Bundle):
     def gradients(
         self, node: Node, cotangents: Mapping[int, Node], wanted: Sequence[int]
     ) -> dict[int, Node]:
-        return dict(cotangents) if 0 in wanted else {}
+        """A gradient may not need the value, and must be refused all the same."""
+        if 0 not in wanted:
+            return {}
+        return {0: self.results(node.with_args((cotangents[0], *node.args[1:])))[0]}
 
     def check(self, what: str, converged: object, residual_norm: object) -> None:
         if not converged:
-            prefix = "" if what == "solve" else "adjoint_"
             raise ConvergenceError(
-                f"the {what} did not converge (its residual norm is {residual_norm:.3g}), so there "
-                f"is no implicit gradient; raise max_iterations or {prefix}rtol, pass a better "
-                f"{prefix}preconditioner, or differentiate the steps with linear_solve"
+                f"the {what} did not converge: the norm of its true residual is "
+                f"{residual_norm:.3g}, which misses the tolerance. {_ADVICE[what]}"
             )
+
+
+_FORWARD_ADVICE = (
+    "CG needs a symmetric, positive definite operator; for any other, pass method='bicgstab'. "
+    "Otherwise raise max_iterations or the tolerance, pass a preconditioner, or solve in float64. "
+    "With iterations=, linear_solve gives the last iterate"
+)
+_ADVICE = {
+    "linear_solve": _FORWARD_ADVICE,
+    "solve": f"So it has no gradient. {_FORWARD_ADVICE}",
+    "adjoint solve": "Raise max_iterations or adjoint_rtol, or pass an adjoint_preconditioner",
+}
 
 
 solve = Solve("solve")

@@ -150,11 +150,12 @@ def _reverse_loop(op: ReverseLoop, operation: Operation) -> None:
 
 @rule.register
 def _solve(op: Solve, operation: Operation) -> None:
-    (rhs, guess, *values), (dot, *maps) = operation.operands, operation.regions
+    (rhs, guess, *values), (dot, measure, *maps) = operation.operands, operation.regions
     if len(maps) not in (3, 4) or operation.attributes["max_iterations"] < 0:
         raise ValueError("it has the wrong regions, or a negative count")
     expect("the first guess", [guess], [rhs])
     expect("the inner product's arguments", dot.arguments, [rhs, rhs])
+    expect("the measure's argument", measure.arguments, [rhs])
     for each in maps:
         expect("a linear map's arguments", each.arguments, [rhs, *values])
         expect("a linear map's result", each.results, [rhs])

@@ -12,20 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from tiga.compiler.implicit import Contract, System
-from tiga.compiler.ir import Node
 from tiga.dtypes import CPU
 from tiga.graphs.graph import Graph
 from tiga.messages.capture import Captured
 from tiga.messages.passing import MessagePassing, collector
 from tiga.messages.programs import as_input, is_composing, taken
-from tiga.solvers.iteration import Solver
 from tiga.solvers.methods import METHODS
-from tiga.solvers.vectors import wide_dot
+from tiga.solvers.operation import DEFAULT_RTOL, Contract, Solver
 from tiga.tensors.control import defined_at, step_count
 from tiga.tensors.creation import adopt
 from tiga.tensors.operands import is_torch
-from tiga.tensors.regions import trace_regions
 from tiga.tensors.tensor import Tensor, wrap
 from tiga.tensors.tracing import Trace
 
@@ -33,7 +29,6 @@ Map = Callable[[Tensor], Tensor]
 Named = Mapping[str, Any]
 
 _STEPS_PER_UNKNOWN, _FEWEST_STEPS = 10, 1000  # the default bound
-_DEFAULT_RTOL = {16: 1e-2, 32: 1e-5, 64: 1e-8}  # by the bits of a real number
 
 
 class Call:
@@ -97,37 +92,31 @@ class Call:
         given = {name: _number(x, name) for name, x in tolerances.items() if x is not None}
         if negative := [name for name, x in given.items() if x < 0]:
             raise ValueError(f"{negative[0]} must be at least 0, not {given[negative[0]]}")
-        usual = _DEFAULT_RTOL[np.finfo(self.rhs.node.dtype).bits]
+        usual = DEFAULT_RTOL[np.finfo(self.rhs.node.dtype).bits]
         given = {"tolerance": 0.0, "rtol": 0.0 if "tolerance" in given else usual} | given
-        return Contract(method, limit, iterations is None, relaxation=float(relaxation), **given)
+        stops_early, has_guess = iterations is None, self.initial is not None
+        return Contract(method, limit, stops_early, has_guess, float(relaxation), **given)
 
     def solver(self, contract: Contract, **maps: Map | None) -> Solver:
         """Trace the user's functions, each once. `maps` are named and ordered as in `System`."""
-        like = [self.rhs.node]
-        (dot,), _ = trace_regions(like * 2, lambda a, b: [wide_dot(a, b, self.graph).node])
         functions = [self._checked(function, name) for name, function in maps.items()]
         token = collector.set(collector.get() or self._collect)
         try:
-            regions, values = trace_regions(like, *functions)
+            return Solver.traced(contract, self.rhs, self.graph, *functions)
         finally:
             collector.reset(token)
-        return Solver(System(contract, dot, *regions), values)
 
-    def _checked(self, function: Map | None, name: str) -> Callable[[Tensor], list[Node]]:
+    def _checked(self, function: Map | None, name: str) -> Map:
         if function is None and name != "operator":
-            return lambda v: [v.node]
+            return lambda v: v
         if not callable(function) or isinstance(function, type | MessagePassing):
             kinds = "a MessagePassing instance or " * (name == "operator")
             raise TypeError(f"{name} must be {kinds}a function of one tensor, not {function!r}")
 
-        def traced(v: Tensor) -> list[Node]:
+        def traced(v: Tensor) -> Tensor:
             with self.trace.running(f"the {name}") if self.trace.in_torch else nullcontext():
                 result = function(wrap(v.node))
-            return [
-                self._like_rhs(
-                    result, f"the result of the {name}", defined_at(unwrap(function))
-                ).node
-            ]
+            return self._like_rhs(result, f"the result of the {name}", defined_at(unwrap(function)))
 
         return traced
 

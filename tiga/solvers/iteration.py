@@ -1,113 +1,100 @@
-"""A system's method as a staged loop, which is also how the executor runs a retained solve."""
+"""A method's steps as staged loops, and the verdict on where they end."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from weakref import WeakKeyDictionary
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tiga.compiler.control import Steps, repeat, while_
-from tiga.compiler.implicit import Contract, System, require, solve
-from tiga.compiler.ir import Node, Region, argument_like
-from tiga.dtypes import float64
-from tiga.paging.replay import replay
-from tiga.paging.steps import BUNDLES, Run
+from tiga.dtypes import float64, int64
 from tiga.solvers.methods import METHODS, Problem, State
-from tiga.storage.rows import RowSource
-from tiga.tensors.creation import zeros_like
+from tiga.tensors.control import repeat, while_loop
+from tiga.tensors.creation import full, zeros_like
 from tiga.tensors.functions import maximum, where
-from tiga.tensors.regions import trace_regions
 from tiga.tensors.tensor import Tensor
 
+if TYPE_CHECKING:
+    from tiga.solvers.operation import Contract
 
-class Solver:
-    """A system, with the values that its maps read."""
 
-    def __init__(self, system: System, values: Sequence[Node]) -> None:
-        self.system, self.values = system, values
-        self._dot = cache(system.dot)  # a product that is needed twice is taken once
+class SolveResult(NamedTuple):
+    """What `solve` returns: four tensors, of which the last three have no axes."""
 
-    def project(self, v: Tensor) -> Tensor:
-        return self._map(self.system.projection, v)
+    solution: Any
+    converged: Any
+    iterations: Any
+    residual_norm: Any
 
-    def apply(self, v: Tensor) -> Tensor:
-        return self.project(self._map(self.system.operator, v))
 
-    def precondition(self, v: Tensor) -> Tensor:
-        if (region := self.system.preconditioner).results[0] is region.arguments[0]:
-            return v  # which has been projected already
-        return self.project(self._map(region, v))
+class Iteration:
+    """The way to the solution for one right-hand side."""
 
-    def dot(self, a: Tensor, b: Tensor) -> Tensor:
-        return Tensor(*self._dot(a.node, b.node))
+    def __init__(self, problem: Problem, contract: Contract, b: Tensor) -> None:
+        self.problem, self.contract, self.b = problem, contract, problem.project(b)
+        self._size = unit, length = problem.measure(self.b.detach())
+        self._threshold = maximum(contract.rtol * length * unit, contract.tolerance)
 
-    def norm(self, v: Tensor) -> Tensor:
-        return self.dot(v, v).astype(float64).sqrt().detach()
+    def last_iterate(self, guess: Tensor | None) -> Tensor:
+        """After the fixed number of steps."""
+        x, r, unit, _ = self._start(guess)
+        start, step = METHODS[self.contract.method](self.problem, x, r * (1 / unit), unit)
+        last: Tensor = repeat(start, step, iterations=self.contract.max_iterations)[0]
+        return last
 
-    def iterate(self, b: Tensor, x: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """From the guess `x`: the last iterate, the steps taken, and the residual norm to reach."""
-        contract, length = self.system.contract, self.norm(b := self.project(b))
-        threshold = maximum(contract.rtol * length, contract.tolerance)
+    def judged(self, guess: Tensor | None) -> SolveResult:
+        """Where the steps end, with the verdict of the true residual."""
+        limit = self.contract.max_iterations
+        count = full((), 0 if self.contract.stops_early else limit, dtype=int64)
+        if self.contract.stops_early:
+            x, r, unit, length = self._start(guess)
+            state = x, r, unit, length, count, (unit * length > self._threshold) & (count < limit)
+            x, _, unit, length, count, _ = while_loop(
+                state, _goes_on, self._round, max_iterations=limit
+            )
+        else:
+            _, unit, length = self._residual(x := self.last_iterate(guess))
+        norm = (unit * length).detach()
+        return SolveResult(x, (norm <= self._threshold) & (norm < math.inf), count, norm)
+
+    def _start(self, x: Tensor | None) -> State:
         if x is None:
-            x, r = zeros_like(b), b
+            x, r, (unit, length) = zeros_like(self.b), self.b, self._size
         else:
-            x = where(length == 0, 0, x) if contract.stops_early else x
-            r = b - self.apply(x)
-        problem = Problem(self.apply, self.precondition, self.dot, contract.relaxation)
-        x = x + 0 * self.norm(r)  # a NaN ends the loop before its first step, but must show
-        start, step = METHODS[contract.method](problem, x, r)
+            x = where(self._size[1] == 0, 0, x) if self.contract.stops_early else x
+            r, unit, length = self._residual(x)
+        return x + 0 * length, r, unit, length  # a NaN allows no step, but must show
 
-        def goes_on(x: Tensor, r: Tensor, rho: Tensor, *_: Tensor) -> Tensor:
-            return (self.norm(r) > threshold) & (rho != 0)
+    def _residual(self, x: Tensor) -> State:
+        r = self.b - self.problem.A(x)
+        return r, *self.problem.measure(r.detach())
 
-        def tested_step(*state: Tensor) -> State:
+    def _round(self, x: Tensor, r: Tensor, unit: Tensor, length: Tensor, *rest: Tensor) -> State:
+        """Steps until the running residual passes, or the method breaks down.
+
+        Rounding can carry that residual below the true one. So another round starts from the true
+        one, for as long as that fails and has fallen.
+        """
+        limit, unit = self.contract.max_iterations, unit.detach()
+        start, step = METHODS[self.contract.method](self.problem, x, r * (1 / unit), unit)
+        threshold = self._threshold / unit
+
+        def tested(state: State, count: Tensor) -> State:
             """The test is part of the step, where CG has the residual's norm already."""
-            return (*(state := step(*state[:-1])), goes_on(*state))
+            _, r, rho, *_ = state
+            norm = self.problem.dot(r, r).astype(float64).sqrt().detach()
+            fails = (norm > threshold) & (norm < math.inf)
+            return *state, count, fails & (rho != 0) & (count < limit)
 
-        if contract.stops_early:
-            x, *_, count = _loop((*start, goes_on(*start)), tested_step, contract)
-        else:
-            x, *_, count = _loop(start, step, contract)
-        return x, count, threshold
-
-    def judged(self, b: Tensor, guess: Tensor) -> list[Node]:
-        """A solve's results. Rounding can let the running residual pass and the true one fail."""
-        x, count, threshold = self.iterate(b, guess)
-        residual = self.norm(self.project(b) - self.apply(x))
-        converged = residual - threshold <= 0  # and not if both are infinite
-        return [x.node, converged.node, count.node, residual.node]
-
-    def _map(self, region: Region, v: Tensor) -> Tensor:
-        return Tensor(*region(v.node, *self.values))
+        x, *_, count, _ = while_loop(
+            tested(start, rest[0]),
+            _goes_on,
+            lambda *state: tested(step(*state[:-2]), state[-2] + 1),
+            max_iterations=limit,
+        )
+        r, new_unit, new_length = self._residual(x)
+        has_fallen = new_unit / unit * new_length < length
+        goes_on = (new_unit * new_length > self._threshold) & has_fallen & (count < limit)
+        return x, r, new_unit, new_length, count, goes_on
 
 
-def _loop(start: State, step: Callable[..., State], contract: Contract) -> State:
-    """The last state, then the number of steps. To stop early, a state ends in whether to go on."""
-    nodes, limit = [each.node for each in start], contract.max_iterations
-    (body, test), outer = trace_regions(
-        nodes, lambda *state: [each.node for each in step(*state)], lambda *state: [state[-1].node]
-    )
-    loop, condition = (while_, test) if contract.stops_early else (repeat, None)
-    return tuple(map(Tensor, loop(Steps(body, condition, limit), (*nodes, *outer))))
-
-
-_lowered: WeakKeyDictionary[System, Region] = WeakKeyDictionary()
-
-
-def _solve(node: Node, inputs: list[RowSource], run: Run) -> list[RowSource]:
-    if (system := node.attr) not in _lowered:
-
-        def loops(b: Tensor, guess: Tensor, *values: Tensor) -> list[Node]:
-            return Solver(system, [each.node for each in values]).judged(b, guess)
-
-        (_lowered[system],), _ = trace_regions(list(map(argument_like, node.args)), loops)
-    return replay(_lowered[system])(inputs, run)
-
-
-def _require(node: Node, inputs: list[RowSource], run: Run) -> list[RowSource]:
-    value, converged, residual_norm = inputs
-    require.check(node.attr[0], converged.whole(), residual_norm.whole())
-    return [value]
-
-
-BUNDLES.update({solve: _solve, require: _require})
+def _goes_on(*state: Tensor) -> Tensor:
+    return state[-1]

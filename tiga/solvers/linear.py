@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from tiga.compiler import implicit
-from tiga.compiler.ir import Node
+from tiga.borrowed import uninterrupted
 from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
 from tiga.solvers.arguments import Call, Map, Named
-from tiga.solvers.iteration import Solver
+from tiga.solvers.iteration import SolveResult
+from tiga.solvers.operation import Solver
 from tiga.storage.memory.scope import current_scope
 from tiga.tensors.creation import zeros_like
 from tiga.tensors.regions import is_staging, run_if_collective
 from tiga.tensors.tensor import Tensor, wrap
-
-
-class SolveResult(NamedTuple):
-    """What `solve` returns: four tensors, of which the last three have no axes."""
-
-    solution: Any
-    converged: Any
-    iterations: Any
-    residual_norm: Any
 
 
 class _Verdict(Tensor):
@@ -33,6 +24,7 @@ class _Verdict(Tensor):
         return bool(self.item())
 
 
+@uninterrupted
 def linear_solve(
     operator: MessagePassing | Map,
     rhs: Any,
@@ -53,11 +45,11 @@ def linear_solve(
     relaxation: float = 1.0,
     projection: Map | None = None,
 ) -> Any:
-    """The last iterate towards `operator(x) = rhs`. Its gradient is that of the steps taken.
+    """The `x` with `operator(x) = rhs`. Its gradient is that of the steps taken.
 
-    It takes exactly `iterations` steps, or else stops when the norm of the residual is within
-    `tolerance`, or within `rtol` of that of `rhs`. `projection` zeroes the constrained unknowns,
-    which keep their values from `initial`.
+    The norm of its residual is within `tolerance`, or within `rtol` of that of `rhs`; or else
+    computing it raises `ConvergenceError`. With `iterations`, it is the iterate after exactly that
+    many steps. `projection` zeroes the constrained unknowns, which keep their `initial` values.
     """
     if iterations is not None and (tolerance is not None or rtol is not None):
         raise ValueError("iterations is a fixed count; with a tolerance, pass max_iterations")
@@ -71,10 +63,11 @@ def linear_solve(
         preconditioner=preconditioner,
     )
     held, rhs, guess = _homogeneous(call, solver, projection is not None)
-    x, _, _ = solver.iterate(rhs, guess)
-    return _results(call, [(x if held is None else held + x).node])[0]
+    x = solver.unrolled(rhs, guess)
+    return _results(call, [x if held is None else held + x])[0]
 
 
+@uninterrupted
 def solve(
     operator: MessagePassing | Map,
     rhs: Any,
@@ -97,7 +90,7 @@ def solve(
     adjoint_rtol: float | None = None,
     adjoint_preconditioner: Map | None = None,
 ) -> SolveResult:
-    """`linear_solve` with a verdict, from the true residual, and the gradient of the equation.
+    """`linear_solve` with a verdict in place of its error, and the gradient of the equation.
 
     That gradient is an adjoint solve. It raises `ConvergenceError` unless both have converged.
     """
@@ -111,13 +104,9 @@ def solve(
         **({"adjoint_preconditioner": adjoint_preconditioner} if adjoint_preconditioner else {}),
     )
     held, rhs, guess = _homogeneous(call, solver, projection is not None)
-    guess = zeros_like(rhs) if guess is None else guess
-    x, converged, count, residual = implicit.solve(
-        solver.system, rhs.node, guess.node, solver.values
-    )
-    x = x if held is None else (held + Tensor(x)).node
-    x, verdict, steps, length = _results(call, [x, converged, count, residual])
-    verdict = _Verdict(converged) if isinstance(verdict, Tensor) else verdict
+    x, converged, *rest = solver.retained(rhs, zeros_like(rhs) if guess is None else guess)
+    x, verdict, steps, length = _results(call, [x if held is None else held + x, converged, *rest])
+    verdict = _Verdict(converged.node) if isinstance(verdict, Tensor) else verdict
     return SolveResult(x, verdict, steps, length.detach())
 
 
@@ -132,9 +121,9 @@ def _homogeneous(
     return held, call.rhs - solver.apply(held), free
 
 
-def _results(call: Call, roots: Sequence[Node]) -> Sequence[Any]:
+def _results(call: Call, results: Sequence[Tensor]) -> Sequence[Any]:
     """Torch tensors, computed now, if the call had any and is no part of a program."""
-    captured = list(call.trace.captured.values())
+    roots, captured = [each.node for each in results], list(call.trace.captured.values())
     if captured and not is_staging():
         from tiga.tensors.torch_bridge import run
 

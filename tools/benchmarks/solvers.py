@@ -47,7 +47,7 @@ def store(workload):
 def steps(graph, fields, b):
     """They test for convergence, as SciPy's do, and never reach it."""
     options = {"graph": graph, "field": "u", "edge": fields, "rtol": 0, "max_iterations": STEPS}
-    return tg.solvers.linear_solve(Product(), b, **options).realize()
+    return tg.solvers.solve(Product(), b, **options).solution.realize()
 
 
 def our_cg(workload):
