@@ -18,6 +18,7 @@ Every public name, after `import tiga as tg`. `make reference` writes this page 
 # Without an underscore only because other layers of Tiga use them.
 INTERNAL = re.compile(
     r"tg\.(Graph\.(__init__|relation|geometry|derived_edge_fields|provided_edge_fields)"
+    r"|Graph\.expect_passes"
     r"|Tensor\.(__init__|node)|.*ExecutionScope\.(?!memory_report|__e).*|.*Reducer\.parts"
     r"|.*DistributedRuntime\.(team|recorded)|.*GraphPlacement\.(check_world|sharers)"
     r"|ProgramValue\.(__init__|node)|compiler\.(Dim\.violation|TensorSpec\.check)"

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -121,6 +123,36 @@ def test_pagerank_converges_or_warns():
     assert abs(pagerank(graph).to_numpy() - expected_ranks(src, dst, nodes, 200)).sum() < 1e-5
     with pytest.warns(RuntimeWarning, match="did not converge in 2 iterations"):
         pagerank(graph, max_iterations=2)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options"),
+    [(129, {}), (50, {"damping": 0.94}), (3001, {"damping": 0.5, "tolerance": 1e-10})],
+)
+def test_pagerank_converges_around_a_hub_as_in_double_precision(nodes, options):
+    leaves, damping = np.arange(1, nodes), options.get("damping", 0.85)
+    star = tg.Graph.from_coo(np.r_[leaves, 0 * leaves], np.r_[0 * leaves, leaves])
+    hub, passes = (1 + damping * (nodes - 1)) / (nodes * (1 + damping)), {}
+    for dtype in (tg.float32, tg.float64):
+        calls = passes[dtype] = []
+        ranks = pagerank(star, dtype=dtype, progress=partial(calls.append, 1), **options)
+        assert ranks.dtype == dtype
+        np.testing.assert_allclose(ranks, [hub] + [(1 - hub) / (nodes - 1)] * (nodes - 1), 3e-6)
+    assert len(passes[tg.float32]) <= len(passes[tg.float64]) + 1
+
+
+def test_distances_neither_round_nor_overflow_with_their_weights():
+    path = tg.Graph.from_coo(np.array([0, 1]), np.array([1, 2]), num_src=4, num_dst=4)
+    for weights in (np.float32([2**24, 1]), np.float32([2**127] * 2), np.array([1e308, 1e300])):
+        first, second = weights.tolist()
+        assert shortest_paths(path, 0, weight=weights).tolist() == [
+            0,
+            first,
+            first + second,
+            np.inf,
+        ]
+    with pytest.raises(OverflowError, match="too long for float64"):
+        shortest_paths(path, 0, weight=np.array([1e308, 1e308]))
 
 
 def test_many_levels_hold_no_more_memory_than_a_few():

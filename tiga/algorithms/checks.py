@@ -6,7 +6,6 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import TYPE_CHECKING, cast
 
-from tiga.compiler.ops.indexing import BoundsError
 from tiga.graphs.graph import Graph
 from tiga.tensors.creation import arange
 from tiga.tensors.tensor import Tensor
@@ -48,5 +47,5 @@ def checked_row(graph: Graph, source: object) -> int:
             f"source is a row number, not {source!r}; graph.rows_of gives the row of an id"
         )
     if not 0 <= int(source) < graph.num_dst:
-        raise BoundsError(f"source {source} is outside the graph's {graph.num_dst} rows")
+        raise IndexError(f"source {source} is outside the graph's {graph.num_dst} rows")
     return int(source)

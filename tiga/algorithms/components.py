@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, cast
 
 from tiga.algorithms.checks import Progress, node_count, own_rows, total
-from tiga.compiler.ops.indexing import segment_min
+from tiga.borrowed import uninterrupted
 from tiga.graphs.graph import Graph
 from tiga.tensors.functions import minimum
 from tiga.tensors.tensor import Tensor, wrap
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tiga.graphs.placed import PlacedGraph
 
 
+@uninterrupted
 def connected_components(graph: Graph, *, progress: Progress = None) -> Tensor:
     """The smallest row of each row's component. Edge directions do not matter."""
     node_count(graph, "connected_components")
@@ -40,7 +41,7 @@ def _across_ranks(graph: PlacedGraph, progress: Progress) -> Tensor:
     while True:
         labels = wrap(local.with_ghosts(label.node, "label"))
         least = labels.segment_min(root, len(root)).gather(root)
-        elsewhere = wrap(local.from_ghosts(least.node, segment_min))
+        elsewhere = wrap(local.least_of_ghosts(least.node))
         old, label = label, minimum(least[: local.num_src], elsewhere).checkpoint()
         if not total(graph, label < old).item():
             return label

@@ -6,7 +6,8 @@ import math
 from typing import Any
 
 from tiga.algorithms.checks import Progress, checked_row, own_rows, total
-from tiga.dtypes import float32, float64
+from tiga.borrowed import uninterrupted
+from tiga.dtypes import float64
 from tiga.graphs.graph import Graph
 from tiga.messages import reducers
 from tiga.messages.passing import MessagePassing
@@ -15,6 +16,7 @@ from tiga.tensors.functions import minimum, where
 from tiga.tensors.tensor import Tensor
 
 UNREACHABLE = 2**63 - 1
+_FAR = 1e291  # no finite weight carries a shorter distance past the largest float64
 
 
 class Expand(MessagePassing):
@@ -37,6 +39,15 @@ class Relax(MessagePassing):
         return minimum(dst.distance, aggregate)
 
 
+class Overflows(MessagePassing):
+    """Counts the paths to a node that is infinitely far, although their parts are finite."""
+
+    def edge(self, src: Any, dst: Any, edge: Any) -> Any:
+        is_path = (src.distance < math.inf) & (edge.weight < math.inf)
+        return where(is_path & (dst.distance == math.inf), 1, 0)
+
+
+@uninterrupted
 def bfs(graph: Graph, source: int, *, progress: Progress = None) -> Tensor:
     """The fewest edges on a path from row `source`; the largest int64 if there is none."""
     rows, expand, level = own_rows(graph, "bfs"), Expand(), 0
@@ -49,16 +60,17 @@ def bfs(graph: Graph, source: int, *, progress: Progress = None) -> Tensor:
     return hops
 
 
+@uninterrupted
 def shortest_paths(
     graph: Graph, source: int, *, weight: Any = "weight", progress: Progress = None
 ) -> Tensor:
-    """The least total weight of a path from row `source`; infinity if there is none.
+    """The least total weight of a path from row `source`, as float64; infinity if there is none.
 
     `weight` names a stored edge field, or is an array in the graph's edge order; on a placed
     graph, with the owned edges.
     """
     rows, weights, relax = own_rows(graph, "shortest_paths"), _weights(graph, weight), Relax()
-    unreached = full((), math.inf, dtype=float32 if weights.dtype == float32 else float64)
+    unreached = full((), math.inf, dtype=float64)
     distance = where(rows == checked_row(graph, source), 0, unreached)
     improved = True
     while improved:
@@ -67,18 +79,26 @@ def shortest_paths(
         improved = total(graph, distance < old).item()
         if progress:
             progress()
+    _check_overflow(graph, distance, weights)
     return distance
+
+
+def _check_overflow(graph: Graph, distance: Tensor, weights: Tensor) -> None:
+    """A distance that overflows would read as unreachable."""
+    if total(graph, (distance > _FAR) & (distance < math.inf)).item():
+        lost = Overflows()(graph=graph, ndata={"distance": distance}, edge={"weight": weights})
+        if total(graph, lost).item():
+            raise OverflowError("a shortest path is too long for float64; scale the weights down")
 
 
 def _weights(graph: Graph, weight: Any) -> Tensor:
     if isinstance(weight, str):
-        stored = graph.fields("edge") if graph.store else {}
-        if weight not in stored:
+        if weight not in graph.attributes.fields["edge"]:
             raise ValueError(
                 f"the graph has no edge field {weight!r}; import it from a file with weights, "
                 "or use bfs to count hops"
             )
-        weight = stored[weight]
+        weight = graph.fields("edge")[weight]
     weights = adopt(weight, "weight")
     if weights.ndim != 1 or weights.node.dtype.kind == "c":
         raise ValueError(f"shortest paths need one real weight for each edge, not a {weights.node}")

@@ -21,6 +21,7 @@ from tiga.graphs.reshaping import edges, subgraphs
 from tiga.graphs.reshaping.fields import with_fields
 from tiga.graphs.reshaping.streams import Contents
 from tiga.graphs.stencil import Neighborhood, von_neumann
+from tiga.paging.kept_tiles import expect_passes
 from tiga.paging.routines.forest import spanning_forest
 from tiga.paging.topology import relations
 from tiga.paging.topology.pages import edge_chunks
@@ -263,8 +264,9 @@ class Graph:
     ) -> Graph:
         """Each point receives from the points at most `cutoff` away.
 
-        `periodic` has the lengths of a box, or a lattice with one vector a row. `metric` replaces
-        the distance and `select` removes pairs; both are functions of `(src, dst, edge)`.
+        `periodic` has the lengths of a box, or a lattice with one vector a row; each image within
+        the cutoff is then an edge. `metric` replaces the distance and `select` removes pairs; both
+        are functions of `(src, dst, edge)`.
         """
         from tiga.graphs.geometric import RadiusGraph
 
@@ -507,6 +509,11 @@ class Graph:
     __repr__ = explain
 
     # What message passing asks of a graph.
+
+    def expect_passes(self, row_bytes: int) -> None:
+        """Many passes over source rows of that size will follow, so build their layout now."""
+        if self.device is CPU:
+            expect_passes(self.relation, row_bytes)
 
     @property
     def geometry(self) -> Mapping[str, Mapping[str, Any]]:

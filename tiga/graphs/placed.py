@@ -120,6 +120,9 @@ class PlacedGraph(Graph):
         elsewhere = local.from_ghosts(counts.node, indexing.segment_sum)
         return _at_once((counts[: local.num_src] + wrap(elsewhere)).node)
 
+    def expect_passes(self, row_bytes: int) -> None:
+        """A rank's passes run on its own rows, which need no layout of the whole graph."""
+
     def transpose(self) -> Graph:
         return self._placed_alike(self._whole.to(self.device).transpose())
 
@@ -155,6 +158,9 @@ class LocalGraph(Graph):
 
     def from_ghosts(self, values: Node, combine: indexing.Segment) -> Node:
         return self.shard.from_ghosts(values, combine, self.runtime)
+
+    def least_of_ghosts(self, values: Node) -> Node:
+        return self.from_ghosts(values, indexing.segment_min)
 
     def spanning_forest(self) -> Tensor:
         """Of the owned nodes and the ghosts, which are rows without edges here."""
