@@ -169,3 +169,17 @@ def test_components_and_degrees(graph):
     sources = graph.store.columns.whole()
     assert_array_equal(labels[sources], np.repeat(labels, graph.in_degree().to_numpy()))
     assert_array_equal(graph.out_degree().to_numpy(), np.bincount(sources, minlength=9001))
+
+
+@pytest.mark.parametrize(("count", "dims"), [(1, 1), (17, 2), (513, 5), (8193, 3)])
+@pytest.mark.parametrize("scale", [1.0, 2.0**700])
+def test_neighbour_search(count, dims, scale):
+    points = values(count, dims, dtype=np.float64) * scale
+    points[: count // 40] = points[0]
+    with tg.execution(memory={"ram": "4MiB"}):
+        for periodic in (None, (np.eye(dims) + np.tri(dims, k=-1) / 2) * scale):
+            graph = tg.Graph.radius(points, 2 * count ** (-1 / dims) * scale, periodic=periodic)
+            assert_array_equal(graph.in_degree(), graph.out_degree())
+        for k in (1, min(count, 200)):
+            columns = tg.Graph.knn(points[:300], k, candidates=points).resolve_csr()[1]
+            assert_array_equal(points[columns.to_numpy()[::k]], points[:300])
