@@ -24,6 +24,7 @@ Index = Sequence[str]
 
 _LARGEST_LOCAL = 4096  # bytes; larger variables live in the thread's scratch, not on its stack
 _LONGEST_NARROW_SUM = 512
+_DEEPEST_EXPRESSION = 64  # operations; Python and the C compiler both recurse into one
 
 
 @dataclass(frozen=True)
@@ -136,17 +137,25 @@ class Emitter:
                 repeated.add(node.args[0])
             if node.op is reshape and not _only_moves_ones(node):
                 flat.add(node.args[0])
+        depths: dict[Node, int] = {}
         for node in nodes:
+            depth = 1 + max((depths.get(arg, 0) for arg in node.args), default=0)
             if isinstance(node.op, Reduce):
                 self.variables[node] = self._reduction(node, node.op)
             elif node.op is cumsum:
                 self.variables[node] = self._cumsum(node)
             elif node.op is concat:
                 self.variables[node] = self._concat(node)
-            elif node in flat or (node in repeated and is_computed(node)):
+            elif (
+                node in flat
+                or (node in repeated and is_computed(node))
+                or depth > _DEEPEST_EXPRESSION
+            ):
                 variable = self.declare(node.shape, node.dtype)
                 self.assign(variable, node)
                 self.variables[node] = variable
+            else:
+                depths[node] = depth
 
     def expression(self, node: Node, index: Index) -> str:
         if node in self.variables:

@@ -33,6 +33,14 @@ SLOT_BYTES = 16  # the largest element; constants, carried states and totals use
 
 _LANES = 256
 _LONGEST_DIRECT_RUN = 8
+# The optimizer's time grows faster than the code, and with the square of the values that it keeps
+# in registers. A kernel past either limit gets only the passes that take linear time.
+_MOST_NODES, _MOST_CONSTANTS = 3000, 200
+_LIGHTLY_OPTIMIZED = """#ifdef __clang__
+#pragma clang optimize off
+#else
+#pragma GCC optimize ("Og")
+#endif"""
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,12 @@ class Rendered:
 
 def render(kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> Rendered:
     renderer = _Renderer(kernel, layout, index_dtype)
-    return Rendered("\n".join([_prelude(), *renderer.lines, ""]), renderer.scratch_bytes)
+    pragmas = [_LIGHTLY_OPTIMIZED] * _is_long(kernel)
+    return Rendered("\n".join([*pragmas, _prelude(), *renderer.lines, ""]), renderer.scratch_bytes)
+
+
+def _is_long(kernel: Kernel) -> bool:
+    return len(kernel.nodes) > _MOST_NODES or len(kernel.variables) > _MOST_CONSTANTS
 
 
 def slot_offsets(nodes: Sequence[Node]) -> list[int]:
@@ -99,7 +112,9 @@ class _Renderer(Emitter):
         for position, (kind, name) in enumerate(arrays, len(PAGE_FIELDS)):
             self.line(f"{kind} *{restrict}{name} = ({kind} *)page[{position}];")
         for slot, node in enumerate(kernel.variables):
-            self._bind_scalar(node, _in_buffer("constants", slot * SLOT_BYTES, (), node.dtype))
+            self.variables[node] = _in_buffer("constants", slot * SLOT_BYTES, (), node.dtype)
+            if not _is_long(kernel):
+                self._bind_scalar(node, self.variables[node])
         self._bind(PARAM, "0")
         offsets = slot_offsets([total.value for total in kernel.totals])
         self.totals = [
