@@ -25,9 +25,11 @@ from tiga.compiler.ops.elementwise import (
     add,
     cast,
     div,
+    eq,
     exp,
     maximum,
     mul,
+    neg,
     sub,
     where,
 )
@@ -200,6 +202,7 @@ class _Backward:
             score, value = fold.messages
             weight = exp(sub(score, extreme))
             summands = None, weight, mul(extend(weight, value.ndim), value)
+            given = [None, *self._softmax_cotangents(first, *given[1:])]
         elif fold.kind != "sum":
             chosen = is_chosen(fold.messages[0], extreme)
             counting = Kernel((), folds=(Fold.of(sum_, cast(chosen, INT64)),))
@@ -207,6 +210,19 @@ class _Backward:
             given = [div(self.cotangents[first], maximum(ties, 1))]
             summands = [where(chosen, fold.messages[0], 0)]
         return [(x, self._read(g, DST)) for x, g in zip(summands, given, strict=True) if x and g]
+
+    def _softmax_cotangents(
+        self, first: int, of_weights: Node | None, of_mean: Node | None
+    ) -> tuple[Node | None, Node | None]:
+        """Those of the sums of weights and of weighted values, whose ratio is the state's mean."""
+        if of_mean is None:
+            return of_weights, None
+        weights, mean = (result(self.node, first + index) for index in (1, 2))
+        divisor = extend(where(eq(weights, 0), 1, weights), mean.ndim)
+        of_values = div(of_mean, divisor)
+        features = [axis for axis in range(mean.ndim) if divisor.shape[axis] == 1]
+        by_mean = neg(reshape(sum_(mul(of_values, mean), features), weights.shape))
+        return (add(of_weights, by_mean) if of_weights else by_mean), of_values
 
     def _collect(self, per_edge: dict[int, Node]) -> dict[int, Node]:
         """Sum each edge's gradients into its row and its column: two passes at the most."""

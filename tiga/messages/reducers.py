@@ -257,7 +257,10 @@ class ProductReducer(Reducer):
 
 
 class OnlineSoftmaxReducer(_BuiltIn):
-    """The state is the largest score so far, and the sums of weights and of weighted values."""
+    """The state is the largest score so far, the sum of the weights, and the weighted mean.
+
+    A weighted sum could overflow where the mean fits.
+    """
 
     name = "online_softmax"
     associative = commutative = _is_softmax = True
@@ -304,14 +307,17 @@ class OnlineSoftmaxReducer(_BuiltIn):
 
     def combine(self, left: Any, right: Any) -> Any:
         # The side with the larger maximum keeps its scale, so one exponential is enough.
-        rises, shrink = right[0] > left[0], (-abs(left[0] - right[0])).exp()
-        old, new = where(rises, shrink, 1), where(rises, 1, shrink)
-        values = left[2] * _along_features(old, left[2]) + right[2] * _along_features(new, right[2])
-        return where(rises, right[0], left[0]), left[1] * old + right[1] * new, values
+        # A comparison that two choices shared would be stored as bytes, which do not vectorise.
+        gap = right[0] - left[0]
+        shrink = (-abs(gap)).exp()
+        old, new = left[1] * where(gap > 0, shrink, 1), right[1] * where(gap > 0, 1, shrink)
+        weights = old + new
+        divisor = where(weights == 0, 1, weights)
+        kept, added = (_along_features(x / divisor, left[2]) for x in (old, new))
+        return where(gap > 0, right[0], left[0]), weights, left[2] * kept + right[2] * added
 
     def finalize(self, state: Any) -> Any:
-        _, weights, values = state
-        return values / _along_features(where(weights == 0, 1, weights), values)
+        return state[2]
 
 
 def sum(*, identity: float = 0, deterministic: bool = False) -> SumReducer:

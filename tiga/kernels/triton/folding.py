@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from tiga.compiler.ir import ARGUMENT, Node, argument
 from tiga.compiler.kernel import DST, EDGE, PARAM, SRC, STATE, Fold, Kernel
-from tiga.compiler.ops.elementwise import BOOL, FLOAT64, INT64, eq, exp, lt, mul, sub, where
+from tiga.compiler.ops.elementwise import BOOL, FLOAT64, INT64, div, eq, exp, lt, mul, sub, where
 from tiga.compiler.ops.reductions import identity_of, max_, min_, sum_, widest
 from tiga.compiler.ops.views import extend
 from tiga.dtypes import NumpyDType, Shape
@@ -126,13 +126,15 @@ class Folder(ProductEmitter):
     def _join_lanes(self, fold: Fold, lanes: States) -> States:
         if fold.kind != "softmax":
             return {s: self.reduce(_REDUCTIONS[fold.kind], lanes[s], 1) for s in fold.state}
-        own, *sums = fold.state
-        top = argument(own.shape, own.dtype, STATE)
-        scale = where(eq(own, top), 1, exp(sub(own, top)))
+        own, weights, mean = fold.state
+        top, total = (argument(x.shape, x.dtype, STATE) for x in (own, weights))
+        scaled = mul(weights, where(eq(own, top), 1, exp(sub(own, top))))
+        share = div(scaled, where(eq(total, 0), 1, total))
         with self.scope():
             self.values.update(lanes | {top: self.reduce(max_, lanes[own], 1)})
-            scaled = self.evaluate([mul(state, extend(scale, state.ndim)) for state in sums])
-            joined = [self.values[top], *(self.reduce(sum_, value, 1) for value in scaled)]
+            self.values[total] = self.reduce(sum_, self.value_of(scaled), 1)
+            part = self.value_of(mul(mean, extend(share, mean.ndim)))
+            joined = [self.values[top], self.values[total], self.reduce(sum_, part, 1)]
         return dict(zip(fold.state, joined, strict=True))
 
     def merge(self, running: States, block: States, condition: Value) -> None:
