@@ -57,9 +57,7 @@ def test_every_operation_on_tensors_is_printed_and_verified():
     x, z = values(4, 3), values(4, 3, dtype="complex64")
     everything = [op for op in OPS.values() if type(op) is elementwise.Elementwise]
     operands = {"f": x, "i": x.astype(tg.int64), "c": z}
-    kinds = [
-        "c" if op.name == "conj" else next(k for k in "fic" if k in op._kinds) for op in everything
-    ]
+    kinds = [next(k for k in "fic" if k in op._kinds) for op in everything]
     nodes = [op(*[operands[k].node] * op.arity) for op, k in zip(everything, kinds, strict=True)]
     nodes += [views.alias(x.node), views.transfer(x.node, tg.Device("cuda"))]
     texts = [tg.Tensor(node).mlir(verify=True) for node in nodes]

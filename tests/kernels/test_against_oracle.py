@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import tiga as tg
+from tests.interop.test_tables import special_values
 from tests.messages.support import (
     PLANS,
     REDUCERS,
@@ -15,6 +16,8 @@ from tests.messages.support import (
     program,
     take_plan,
 )
+from tiga.compiler.ir import OPS
+from tiga.compiler.ops.elementwise import Elementwise
 from tiga.kernels.c import runner
 
 
@@ -121,3 +124,28 @@ def test_deterministic_gradients_of_node_parameters_have_the_same_bits(monkeypat
         torch.testing.assert_close(outcome(layer, call | paging, inputs), expected, rtol=0, atol=0)
     with tg.execution(memory={"ram": "32KiB"}, eviction="lru", spill_dir=tmp_path):
         torch.testing.assert_close(outcome(layer, call, inputs), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32", "int64"])
+def test_every_operation_at_all_pairs_of_special_values(dtype, monkeypatch):
+    values = np.array(special_values(np.dtype(dtype)), dtype)
+    fields = {"a": values.repeat(len(values)), "b": np.tile(values, len(values))}
+    kind = values.dtype.kind
+    ops = [op for op in OPS.values() if type(op) is Elementwise and kind in op._kinds]
+
+    def edge(src, dst, edge):
+        results = [tg.Tensor(op(*(src.a.node, src.b.node)[: op.arity])) for op in ops]
+        return tg.concat([each[:, None] for each in results], 1)
+
+    results, graph = {}, tg.Graph.regular(len(values) ** 2, 1)
+    for backend in ("native", "python"):
+        monkeypatch.setenv("TIGA_TENSOR_BACKEND", backend)
+        results[backend] = program(edge)(graph=graph, src=fields, dst={}).to_numpy().T
+    for op, actual, expected in zip(ops, *results.values(), strict=True):
+        if kind == "i":
+            np.testing.assert_array_equal(actual, expected, op.name)
+        else:
+            limits = np.finfo(dtype)
+            np.testing.assert_allclose(
+                actual, expected, 8 * limits.eps, limits.tiny, err_msg=op.name
+            )

@@ -88,10 +88,17 @@ def call_ufunc(ufunc: np.ufunc, args: Sequence[Any], kwargs: Mapping[str, Any], 
 
 def subscript(x: Tensor, key: Any, make: Make = wrap) -> Any:
     """`x[key]`: a view for integers and slices, and a copy for a list or a tensor."""
+    parts = tuple(map(_as_position, key if isinstance(key, tuple) else [key]))
+    key = parts if isinstance(key, tuple) else parts[0]
     run = partial(apply, "indexing", FUNCTIONS["getitem"], (x, key), {}, make)
-    parts = key if isinstance(key, tuple) else [key]
     is_basic = all(part is None or part is ... or isinstance(part, _BASIC) for part in parts)
     return _with_aliases("getitem", _VIEWS, [x], run) if is_basic else run()
+
+
+def _as_position(part: Any) -> Any:
+    """An array that is a single integer indexes as that integer does."""
+    is_single = (is_torch(part) or isinstance(part, np.ndarray)) and not part.ndim
+    return part.item() if is_single else part
 
 
 def store(name: str, target: Any, result: Any) -> Any:

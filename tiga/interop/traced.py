@@ -42,8 +42,9 @@ def _either_style(name: str) -> Method:
     """A method that Torch and Tiga both have: Torch's, unless it can only be meant as ours."""
 
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        is_torchs = _in_torch() or not kwargs.keys().isdisjoint(("dim", "keepdim", "dtype"))
-        if is_torchs and "axis" not in kwargs and "reverse" not in kwargs:
+        has_torchs_keywords = not kwargs.keys().isdisjoint(("dim", "keepdim", "dtype"))
+        is_torchs = has_torchs_keywords or (_in_torch() and "axis" not in kwargs)
+        if is_torchs and "reverse" not in kwargs:
             return call_torch(name, (self, *args), kwargs)
         return getattr(Tensor, name)(self, *args, **kwargs)
 

@@ -21,7 +21,7 @@ SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, 1e-7, 200.0, -200.0, np.inf, -np.inf, np.n
 
 def each_operation(a, b):
     for op in OPS.values():
-        kinds = "c" if op.name == "conj" else op._kinds if type(op) is ew.Elementwise else ""
+        kinds = op._kinds if type(op) is ew.Elementwise else ""
         if a.dtype.kind in kinds:
             yield op(*(a, b)[: op.arity])
     yield ew.where(

@@ -245,7 +245,7 @@ maximum = _extremum("maximum", np.maximum)
 minimum = _extremum("minimum", np.minimum)
 
 neg: Elementwise = Elementwise("neg", np.negative, lambda g, y, x: neg(g))
-_conj = Elementwise("conj", np.conjugate, lambda g, y, x: conj(g))
+_conj = Elementwise("conj", np.conjugate, lambda g, y, x: conj(g), kinds="c")
 abs_: Elementwise = Elementwise(
     "abs",
     np.abs,
