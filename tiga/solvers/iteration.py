@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tiga.dtypes import float64, int64
 from tiga.solvers.methods import METHODS, Problem, State
 from tiga.tensors.control import repeat, while_loop
-from tiga.tensors.creation import full, zeros_like
+from tiga.tensors.creation import full
 from tiga.tensors.functions import maximum, where
 from tiga.tensors.tensor import Tensor
 
@@ -56,12 +56,13 @@ class Iteration:
         return SolveResult(x, (norm <= self._threshold) & (norm < math.inf), count, norm)
 
     def _start(self, x: Tensor | None) -> State:
+        """A NaN allows no step, but must show in the iterate."""
         if x is None:
-            x, r, (unit, length) = zeros_like(self.b), self.b, self._size
-        else:
-            x = where(self._size[1] == 0, 0, x) if self.contract.stops_early else x
-            r, unit, length = self._residual(x)
-        return x + 0 * length, r, unit, length  # a NaN allows no step, but must show
+            zero = (0 * self._size[1]).astype(self.b.dtype)
+            return zero.broadcast_to(self.b.shape), self.b, *self._size
+        x = where(self._size[1] == 0, 0, x) if self.contract.stops_early else x
+        r, unit, length = self._residual(x)
+        return x + 0 * length, r, unit, length
 
     def _residual(self, x: Tensor) -> State:
         r = self.b - self.problem.A(x)
