@@ -34,13 +34,9 @@ def test_no_message_installs_tiga_by_name():
         ("torch", lambda: tg.ones(1).to_torch(copy=True)),
         ("torch", lambda: tg.nn.trace(None)),
         ("torch", lambda: tg.MessagePassing().reference(tg.Graph.dense(1), {}, {})),
-        ("pyarrow", lambda: tg.import_edges("edges.parquet", "g.gfg")),
     ],
 )
-def test_a_missing_package_is_named(module, use, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    Path("edges.parquet").touch()
+def test_a_missing_package_is_named(module, use, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.delitem(sys.modules, "tiga.graphs.importing.parquet", raising=False)
     with pytest.raises(ModuleNotFoundError, match=f"needs {module}.*pip install {module}$"):
         use()

@@ -88,7 +88,7 @@ def test_a_failed_import_leaves_the_old_store_and_nothing_else(tiga):
         "",
         "export",
         "import e.txt",
-        "import e g --memory 1GB",
+        "import e g --memory 1XB",
         "import e g --columns a",
         "import e g --num-nodes -1",
     ],

@@ -7,6 +7,7 @@ accepted. The only refusal allowed is a ValueError, and what is accepted has to 
 import gzip
 import json
 import random
+import re
 import shutil
 import tempfile
 from contextlib import suppress
@@ -16,16 +17,14 @@ from unittest import mock
 import numpy as np
 
 import tiga as tg
-from tests.graphs.importing.support import assert_scanner_agrees, edges_of
+from tests.graphs.importing.support import assert_scanner_agrees, edges_of, rows_read
 from tests.storage.stores import FIXTURES
-from tiga.graphs.importing.chunks import Request
-from tiga.graphs.importing.dialect import Dialect
-from tiga.graphs.importing.job import Job
-from tiga.graphs.importing.scanner import Scanner
-from tiga.graphs.importing.sources import Stream
+from tiga.graphs.importing.request import Request
+from tiga.graphs.importing.text.cells import Spelling
+from tiga.graphs.importing.text.dialect import Dialect, Marked, Selection
+from tiga.graphs.importing.text.scanner import Scanner
 from tiga.storage.formats.metadata import sealed
 from tiga.storage.formats.snapshots import MAGIC
-from tiga.storage.memory.buffers import BufferManager
 
 NUMBERS = [0, 1, -1, 2, 3, 4, 7, 10**8, 2**31, 2**32, 2**63 - 1, 2**63, -(2**63), 2**64 + 1]
 TOKENS = [
@@ -122,23 +121,12 @@ def snapshot(rng, folder):
 
 
 def _read(path, request, block_bytes=None):
-    """The edges in a file, or the message that refuses it. No store: it could have 2^62 rows."""
-    with Job(BufferManager({"ram": 1 << 20}), progress=False) as job:
-        job.reader_bytes = 32 * block_bytes if block_bytes else job.reader_bytes
-        edges = []
-        try:
-            for chunk in Stream(path, request, job):
-                ids = [[_as_text(each) for each in column.tolist()] for column in chunk.ids]
-                weights = [map(repr, column.tolist()) for column in chunk.fields.values()]
-                edges += zip(*ids, *weights, strict=True)
-        except ValueError as error:
-            assert path.name in str(error)
-            return None
-        return edges
-
-
-def _as_text(node):
-    return node.decode() if isinstance(node, bytes) else str(node)
+    """The edges in a file, or None if it is refused. No store: it could have 2^62 rows."""
+    try:
+        return rows_read(path, request, block_bytes)
+    except ValueError as error:
+        assert path.name in str(error)
+        return None
 
 
 def _read_both_ways(rng, path, text, **options):
@@ -180,14 +168,17 @@ def _rows(rng, delimiter, width, count):
 def edge_list(rng, folder):
     delimiter, width = rng.choice(" \t,;"), rng.choice([2, 3, 4])
     top = rng.choice(["", "", "Title\n"]) + delimiter.join(["src", "dst", "weight", "x"][:width])
-    # The first hundred rows settle the dialect, and only later ones reach the scanner.
     head = rng.choice([b"", top.encode() + b"\n"]) + _rows(rng, delimiter, width, 3)
     rest = _rows(rng, delimiter, width, 6)
     text = mutated(rng, head + rest) if rng.random() < 0.7 else head * 34 + mutated(rng, rest)
     path = folder / rng.choice(["edges.txt", "edges.gz"])
     header = rng.choice([None, None, True, False])
     edges = _read_both_ways(rng, path, text, header=header)
-    if edges and rng.random() < 0.1:
+    # Only the whole import tells that `3e2` is 300, and that a `nan` among numbers is no id.
+    is_plain = edges and not any(
+        re.search(r"[.,eE]|^nan$|#N/A", "\n".join(e[:2]), re.M) for e in edges
+    )
+    if is_plain and all(len(edge) > 1 for edge in edges) and rng.random() < 0.1:
         with mock.patch("os.fsync"):
             graph = tg.import_edges(path, folder / "g.gfg", header=header, progress=False)
         stored = sorted((str(src), str(dst)) for src, dst, *_ in edges_of(graph.store))
@@ -200,10 +191,12 @@ def scanner(rng, folder):
     width = 1 if delimiter == "\n" else width
     ids, numbers = tuple(range(width)[:2]), tuple(range(width)[2 : rng.choice([3, 4])])
     mark = rng.choice([b".", b".", b","])
-    dialect = Dialect(delimiter.encode(), width, ids, numbers, rng.random() < 0.3, mark)
+    dialect = Dialect(delimiter.encode(), width, Spelling(mark), marked=rng.choice(list(Marked)))
+    cells = tuple(range(width)[len(ids + numbers) : rng.choice([3, 4])])
+    selection = Selection(ids, numbers, cells, rng.random() < 0.3, rng.random() < 0.3)
     block = mutated(rng, _rows(rng, delimiter, width, rng.randrange(1, 6))) + b"\n"
-    if scanned := Scanner(dialect, rng.choice([len(block)] * 5 + [1])).scan(block):
-        assert_scanner_agrees(dialect, block, scanned)
+    if scanned := Scanner(dialect, selection, rng.choice([len(block)] * 5 + [1])).scan(block):
+        assert_scanner_agrees(dialect, selection, block, scanned)
     return bool(scanned)
 
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Callable
+from fractions import Fraction
 from pathlib import Path
 from typing import NoReturn
 
 from tiga.storage.budgets import parse_budget
 from tiga.storage.formats.gfg import Store
+
+_SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([KMGT])(i?B|i)?\s*", re.IGNORECASE)
 
 
 class UsageError(Exception):
@@ -31,6 +34,10 @@ def add_memory(parser: argparse.ArgumentParser) -> None:
 
 
 def _budget(text: str) -> int:
+    """As in GNU's tools, `1G` is 1 GiB, and `1GB` is 10^9 bytes."""
+    if size := _SIZE.fullmatch(text):
+        unit = 1000 if (size[3] or "").upper() == "B" else 1024
+        return int(Fraction(size[1]) * unit ** ("KMGT".index(size[2].upper()) + 1))
     try:
         return parse_budget(text)
     except ValueError as error:

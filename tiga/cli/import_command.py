@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import csv
 from pathlib import Path
 
 import tiga as tg
 from tiga.cli.arguments import add_memory, count
 from tiga.cli.terminal import say
 from tiga.dtypes import DTYPES
-from tiga.graphs.importing.lines import DECOMPRESSORS
-from tiga.graphs.importing.matrix_market import is_banner
+from tiga.graphs.importing.request import FORMATS, Wanted
 from tiga.storage.budgets import format_bytes
 
 HELP = "turn edge files into a .gfg store"
@@ -24,19 +24,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="SOURCE",
-        help="a text edge list (plain or compressed), Matrix Market, Parquet, .npy or Zarr",
+        help="a file of edges, a folder of parts, a store to add to, or - for standard input",
     )
     add("graph", type=Path, metavar="GRAPH.gfg", help="the store to write")
     add_memory(parser)
     add("--overwrite", action="store_true", help="replace the store if it exists")
-    add("--nodes", type=Path, metavar="FILE", help="more ids, one a line: nodes without edges")
-    add("--undirected", action="store_true", help="add the reverse of each edge but loops")
+    add("--nodes", type=Path, metavar="FILE", help="a list or a table of nodes")
+    add(
+        "--undirected",
+        action=either_way,
+        help="give each edge its reverse, unless that is listed (default: as the file says)",
+    )
+    add("--simple", action="store_true", help="drop loops, and add up the edges of each pair")
+    add("--bipartite", action="store_true", help="keep the two columns' ids apart by a prefix")
     add("--reverse", action="store_true", help="turn every edge around")
     add(
         "--relabel",
         action=either_way,
         help="number the ids that occur, or take ids as row numbers "
-        "(default: number them in text and Parquet)",
+        "(default: number them in tables)",
     )
     add("--num-nodes", type=count, metavar="N", help="the node count, when ids are row numbers")
     add(
@@ -44,6 +50,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=_columns,
         metavar="SRC,DST[,WEIGHT]",
         help="the columns to read, by name or by position from 0",
+    )
+    for table in ("edge", "node"):
+        add(
+            f"--{table}-columns",
+            type=_wanted,
+            metavar="NAME,...",
+            help=f"the columns of the {table}s' table to store as fields, or all",
+        )
+    add("--node-id", type=_column, metavar="COLUMN", help="the column of --nodes that has the ids")
+    add(
+        "--node-fields",
+        type=_named_file,
+        action="append",
+        metavar="NAME=FILE",
+        help="a field from a file that has one row for each row number; may be repeated",
+    )
+    add("--format", choices=FORMATS, help="what the sources are (default: detect)")
+    add(
+        "--missing",
+        type=_names,
+        metavar="TEXT,...",
+        help="what stands for no value, or '' for nothing (default: NULL, NA and the like)",
     )
     add("--header", action=either_way, help="whether the first row is a header (default: detect)")
     add(
@@ -56,11 +84,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--progress", action=either_way, help="show progress bars (default: on a terminal)")
 
 
-def _columns(text: str) -> tuple[int | str, ...]:
-    names = [name.strip() for name in text.split(",")]
-    if len(names) not in (2, 3) or not all(names):
+def _names(text: str) -> list[str]:
+    """Separated by commas. One that has a comma is in quotes."""
+    return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [])]
+
+
+def _column(name: str) -> int | str:
+    return int(name) if name.isdecimal() else name
+
+
+def _columns(text: str) -> list[int | str]:
+    if len(names := _names(text)) not in (2, 3) or not all(names):
         raise argparse.ArgumentTypeError(f"{text!r} is not two or three columns, such as from,to")
-    return tuple(int(name) if name.isdecimal() else name for name in names)
+    return [*map(_column, names)]
+
+
+def _wanted(text: str) -> Wanted:
+    return "all" if text == "all" else _names(text)
+
+
+def _named_file(text: str) -> tuple[str, Path]:
+    name, _, path = text.partition("=")
+    if not name or not path:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name and a file, such as x=feat.csv")
+    return name, Path(path)
 
 
 def _import(arguments: argparse.Namespace) -> None:
@@ -70,10 +117,18 @@ def _import(arguments: argparse.Namespace) -> None:
         nodes=arguments.nodes,
         undirected=arguments.undirected,
         reverse=arguments.reverse,
+        simple=arguments.simple,
+        bipartite=arguments.bipartite,
         relabel=arguments.relabel,
         num_nodes=arguments.num_nodes,
         columns=arguments.columns,
+        edge_columns=arguments.edge_columns,
+        node_columns=arguments.node_columns,
+        node_id=arguments.node_id,
+        node_fields=dict(arguments.node_fields or ()),
         header=arguments.header,
+        format=arguments.format,
+        missing=arguments.missing,
         weight_dtype=DTYPES[arguments.weight_dtype],
         memory=arguments.memory,
         overwrite=arguments.overwrite,
@@ -86,22 +141,6 @@ def _import(arguments: argparse.Namespace) -> None:
         nodes = f"{store.num_src:,} sources, {store.num_dst:,} destinations"
     size = format_bytes(store.bytes_on_disk)
     say(f"{arguments.graph}: {nodes}, {store.num_edges:,} edges, {size} on disk")
-    if any(map(_is_matrix_market, arguments.sources)):
-        say(f"Matrix Market direction: entry (i, j) is an edge {_direction(arguments)}")
-
-
-def _is_matrix_market(source: Path) -> bool:
-    if ".mtx" in map(str.lower, source.suffixes[-2:]):
-        return True
-    if not source.is_file():
-        return False
-    with DECOMPRESSORS.get(source.suffix.lower(), open)(source, "rb") as file:
-        return is_banner(file.readline(200))
-
-
-def _direction(arguments: argparse.Namespace) -> str:
-    if arguments.undirected:
-        return "both ways"
-    if arguments.reverse:
-        return "from i to j, as in SciPy's csgraph"
-    return "from j to i, so a weighted sum of sources is A @ x; --reverse turns it around"
+    width = max(len(label) for label, _ in store.account["lines"])
+    for label, text in store.account["lines"]:
+        say(f"  {label:{width}}  {text}")

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import ast
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+_NAMES = r"[(\[](?:(?:'[^'\\]*'|\d+)(?:, )?)*[)\]]"
 # The library's messages name its arguments; here the reader needs the flags.
-_FLAGS = {
-    r"\b(overwrite|undirected|reverse|relabel|header)=True\b": r"--\1",
-    r"\b(relabel|header)=False\b": r"--no-\1",
+_FLAGS: dict[str, str | Callable[[re.Match[str]], str]] = {
+    r"\b(overwrite|undirected|bipartite|reverse|relabel|header)=True\b": r"--\1",
+    r"\b(undirected|relabel|header)=False\b": r"--no-\1",
+    rf"(?<= )(columns|edge_columns|missing)=({_NAMES})": lambda match: _listed(match[1], match[2]),
+    r"(?<= )format='(\w+)'": r"--format \1",
+    r"(?:--|(?<![\w'/]))(edge|node)_(columns|fields|id)\b(?![\w'.])": r"--\1-\2",
     r"(?<= )(columns|nodes|memory)=": r"--\1=",
     r"\bnum_nodes\b": "--num-nodes",
     r"\bweight_dtype\b": "--weight-dtype",
     r"\bRaise the budget\b": "Raise --memory",
 }
+
+
+def _listed(option: str, names: str) -> str:
+    """From a tuple as Python prints it to the flag as a shell takes it."""
+    typed = (f'"{each}"' if "," in str(each) else str(each) for each in ast.literal_eval(names))
+    return f"--{option} {shlex.quote(','.join(typed))}"
 
 
 def printable(value: object) -> str:

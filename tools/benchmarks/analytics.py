@@ -1,4 +1,4 @@
-"""PageRank and import, against Torch and DuckDB."""
+"""PageRank, against Torch and DuckDB."""
 
 import os
 import shutil
@@ -107,7 +107,7 @@ def mapped_pagerank(workload):
     return lambda: _power_iteration(cold_matrix, degree)
 
 
-def _duckdb():
+def connect_duckdb():
     import duckdb
 
     return duckdb.connect(config={"threads": int(os.environ["TIGA_NUM_THREADS"])})
@@ -116,7 +116,7 @@ def _duckdb():
 def duckdb_pagerank_step(workload):
     import pyarrow as pa
 
-    (offsets, columns), nodes, database = workload.csr(), workload.nodes, _duckdb()
+    (offsets, columns), nodes, database = workload.csr(), workload.nodes, connect_duckdb()
     rows = np.arange(nodes, dtype=np.int32).repeat(np.diff(offsets))
     database.from_arrow(pa.table({"src": columns, "dst": rows})).create("edges")
     database.sql(
@@ -139,58 +139,9 @@ def duckdb_pagerank_step(workload):
     return run
 
 
-def _fingerprint(src, dst):
-    """For each destination, a sum over its sources that is exact in any order."""
-    return np.bincount(dst, src % 1009)
-
-
-def our_import(workload, relabel):
-    target = workload.path("-imported.gfg")
-
-    def run():
-        graph = tg.import_edges(
-            workload.text(),
-            target,
-            relabel=relabel,
-            memory="128MiB",
-            overwrite=True,
-            progress=False,
-        )
-
-        def fetch():
-            offsets, columns = (each.to_numpy() for each in graph.resolve_csr())
-            ids = graph.ids_of(np.arange(graph.num_dst))
-            return _fingerprint(ids[columns], ids.repeat(np.diff(offsets)))
-
-        return fetch
-
-    return run
-
-
-def duckdb_import(workload):
-    database, target = _duckdb(), str(workload.path(".parquet"))
-
-    def run():
-        types = {"src": "INTEGER", "dst": "INTEGER"}
-        edges = database.read_csv(
-            str(workload.text()), sep="\t", header=False, columns=types, auto_detect=False
-        )
-        edges.order("dst").write_parquet(target, compression="uncompressed")
-        return lambda: _fingerprint(**database.read_parquet(target).fetchnumpy())
-
-    return run
-
-
 def _pagerank_bytes(workload, steps=STEPS):
     return steps * (4 * workload.edges + 24 * workload.nodes)
 
-
-IMPORT = {
-    "scale": 22,
-    "edges": 20_000_000,
-    "needs": lambda workload: workload.text(),
-    "moved": lambda workload: workload.text().stat().st_size + 4 * workload.edges,
-}
 
 ROWS = [
     Row(
@@ -227,23 +178,5 @@ ROWS = [
         10,
         20,
         partial(_pagerank_bytes, steps=1),
-    ),
-    Row(
-        "import",
-        "DuckDB",
-        partial(our_import, relabel=False),
-        duckdb_import,
-        floor=1.5,
-        goal=2,
-        **IMPORT,
-    ),
-    Row(
-        "import-relabel",
-        "DuckDB",
-        partial(our_import, relabel=True),
-        duckdb_import,
-        floor=0.7,
-        goal=1,
-        **IMPORT,
     ),
 ]

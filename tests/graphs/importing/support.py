@@ -4,10 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tiga.graphs.importing.lines import numbered_lines
+from tiga.graphs.importing.job import Job
+from tiga.graphs.importing.readers.sources import Stream
 from tiga.graphs.importing.strings import Strings
-from tiga.graphs.importing.text import parse_rows
+from tiga.graphs.importing.text.rows import GeneralReader
 from tiga.storage.formats.gfg import Store
+from tiga.storage.memory.buffers import BufferManager
 
 
 def arrays_of(store):
@@ -47,20 +49,53 @@ def matrix_of(store: Store):
 
 
 def bytes_of(store):
-    return {file.name: file.read_bytes() for file in Path(store.path).iterdir()}
+    """Without the manifest, whose account tells how the file was written."""
+    files = (file for file in Path(store.path).iterdir() if file.name != "manifest.json")
+    return {file.name: file.read_bytes() for file in files}
 
 
-def _values(columns):
-    """Floats by their bits, which also tells the two zeros apart."""
-    return [each.tolist() if isinstance(each, Strings) else each.tobytes() for each in columns]
+def account_of(store):
+    return "\n".join(f"{label}: {text}" for label, text in store.account["lines"])
 
 
-def general(dialect, block):
-    content = [each for each in numbered_lines(block, 1) if dialect.holds_a_row(each[1])]
-    return parse_rows("block", dialect, content)
+def field_of(store, role, name):
+    """As a list, with texts in place of codes."""
+    values = store.fields[role][name].whole()
+    if (role, name) not in store.categories:
+        return values.tolist()
+    column = store.categories[role, name]
+    return np.array([*column.take(np.arange(len(column))), None], object)[values].tolist()
 
 
-def assert_scanner_agrees(dialect, block, scanned):
-    expected = general(dialect, block)
-    assert _values(scanned.ids + scanned.numbers) == _values(expected.ids + expected.numbers)
-    assert scanned.lines == len(block.splitlines())
+def rows_read(path, request, block_bytes=None):
+    """The edges that the readers yield, with each value as text. No store is written."""
+    with Job(BufferManager({"ram": 1 << 20}), False, path) as job:
+        job.reader_bytes = 32 * block_bytes if block_bytes else job.reader_bytes
+        return [
+            row
+            for chunk in Stream(path, request, job)
+            for row in zip(*map(_texts, (*chunk.ids, *chunk.fields.values())), strict=True)
+        ]
+
+
+def _texts(column):
+    if isinstance(column, Strings):
+        return [each.decode() for each in column.tolist()]
+    return [*map(repr, column.tolist())]
+
+
+def assert_scanner_agrees(dialect, selection, block, scanned):
+    """On the lines that the scanner took."""
+    reader, taken = GeneralReader("block", dialect, selection), block[: scanned.end]
+    parts = [reader.parse(taken, 0, 1, is_last=True)]
+    while parts[-1].end < len(taken):
+        parts.append(reader.parse(taken, parts[-1].end, 1, is_last=True))
+
+    def columns(found):
+        cells = [found.cells[at : at + 1].flat for at in range(len(found.cells))]
+        return [*map(_texts, (*found.ids, *found.numbers, *cells))]
+
+    by_column = zip(*map(columns, parts), strict=True)
+    assert columns(scanned) == [[text for part in each for text in part] for each in by_column]
+    assert scanned.lines == len(taken.splitlines()) == sum(part.lines for part in parts)
+    assert scanned.skipped == sum(part.skipped for part in parts)

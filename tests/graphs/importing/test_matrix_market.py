@@ -71,7 +71,7 @@ def test_sources_past_int32_may_come_late(imported, saved):
         (REAL + "2 2 1\n1 1 1\n\n2 2 1\n", {}, "line 5: the header declares 1 entries"),
         (REAL + "2 2 1\n0 1 1\n", {}, r"line 3: entry \(0, 1\) is outside"),
         (REAL + "3 2 1\n1 3 1\n", {}, r"line 3: entry \(1, 3\) is outside"),
-        (REAL + "2 2 1\n1.0 1 1\n", {}, "line 3: '1.0' is not a row number"),
+        (REAL + "2 2 1\n1.5 1 1\n", {}, "line 3: '1.5' is not a row number"),
         (REAL + "2 2 1\n1 1\n", {}, "line 3: .* has 2 fields"),
         (REAL + f"{10**17} 2 0\n", {}, "rows need .* of offsets"),
         (REAL + "2 3 0\n", {"undirected": True}, "is 2 by 3"),

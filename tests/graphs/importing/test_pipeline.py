@@ -83,7 +83,7 @@ def test_bad_options_are_refused_before_the_edges_are_read(
     options, error, message, imported, saved
 ):
     with pytest.raises(error, match=message):
-        imported(saved("1 2\n" * 300 + "not read\x00\n"), **options)
+        imported(saved("1 2\n" * 1100 + "not read\x00\n"), **options)
 
 
 def test_an_existing_store_is_replaced_only_on_request(saved, tmp_path):

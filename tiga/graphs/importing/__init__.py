@@ -1,7 +1,8 @@
-"""From users' edge files to a `.gfg` store.
+"""From users' files and tables to a `.gfg` store.
 
-A reader for each format (`sources`) yields chunks of edges. `relabel` turns their ids into
-rows, and `csr` sorts them by destination into the store. `pipeline` joins the three.
+`sniffing` works out what a table means, and `readers` obey it and yield chunks of edges, with the
+help of `text`. `numbering` turns ids into rows, `fields` gives attributes their types, and `csr`
+sorts the edges by destination into the store. `pipeline` joins these stages.
 """
 
 from tiga.graphs.importing.pipeline import import_edges

@@ -1,9 +1,9 @@
-"""What readers are asked for, and the chunks of edges that they yield."""
+"""The chunks of edges and of nodes that readers yield."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,83 +14,73 @@ from tiga.graphs.importing.strings import Strings
 from tiga.storage.formats.gfg.ids import MAX_ID_BYTES
 from tiga.storage.rows import spans
 
-Ids = Array | Strings  # an array is int64
+Ids = Array | Strings  # an array is int64, or uint64 if it has to be
+Values = Array | Strings  # of a field, with a row for each edge or node
 Locate = Callable[[int], str]  # from a position in a chunk to its place in the user's file
 
 WEIGHT = "weight"
 INT64_RANGE = range(-(2**63), 2**63)
+EXACT_IN_A_FLOAT = 2**53
 EDGE_BYTES = 128  # what an edge's ids cost in all the temporary arrays made from its chunk
 _COPIES = 4  # how many of those arrays hold its fields and the text of its ids
+_SPAN_BYTES = 8
 
 
-@dataclass(frozen=True)
-class Request:
-    """How the user wants files read."""
-
-    weight_dtype: NumpyDType
-    columns: Sequence[int | str] | None = None
-    header: bool | None = None
-    id_columns: int = 2  # one in a list of nodes
-
-    def refuse_table_options(self, name: str) -> None:
-        if self.columns is not None:
-            raise ValueError(f"{name}: columns applies to edge lists and Parquet only; drop it")
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Origin:
     """What a source says about itself."""
 
     name: str
     labelled: bool  # whether its ids are names by default, and not row numbers
     counts: tuple[int, int] | None = None  # sources and destinations, if it declares them
+    prefixes: tuple[bytes, ...] = (b"", b"")  # that keep the ids of its columns apart
+    typed: bool = True  # whether the first chunk shows the final type of each field
+    directed: bool | None = True  # None if each edge says so for itself
+    symmetric: bool = False  # whether it lists each edge both ways
+    kinds_of_nodes: tuple[str, str] | None = None  # that it names, though its ids have no prefixes
+    by_position: bool = False  # whether its edges name nodes by their places among its own nodes
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive edges, valid until the next chunk. Each source yields one, be it empty."""
+    """Consecutive edges or nodes, valid until the next chunk."""
 
     ids: tuple[Ids, ...]  # sources and destinations, or just nodes
-    fields: Mapping[str, Array]
+    fields: Mapping[str, Values]
     origin: Origin
     locate: Locate
+    role: str = "edge"  # that of the fields
+    undirected: bool = False  # these edges are, though others of their origin need not be
 
     def __len__(self) -> int:
         return len(self.ids[0])
 
     def pieces(self, nbytes: int) -> Iterator[Chunk]:
         """Consecutive parts that each cost at most `nbytes`, or are one edge."""
-        sizes = [math.prod(each.shape[1:]) * each.itemsize for each in self.fields.values()]
-        sizes += [int(ids.lengths.max(initial=0)) for ids in self.ids if isinstance(ids, Strings)]
-        step = max(nbytes // (EDGE_BYTES + _COPIES * sum(sizes)), 1)
+        texts = [ids for ids in self.ids if isinstance(ids, Strings)]
+        size = sum(map(_widest_row, [*texts, *self.fields.values()]))
+        step = max(nbytes // (EDGE_BYTES + _COPIES * size), 1)
+        if 0 < len(self) <= step:
+            return iter([self])
         return (self._part(begin, end) for begin, end in spans(len(self), step))
 
     def _part(self, begin: int, end: int) -> Chunk:
-        return Chunk(
-            tuple(ids[begin:end] for ids in self.ids),
-            {name: values[begin:end] for name, values in self.fields.items()},
-            self.origin,
-            lambda index: self.locate(begin + index),
-        )
+        return self._rows(slice(begin, end), lambda index: self.locate(begin + index))
 
-    def with_reverses(self, mirror: Callable[[Array], Array] = np.asarray) -> Chunk:
-        """Each edge and then, unless it is a loop, its reverse, with `mirror` of its fields."""
-        src, dst = self.ids
-        assert isinstance(src, np.ndarray) and isinstance(dst, np.ndarray)
-        kept = np.ones((len(self), 2), bool)
-        kept[:, 1] = src != dst
-        places = np.flatnonzero(kept)
+    def where(self, mask: Array) -> Chunk:
+        places = np.flatnonzero(mask)
+        return self._rows(places, lambda index: self.locate(int(places[index])))
 
-        def paired(forward: Array, backward: Array) -> Array:
-            both = np.stack([forward, backward], axis=1)
-            return both.reshape(2 * len(self), *forward.shape[1:]).take(places, axis=0)
+    def _rows(self, rows: slice | Array, locate: Locate) -> Chunk:
+        fields = {name: values[rows] for name, values in self.fields.items()}
+        return replace(self, ids=tuple(ids[rows] for ids in self.ids), fields=fields, locate=locate)
 
-        return replace(
-            self,
-            ids=(paired(src, dst), paired(dst, src)),
-            fields={name: paired(each, mirror(each)) for name, each in self.fields.items()},
-            locate=lambda index: self.locate(places[index] // 2),
-        )
+
+def _widest_row(values: Values) -> int:
+    width = math.prod(values.shape[1:])
+    if isinstance(values, Strings):
+        return width * (int(values.lengths.max(initial=0)) + _SPAN_BYTES * (width > 1))
+    return width * values.itemsize
 
 
 def refuse_any(bad: Array, locate: Locate, cause: Callable[[int], str]) -> None:
@@ -106,14 +96,21 @@ def shown(value: Any) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def checked_integers(ids: Array, locate: Locate) -> Array:
-    if ids.dtype.kind == "u":
+def integer_ids(ids: Array, locate: Locate) -> Array:
+    """Integers of any type, or whole floats, as `Ids`."""
+    if ids.dtype.kind == "f":
+        exact = 2 ** (np.finfo(ids.dtype).nmant + 1)
+        refuse_any(np.isnan(ids), locate, lambda _: "an id is missing (NaN); drop the row")
         refuse_any(
-            ids > INT64_RANGE[-1],
+            (ids != np.trunc(ids)) | (np.abs(ids) >= exact),
             locate,
-            lambda i: f"the id {ids[i]} does not fit int64; give such ids as strings",
+            lambda i: (
+                f"the id {ids[i]} is not a whole number that {ids.dtype} holds exactly; "
+                "give the ids as integers or strings"
+            ),
         )
-    return np.ascontiguousarray(ids, np.int64)
+    is_unsigned = ids.dtype.kind == "u" and int(ids.max(initial=0)) not in INT64_RANGE
+    return np.ascontiguousarray(ids, np.uint64 if is_unsigned else np.int64)
 
 
 def checked_strings(ids: Strings, locate: Locate) -> Strings:
@@ -127,11 +124,19 @@ def checked_strings(ids: Strings, locate: Locate) -> Strings:
     return ids
 
 
-def as_weights(values: Array, dtype: NumpyDType, locate: Locate) -> Array:
+MISSING_WEIGHT = "fill it in, or name its column in edge_columns to store NaN"
+
+
+def as_weights(values: Array, dtype: NumpyDType, locate: Locate, nan: bool = False) -> Array:
     """`values` in `dtype`, which may round a float and must not change anything else."""
-    refuse_any(np.isnan(values), locate, lambda _: "the weight is not a number; correct it")
+    if not nan:
+        refuse_any(
+            np.isnan(values), locate, lambda _: f"the weight is not a number; {MISSING_WEIGHT}"
+        )
     if values.dtype == dtype:
         return values
+    if values.dtype.kind == "c":
+        dtype = np.result_type(dtype, np.complex64)
     with np.errstate(over="ignore", invalid="ignore"):
         weights = values.astype(dtype)
     changed = np.isinf(weights) != np.isinf(values) if dtype.kind in "fc" else weights != values

@@ -1,15 +1,19 @@
-"""What the stages of one import share: the budget, scratch files and progress bars."""
+"""What the stages of one import share: the budget, scratch files, progress bars and the account."""
 
 from __future__ import annotations
 
+import shutil
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Protocol
 
-from tiga.storage.budgets import MiB
+from tiga.graphs.importing.account import Account
+from tiga.storage.budgets import MiB, format_bytes
 from tiga.storage.memory.buffers import BufferManager, Workspace
 from tiga.storage.memory.scratch import ScratchFile
 
 SMALLEST_BUDGET = 1 * MiB
+_OFFSET_BYTES = 8
 _WHAT = "importing a graph"
 
 
@@ -20,9 +24,12 @@ class Bar(Protocol):
 class Job(Workspace):
     """Whatever is registered here is given back when the import ends, however it ends."""
 
-    def __init__(self, memory: BufferManager, progress: bool | None) -> None:
+    def __init__(self, memory: BufferManager, progress: bool | None, store: Path) -> None:
         super().__init__(memory, _WHAT)
         self._progress = progress
+        self.account = Account()
+        self._free_bytes = shutil.disk_usage(store.absolute().parent).free
+        self.most_rows = self._free_bytes // _OFFSET_BYTES
         budget = memory.available()
         if budget < SMALLEST_BUDGET:
             raise memory.ram.shortage(SMALLEST_BUDGET, _WHAT, "Give it that much or more")
@@ -33,6 +40,11 @@ class Job(Workspace):
         # A stage has a chunk, and hands one on. These shares come from malloc, which may keep
         # what is freed, so they stay reserved to the end.
         self.reserve(self.reader_bytes + 2 * self.chunk_bytes)
+
+    def too_many(self, rows: int) -> str:
+        """Why a store cannot have more than `most_rows`."""
+        needed, free = format_bytes(rows * _OFFSET_BYTES), format_bytes(self._free_bytes)
+        return f"{rows} rows need {needed} of offsets, and the disk has {free} free"
 
     def scratch_file(self) -> ScratchFile:
         file = self.manager.scratch_file(self.what)

@@ -1,4 +1,4 @@
-/* Byte strings in bulk: joining them, numbering the distinct ones, and sorting those. */
+/* Byte strings in bulk. */
 
 #include <stdint.h>
 #include <string.h>
@@ -7,186 +7,64 @@ typedef struct {
     int32_t begin, end;
 } Span;
 
-int64_t join(const uint8_t *text, const Span *spans, int64_t count, uint8_t *out) {
+enum { SHORT = 16, LONGEST_INTEGER = 20 };
+
+/* Copies the strings end to end, each after `prefix`. `size` and `room` are those of the texts. */
+int64_t join(const uint8_t *text, int64_t size, const Span *spans, int64_t count,
+             const uint8_t *prefix, int64_t prefix_length, uint8_t *out, int64_t room) {
+    const uint8_t *end = out + room;
     for (int64_t i = 0; i < count; i++) {
-        memcpy(out, text + spans[i].begin, spans[i].end - spans[i].begin);
-        out += spans[i].end - spans[i].begin;
+        int64_t begin = spans[i].begin, length = spans[i].end - begin;
+        if (prefix_length) memcpy(out, prefix, prefix_length);
+        out += prefix_length;
+        if (!length) continue;
+        /* A copy of a fixed size is one move, and the next string overwrites the excess. */
+        if (length <= SHORT && size - begin >= SHORT && end - out >= SHORT)
+            memcpy(out, text + begin, SHORT);
+        else
+            memcpy(out, text + begin, length);
+        out += length;
     }
     return 0;
 }
 
-/* ---- Numbering: a hash table with linear probing ---- */
-
-typedef struct {
-    uint32_t check; /* bits of the hash that the position does not use */
-    uint32_t entry; /* the string's number plus one; zero in a free slot */
-} Slot;
-
-enum { LOOKAHEAD = 32 };
-
-static inline uint64_t mix(uint64_t value) {
-    __uint128_t product = (__uint128_t)value * 0x9E3779B97F4A7C15u;
-    return (uint64_t)product ^ (uint64_t)(product >> 64);
+int64_t spans_of(const int32_t *lengths, int64_t count, Span *spans) {
+    int32_t at = 0;
+    for (int64_t i = 0; i < count; at += lengths[i++]) spans[i] = (Span){at, at + lengths[i]};
+    return 0;
 }
 
-static inline uint64_t hash(const uint8_t *bytes, int32_t length, uint64_t seed) {
-    uint64_t state = mix(seed + length), word = 0;
-    if (length < 8) {
-        for (int32_t i = 0; i < length; i++) word = word << 8 | bytes[i];
-    } else {
-        for (int32_t i = 0; i + 8 < length; i += 8) {
-            memcpy(&word, bytes + i, 8);
-            state = mix(state ^ word);
-        }
-        memcpy(&word, bytes + length - 8, 8);
+/* Writes each integer in decimal at the end of its LONGEST_INTEGER bytes of `out`. */
+int64_t spell(const int64_t *values, int64_t count, int64_t is_signed, uint8_t *out, Span *spans) {
+    for (int64_t i = 0; i < count; i++) {
+        int negative = is_signed && values[i] < 0;
+        uint64_t rest = negative ? -(uint64_t)values[i] : (uint64_t)values[i];
+        int32_t at = spans[i].end = (i + 1) * LONGEST_INTEGER;
+        do out[--at] = '0' + rest % 10;
+        while (rest /= 10);
+        if (negative) out[--at] = '-';
+        spans[i].begin = at;
     }
-    return mix(mix(state ^ word));
+    return 0;
 }
 
-/* Gives each string its number, adding those that are new: string n of the table is `held` from
-   offsets[n] to offsets[n + 1]. The caller has checked that all would fit. Returns the new size. */
-int64_t intern(const uint8_t *text, const Span *spans, int64_t count, int32_t *numbers, Slot *slots,
-               int64_t slot_count, uint8_t *held, int32_t *offsets, int64_t size, uint64_t seed) {
-    for (int64_t first = 0; first < count; first += LOOKAHEAD) {
-        int group = count - first < LOOKAHEAD ? count - first : LOOKAHEAD;
-        uint32_t checks[LOOKAHEAD], places[LOOKAHEAD];
-        /* A look-up misses the cache three times. Take each miss for the whole group at once. */
-        for (int i = 0; i < group; i++) {
-            Span span = spans[first + i];
-            uint64_t hashed = hash(text + span.begin, span.end - span.begin, seed);
-            checks[i] = hashed;
-            places[i] = (hashed >> 32) * slot_count >> 32;
-            __builtin_prefetch(&slots[places[i]]);
-        }
-        for (int i = 0; i < group; i++) {
-            while (slots[places[i]].entry && slots[places[i]].check != checks[i])
-                if (++places[i] == slot_count) places[i] = 0;
-            __builtin_prefetch(&offsets[slots[places[i]].entry]);
-        }
-        for (int i = 0; i < group; i++) __builtin_prefetch(held + offsets[slots[places[i]].entry]);
-
-        for (int i = 0; i < group; i++) {
-            const uint8_t *bytes = text + spans[first + i].begin;
-            int32_t length = spans[first + i].end - spans[first + i].begin;
-            Slot *slot = &slots[places[i]];
-            while (slot->entry) {
-                const int32_t *bounds = &offsets[slot->entry - 1];
-                if (slot->check == checks[i] && bounds[1] - bounds[0] == length &&
-                    memcmp(held + bounds[0], bytes, length) == 0)
-                    break;
-                if (++slot == slots + slot_count) slot = slots;
-            }
-            if (!slot->entry) {
-                memcpy(held + offsets[size], bytes, length);
-                offsets[size + 1] = offsets[size] + length;
-                *slot = (Slot){checks[i], ++size};
-            }
-            numbers[first + i] = slot->entry - 1;
-        }
+/* Stores for each string which of the few `words` it is, counting from one, or else zero.
+   No word is empty. Returns how many strings are one of them. */
+int64_t find(const uint8_t *text, const Span *spans, int64_t count, const uint8_t *word_text,
+             const Span *words, int64_t word_count, uint8_t *found) {
+    uint64_t lengths[256] = {0}; /* by first byte, a bit for each length modulo 64 */
+    for (int64_t w = 0; w < word_count; w++)
+        lengths[word_text[words[w].begin]] |= 1ull << (words[w].end - words[w].begin) % 64;
+    int64_t hits = 0;
+    for (int64_t i = 0; i < count; i++) {
+        int32_t length = spans[i].end - spans[i].begin;
+        found[i] = 0;
+        if (!length || !(lengths[text[spans[i].begin]] >> length % 64 & 1)) continue;
+        for (int64_t w = 0; w < word_count; w++)
+            if (words[w].end - words[w].begin == length &&
+                !memcmp(text + spans[i].begin, word_text + words[w].begin, length))
+                found[i] = w + 1;
+        hits += found[i] != 0;
     }
-    return size;
-}
-
-/* ---- Sorting: multikey quicksort (Bentley and Sedgewick), seven bytes at a time ---- */
-
-typedef struct {
-    uint64_t key;
-    int64_t number;
-} Item;
-
-/* Items whose strings agree in their first `depth` bytes. `keyed` says that the keys are loaded. */
-typedef struct {
-    int64_t begin, end, depth, keyed;
-} Range;
-
-enum { KEY_BYTES = 7, FEW_ITEMS = 8, WORK_PER_CALL = 1 << 23 };
-
-/* The next seven bytes, then how many were left: a string sorts before its extensions. */
-static inline uint64_t key_of(const uint8_t *bytes, int64_t length) {
-    uint64_t key = 0;
-    if (length > KEY_BYTES) {
-        memcpy(&key, bytes, 8);
-#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
-        key = __builtin_bswap64(key);
-#endif
-        return key >> 8 << 8 | (KEY_BYTES + 1);
-    }
-    for (int i = 0; i < KEY_BYTES; i++) key = key << 8 | (i < length ? bytes[i] : 0);
-    return key << 8 | length;
-}
-
-/* Moves the items with keys below `bound` to the front, without a branch to mispredict. */
-static inline int64_t partition(Item *items, int64_t begin, int64_t end, uint64_t bound) {
-    for (int64_t i = begin; i < end; i++) {
-        Item item = items[i];
-        items[i] = items[begin];
-        items[begin] = item;
-        begin += item.key < bound;
-    }
-    return begin;
-}
-
-/* Sorts a few items by key, and pushes each group of ties. */
-static Range *sort_few(Item *items, Range range, Range *top) {
-    for (int64_t i = range.begin + 1; i < range.end; i++) {
-        Item item = items[i];
-        int64_t at = i;
-        for (; at > range.begin && items[at - 1].key > item.key; at--) items[at] = items[at - 1];
-        items[at] = item;
-    }
-    for (int64_t begin = range.begin, end; begin < range.end; begin = end) {
-        for (end = begin + 1; end < range.end && items[end].key == items[begin].key;) end++;
-        if (end - begin > 1) *top++ = (Range){begin, end, range.depth + KEY_BYTES, 0};
-    }
-    return top;
-}
-
-/* Splits around a random key. The largest part is pushed first, so the stack stays logarithmic. */
-static Range *split(Item *items, Range range, Range *top, uint64_t random) {
-    uint64_t pivot = items[range.begin + random % (range.end - range.begin)].key;
-    int64_t same = range.begin;
-    while (same < range.end && items[same].key == pivot) same++;
-    if (same == range.end) { /* a common prefix, as URLs have */
-        *top++ = (Range){range.begin, range.end, range.depth + KEY_BYTES, 0};
-        return top;
-    }
-    int64_t low = partition(items, range.begin, range.end, pivot);
-    int64_t high = partition(items, low, range.end, pivot + 1);
-    Range parts[] = {
-        {range.begin, low, range.depth, 1},
-        {low, high, range.depth + KEY_BYTES, 0},
-        {high, range.end, range.depth, 1},
-    };
-    int largest = 0;
-    for (int i = 1; i < 3; i++)
-        if (parts[i].end - parts[i].begin > parts[largest].end - parts[largest].begin) largest = i;
-    for (int i = 0; i < 3; i++) {
-        Range part = parts[(largest + i) % 3];
-        if (part.end - part.begin > 1) *top++ = part;
-    }
-    return top;
-}
-
-/* Works for a moment on the `height` ranges in `stack`, whose strings are distinct.
-   Returns the new height, which is zero once all is sorted. */
-int64_t sort_some(const uint8_t *held, const int32_t *offsets, Item *items, Range *stack,
-                  int64_t height, uint64_t seed) {
-    Range *top = stack + height;
-    for (int64_t work = 0; top > stack && work < WORK_PER_CALL;) {
-        Range range = *--top;
-        for (int64_t i = range.begin; !range.keyed && i < range.end; i++) {
-            if (range.depth == 0) items[i].number = i;
-            else if (i + LOOKAHEAD < range.end) {
-                __builtin_prefetch(&offsets[items[i + LOOKAHEAD].number]);
-                __builtin_prefetch(held + offsets[items[i + LOOKAHEAD / 2].number] + range.depth);
-            }
-            const int32_t *bounds = &offsets[items[i].number];
-            int64_t from = bounds[0] + range.depth;
-            items[i].key = key_of(held + from, bounds[1] - from);
-        }
-        work += range.end - range.begin;
-        top = range.end - range.begin <= FEW_ITEMS ? sort_few(items, range, top)
-                                                   : split(items, range, top, mix(seed + work));
-    }
-    return top - stack;
+    return hits;
 }

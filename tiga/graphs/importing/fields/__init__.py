@@ -1,0 +1,1 @@
+"""Attributes: finding their types, and joining those of nodes to their rows."""

@@ -1,0 +1,1 @@
+"""Turning ids into rows, and texts into codes: each becomes its rank among the distinct ones."""
