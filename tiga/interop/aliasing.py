@@ -20,6 +20,8 @@ from tiga.dtypes import Array
 from tiga.tensors.tensor import Tensor
 from tiga.tensors.tracing import UntraceableError, active_trace, traced_rows
 
+_ONLY_FIRST = "the number of rows can only be the first length of a shape; elsewhere use int(n)"
+
 
 @dataclass
 class _Memory:
@@ -113,14 +115,18 @@ def _unseen_by_gradients(new: Node, old: Node) -> Node:
 
 def _with_rows_traced(node: Node) -> Node:
     """A constant for each row, such as `ones_like(x)`, may no more mix rows than a field may."""
-    if node.traced or node.size % TRACED_ROWS or not node.size or traced_rows() is None:
+    if node.size % TRACED_ROWS or not node.size or traced_rows() is None:
+        return node
+    if not node.size % TRACED_ROWS**2:
+        raise RowMixingError(_ONLY_FIRST)
+    if node.traced:
         return node
     source = node
     while source.op.is_view and not source.size % TRACED_ROWS:
         source = source.args[0]
     if source.op is views.constant or source.size % TRACED_ROWS:
         if row_axes(node.shape, TRACED_ROWS) is None:
-            raise RowMixingError("the number of rows can only be the first length of a shape")
+            raise RowMixingError(_ONLY_FIRST)
         node.traced = True
     return node
 

@@ -17,6 +17,7 @@ from tiga.interop.calling import UnsupportedFormError, apply, names, tensors_in
 from tiga.interop.torch_functions import FUNCTIONS, call, refusal
 from tiga.interop.torch_modes import autocasts
 from tiga.tensors.operands import is_torch
+from tiga.tensors.selection import select
 from tiga.tensors.tensor import Tensor, as_node, wrap
 from tiga.tensors.tracing import UntraceableError
 
@@ -90,9 +91,9 @@ def subscript(x: Tensor, key: Any, make: Make = wrap) -> Any:
     """`x[key]`: a view for integers and slices, and a copy for a list or a tensor."""
     parts = tuple(map(_as_position, key if isinstance(key, tuple) else [key]))
     key = parts if isinstance(key, tuple) else parts[0]
-    run = partial(apply, "indexing", FUNCTIONS["getitem"], (x, key), {}, make)
-    is_basic = all(part is None or part is ... or isinstance(part, _BASIC) for part in parts)
-    return _with_aliases("getitem", _VIEWS, [x], run) if is_basic else run()
+    if all(part is None or part is ... or isinstance(part, _BASIC) for part in parts):
+        return _with_aliases("getitem", _VIEWS, [x], lambda: make(select(x.node, key)))
+    return apply("indexing", FUNCTIONS["getitem"], (x, key), {}, make)
 
 
 def _as_position(part: Any) -> Any:

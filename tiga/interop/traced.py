@@ -109,8 +109,11 @@ class TracedTensor(Mutable):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        refuse_foreign_backward(self, sys._getframe(1))
-        return type(self)
+        asker = sys._getframe(1)
+        refuse_foreign_backward(self, asker)
+        # Only this asker may be told so: Torch's C++ would go on to read the object as its own.
+        torch = sys.modules["torch"] if _in_torch() else None
+        return torch.Tensor if torch and asker.f_code is torch.is_tensor.__code__ else type(self)
 
     @property
     def shape(self) -> Shape:
@@ -144,6 +147,16 @@ class TracedTensor(Mutable):
 
     def cpu(self) -> Tensor:
         return self.to("cpu") if self._node.traced else super().cpu()
+
+    def gather(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) + len(kwargs) > 1:
+            raise UntraceableError(refusal("gather along an axis"))
+        return super().gather(*args, **kwargs)
+
+    def topk(self, *args: Any, **kwargs: Any) -> Any:
+        if self._node.traced:
+            raise UntraceableError(refusal("topk"))
+        return super().topk(*args, **kwargs)
 
     def where(self, condition: Any, other: Any) -> Any:
         return call_torch("where", (condition, self, other), {})
