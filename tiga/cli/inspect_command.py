@@ -66,7 +66,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
     degrees = store.degrees
     if degrees is None and (arguments.verify or arguments.plot or row is not None):
         degrees = store.scan_degrees()
-    report = _summary(store, degrees) | {"verified": arguments.verify, "scanned": False}
+    report: Report = _summary(store, degrees) | {"verified": arguments.verify, "scanned": False}
     if row is not None:
         report["node"] = _node(graph, store, row)
     with ram_budget(arguments.memory):
