@@ -194,18 +194,12 @@ class Sorter:
     def _merged(self, runs: list[_Run]) -> Iterator[list[Array]]:
         assert self._table is not None and self._spare is not None
         # A batch uses the front of both tables, which leaves the back for keys read ahead.
-        share = self._batch_rows // len(runs)
+        share = max(self._batch_rows * 3 // 4 // len(runs), 1)
         windows = self._spare.keys[-share * len(runs) :].reshape(len(runs), share)
         readers = [_Reader(run, window) for run, window in zip(runs, windows, strict=True)]
         while readers:
-            for reader in readers:
-                reader.read_ahead()
-            # Everything up to the earliest end of a window is in memory. A later run keeps its
-            # ties with that key, since the run that ends there may have more of them on disk.
-            bound, first = min((reader.keys[-1], index) for index, reader in enumerate(readers))
             count = 0
-            for index, reader in enumerate(readers):
-                ready = int(reader.keys.searchsorted(bound, "right" if index <= first else "left"))
+            for reader, ready in _next_batch(readers, self._batch_rows - windows.size):
                 if ready:
                     reader.take(self._table.rows(count, count + ready))
                     count += ready
@@ -213,6 +207,23 @@ class Sorter:
             yield self._sort(count).rows(0, count)
         for run in runs:
             run.close()
+
+
+def _next_batch(readers: list[_Reader], spare: int) -> Iterator[tuple[_Reader, int]]:
+    """How many records of each run come before all the rest: at most its window, and `spare`."""
+    for reader in readers:
+        reader.read_ahead()
+    while True:
+        # Everything up to the earliest end of a window is known. A later run keeps its ties with
+        # that key, since the run that ends there may have more of them on disk.
+        bound, first = min((reader.keys[-1], index) for index, reader in enumerate(readers))
+        counts = [
+            reader.passed + int(reader.keys.searchsorted(bound, "right" if at <= first else "left"))
+            for at, reader in enumerate(readers)
+        ]
+        # In input that is partly in order, one dense run would otherwise keep every batch small.
+        if sum(counts) > spare or not readers[first].pass_window():
+            return zip(readers, counts, strict=True)
 
 
 class _Run:
@@ -248,6 +259,7 @@ class _Reader:
         self.run, self._window = run, window
         self.keys = window[:0]
         self.taken = 0
+        self.passed = 0  # records that come before the window, and are not taken yet
 
     def read_ahead(self) -> None:
         kept = len(self.keys)
@@ -257,10 +269,19 @@ class _Reader:
             self.keys = self._window[:wanted]
             self.run.read(0, self.taken + kept, self.keys[kept:])
 
+    def pass_window(self) -> bool:
+        """Move the window on to the keys after it, if there are any."""
+        start = self.taken + self.passed + len(self.keys)
+        if start < self.run.length:
+            self.passed, self.keys = start - self.taken, self._window[: self.run.length - start]
+            self.run.read(0, start, self.keys)
+        return start < self.run.length
+
     def take(self, rows: Sequence[Array]) -> None:
         """Fill `rows` with the next records."""
-        count = len(rows[0])
-        rows[0][:], self.keys = self.keys[:count], self.keys[count:]
+        count, passed, self.passed = len(rows[0]), self.passed, 0
+        self.run.read(0, self.taken, rows[0][:passed])
+        rows[0][passed:], self.keys = self.keys[: count - passed], self.keys[count - passed :]
         for column in range(1, len(rows)):
             self.run.read(column, self.taken, rows[column])
         self.taken += count
