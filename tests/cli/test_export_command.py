@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import tiga as tg
+from tests.storage.processes import python_output
 from tests.storage.stores import write_store
 from tiga.cli import main
 
@@ -25,3 +26,30 @@ def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"tiga {tg.__version__}\n"
+
+
+def test_long_ids_are_written_within_the_budget(tmp_path):
+    source = """
+        import os, sys
+        import numpy as np
+        import tiga as tg
+        from tiga.cli import main
+        from tiga.storage.formats.gfg import StoreWriter
+
+        def peak_after(count):
+            with StoreWriter("g.gfg", overwrite=True) as writer:
+                writer.begin(count, count)
+                writer.add_degrees(np.ones(count, int))
+                writer.add_columns(np.arange(count) // 2)
+                for row in range(count):
+                    writer.add_string_ids([b"%020000d" % row])
+            assert main("run components g.gfg --out out.csv --memory 64MiB".split()) == 0
+            assert os.path.getsize("out.csv") == len("id,value\\n") + count * 40_002
+            os.remove("out.csv")
+            return tg.execution().memory_report()["peak_rss_bytes"]
+
+        os.chdir(sys.argv[1])
+        baseline = peak_after(10)
+        print(peak_after(4000) - baseline)
+    """
+    assert int(python_output(source, tmp_path)) < 64 << 20

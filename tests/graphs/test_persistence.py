@@ -162,3 +162,13 @@ def test_a_stored_transpose_takes_the_place_of_sorting(tmp_path, monkeypatch):
     order = expected.edge_order.to_numpy()
     np.testing.assert_array_equal(flipped.edge_order, order, strict=True)
     np.testing.assert_array_equal(flipped.fields("edge")["w"], fields["edge"]["w"][order])
+
+
+def test_a_field_that_is_given_again_keeps_its_texts(tmp_path):
+    graph = tg.load(stores.FIXTURES / "v4-string-ids.gfg")
+    kind, when = (graph.fields("edge")[name] for name in ("kind", "when"))
+    fields = {"edge": {"kind": kind, "same": kind, "next": kind + 1, "when": when * 2}}
+    tg.save(graph, tmp_path / "g.gfg", fields=fields)
+    for each in (tg.load(tmp_path / "g.gfg"), graph.with_fields(**fields)):
+        assert list(each.attributes.categories) == [("edge", "kind"), ("edge", "same")]
+        assert each.categories("same").tolist() == stores.KINDS and not each.attributes.times

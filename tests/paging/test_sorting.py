@@ -18,6 +18,7 @@ KEYS = {
     "all equal": lambda rng, n: np.full(n, -7),
     "ascending": lambda rng, n: np.arange(n) // 3,
     "descending": lambda rng, n: -(np.arange(n) // 3),
+    "half in order": lambda rng, n: np.where(np.arange(n) % 2, np.arange(n), rng.integers(0, n, n)),
     "power law": lambda rng, n: rng.zipf(1.2, n),
     "every magnitude": lambda rng, n: rng.integers(0, INT64.max, n) >> rng.integers(0, 63, n),
     "one outlier": lambda rng, n: np.append(rng.integers(0, 1000, n - 1), INT64.min),
@@ -124,3 +125,12 @@ def test_degrees_across_gaps_and_chunks(num_rows):
 def test_degrees_refuse_a_row_that_does_not_exist(keys):
     with pytest.raises(ValueError, match="outside 5 rows"):
         DegreeCounter(5, lambda degrees: None).add(np.array(keys))
+
+
+def test_input_that_is_half_in_order_is_merged_in_large_batches(tmp_path):
+    def batches(kind):
+        with Sorter(BufferManager({"ram": MiB}, spill_dir=tmp_path), MiB, [], "the test") as sorter:
+            sorter.add(KEYS[kind](np.random.default_rng(0), 300_000))
+            return sum(1 for _ in sorter.sorted())
+
+    assert batches("half in order") < 4 * batches("uniform")

@@ -33,7 +33,9 @@ def _listed(option: str, names: str) -> str:
 
 def printable(value: object) -> str:
     """`value` as text, with control characters written as escapes."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(value))
+    if (text := str(value)).isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def say(*cells: object, file: TextIO | None = None) -> None:

@@ -70,6 +70,24 @@ class Attributes:
         times = frozenset((_OPPOSITE[role], name) for role, name in self.times)
         return replace(self, fields=fields, categories=texts, times=times, edge_order=order)
 
+    def with_meanings(self, given: Mapping[tuple[str, str], object]) -> Attributes:
+        """With the categories and times for the fields that are to get the `given` values.
+
+        Those are plain numbers, unless they are one of the present fields, under any name.
+        """
+        origins = {
+            (role, name): (role, name) for role, named in self.fields.items() for name in named
+        }
+        own = {id(self.fields[role][name]): (role, name) for role, name in origins}
+        moved = {**origins, **{key: own.get(id(value)) for key, value in given.items()}}
+        texts = {
+            key: self.categories[old]
+            for key, old in moved.items()
+            if old and old in self.categories
+        }
+        times = frozenset(key for key, old in moved.items() if old in self.times)
+        return replace(self, categories=texts, times=times)
+
     def edge_field(self, name: str) -> RowSource:
         if name not in self.fields["edge"]:
             known = ", ".join(map(repr, self.fields["edge"])) or "none"

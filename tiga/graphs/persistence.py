@@ -66,7 +66,7 @@ def save(
     }
     if both_directions is None:
         both_directions = bool(graph.store and graph.store.transpose)
-    attributes = graph.attributes
+    attributes = graph.attributes.with_meanings({key: x.node.value for key, x in given.items()})
     with StoreWriter(path, overwrite) as writer:
         writer.begin(graph.num_src, graph.num_dst, graph.schema.sorted_by_dst)
         writer.account, writer.symmetric = attributes.account, attributes.symmetric
@@ -101,11 +101,10 @@ def _add_fields(
     }
     for (role, name), value in {**own, **given}.items():
         _copy(value, writer.field(role, name, value.shape[1:], value.dtype))
-    writer.times.update(attributes.times.difference(given))
+    writer.times.update(attributes.times)
     for key, column in attributes.categories.items():
-        if key not in given:
-            for texts in itertools.chain([Texts.of([])], column.batches()):
-                writer.add_categories(*key, texts)
+        for texts in itertools.chain([Texts.of([])], column.batches()):
+            writer.add_categories(*key, texts)
 
 
 def _add_ids(writer: StoreWriter, ids: NodeIds) -> None:

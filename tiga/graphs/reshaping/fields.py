@@ -17,21 +17,19 @@ def with_fields(old: Contents, given: Mapping[str, Mapping[str, Any]]) -> Conten
     """The values are copied, since a graph does not change."""
     relation, attributes = old
     fields = {role: dict(named) for role, named in attributes.fields.items()}
+    sources: dict[tuple[str, str], object] = {}
     for role, named in given.items():
         for name, value in named.items():
             if value is None:
                 if fields.get(role, {}).pop(name, None) is None:
                     raise KeyError(f"the graph has no {role} field {name!r} to remove")
+                sources[role, name] = None
                 continue
             node = checked_field(relation, role, name, value).node
+            sources[role, name] = node.value
             block = fields[role][name] = Block.create(
                 current_scope().memory, node.shape, node.dtype
             )
             if node.size:
                 realize([node], {node: block})
-    changed = {(role, name) for role, named in given.items() for name in named}
-    categories = {key: each for key, each in attributes.categories.items() if key not in changed}
-    times = attributes.times - changed
-    return Contents(
-        relation, replace(attributes, fields=fields, categories=categories, times=times)
-    )
+    return Contents(relation, replace(attributes.with_meanings(sources), fields=fields))

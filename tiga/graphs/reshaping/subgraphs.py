@@ -21,6 +21,8 @@ from tiga.storage.memory.blocks import Block, Spool
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, spans
 from tiga.storage.strided import page_bytes
+from tiga.tensors.operands import is_torch
+from tiga.tensors.tensor import Tensor
 
 
 def subgraph(old: Contents, nodes: Any, edges: Any) -> Contents:
@@ -53,9 +55,9 @@ def subgraph(old: Contents, nodes: Any, edges: Any) -> Contents:
 
 
 def _mask(value: Any, each: str, count: int) -> RowSource:
-    mask = elements(
-        np.array(value, None if value else bool) if isinstance(value, list) else value, f"{each}s"
-    )
+    if not (isinstance(value, Tensor | np.ndarray) or is_torch(value)):  # a list, a pandas series
+        value = np.asarray(value, None if np.size(value) else bool)
+    mask = elements(value, f"{each}s")
     if mask.dtype != bool:
         raise TypeError(
             f"{each}s is a mask of bool, with True for each {each} to keep, not {mask.dtype}"
