@@ -15,7 +15,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import tiga as tg
-from tests.graphs.tables import KINDS, random_edges, write
+from tests.graphs.tables import KINDS, frame_of, random_edges, write
 from tests.storage import stores
 from tests.storage.processes import die, in_fork
 
@@ -215,3 +215,23 @@ def test_a_killed_export_leaves_the_old_file(tmp_path, name):
     assert (killed, path.read_text()) == (-signal.SIGKILL, "old")
     tg.export_edges(graph, path, overwrite=True)
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("ids", IDS)
+def test_what_is_exported_imports_as_the_same_graph(tmp_path, suffix, ids):
+    edges = EDGES.assign(when=np.arange(len(EDGES)) * 86_400_000_123, weight=EDGES.weight / 3)
+    edges = edges[(edges.kind != KINDS.index("")) | (suffix == "parquet")]
+    graph = write(tmp_path / "g.gfg", edges, IDS[ids], {"x": np.arange(NODES * 2.0).reshape(-1, 2)})
+    files = tmp_path / f"edges.{suffix}", tmp_path / f"nodes.{suffix}"
+    tg.export_edges(graph, files[0], nodes=files[1])
+    options = {"nodes": files[1], "edge_columns": "all", "node_columns": "all"}
+    again = tg.import_edges(files[0], tmp_path / "again.gfg", **options)
+    assert_array_equal(again.ids_of(range(NODES)), graph.ids_of(range(NODES)), strict=True)
+    assert_array_equal(again.fields("node")["x"], graph.fields("node")["x"])
+    assert again.attributes.times == {("edge", "when")}
+    ours, theirs = (
+        frame_of(each).assign(kind=each.categories("kind", each.fields("edge")["kind"]))
+        for each in (graph, again)
+    )
+    pd.testing.assert_frame_equal(ours, theirs, check_dtype=suffix == "parquet", check_exact=True, check_like=True)
