@@ -172,11 +172,11 @@ def test_components_and_degrees(graph):
 
 
 @pytest.mark.parametrize(("count", "dims"), [(1, 1), (17, 2), (513, 5), (8193, 3)])
-@pytest.mark.parametrize("scale", [1.0, 2.0**700])
-def test_neighbour_search(count, dims, scale):
+@pytest.mark.parametrize(("scale", "budget"), [(1.0, "64MiB"), (2.0**700, "4MiB")])
+def test_neighbour_search(count, dims, scale, budget):
     points = values(count, dims, dtype=np.float64) * scale
     points[: count // 40] = points[0]
-    with tg.execution(memory={"ram": "4MiB"}):
+    with tg.execution(memory={"ram": budget}):
         for periodic in (None, (np.eye(dims) + np.tri(dims, k=-1) / 2) * scale):
             graph = tg.Graph.radius(points, 2 * count ** (-1 / dims) * scale, periodic=periodic)
             assert_array_equal(graph.in_degree(), graph.out_degree())

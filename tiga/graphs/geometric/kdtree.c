@@ -112,7 +112,8 @@ static inline double gap(double low, double high, double x) {
 static double extreme_distance(i64 dims, const double *low, const double *high, i64 stride,
                                const double *query) {
   double peak = 0, sum = 0;
-  for (i64 d = 0; d < dims; d++) peak = fmax(peak, gap(low[d * stride], high[d * stride], query[d]));
+  for (i64 d = 0; d < dims; d++)
+    peak = fmax(peak, gap(low[d * stride], high[d * stride], query[d]));
   double unit = peak > 0x1p300 ? 0x1p600 : peak < 0x1p-300 ? 0x1p-600 : 1;
   for (i64 d = 0; d < dims; d++) {
     double part = gap(low[d * stride], high[d * stride], query[d]) / unit;
@@ -136,7 +137,8 @@ INLINE void measure(const Tree *tree, const double *low, const double *high, i64
                     int are_points, const double *restrict query, double *restrict out) {
   i64 dims = tree->dims;
   if (tree->extreme)
-    for (int i = 0; i < count; i++) out[i] = extreme_distance(dims, low + i, high + i, stride, query);
+    for (int i = 0; i < count; i++)
+      out[i] = extreme_distance(dims, low + i, high + i, stride, query);
   else if (dims == 3) add_squares(3, low, high, stride, count, are_points, query, out);
   else if (dims == 2) add_squares(2, low, high, stride, count, are_points, query, out);
   else add_squares(dims, low, high, stride, count, are_points, query, out);
@@ -150,7 +152,7 @@ INLINE void measure_points(const Tree *tree, i64 place, const double *query, dou
   measure(tree, tree->points + place, tree->points + place, stride_of(tree), LEAF, 1, query, out);
 }
 
-/* How many nodes a step from `node` leads to. The root's may be short, so that the others are not. */
+/* How many nodes a step from `node` leads to. Only the root's step may be a short one. */
 static inline int fan_of(const Tree *tree, i64 node) {
   return node == 1 && tree->depth % 3 ? 1 << tree->depth % 3 : FAN;
 }
@@ -239,7 +241,7 @@ typedef struct {
   /* The rest is for a periodic cell, in which the tree's points lie. Else it is all zero. */
   i64 bits; /* of a shift along all the basis vectors */
   const double *basis, *inverse, *margins;
-  const i64 *limits, *widths; /* a shift along each vector is within +-limit, and takes width bits */
+  const i64 *limits, *widths; /* a shift along a vector is within +-limit, and takes width bits */
   const i64 *multiples;       /* of the user's vectors in each of the basis */
   const int32_t *wraps;       /* of the user's vectors, by which each point was moved */
 } Ball;
@@ -249,8 +251,8 @@ typedef struct {
   const Ball *ball;
   const double *query;
   i64 self, code; /* the place of a point to leave out, and the query's shift */
-  i64 found;
-  i64 *keys; /* if given, it gets each point's index, then the code, then a bit for doubt */
+  i64 found, room;
+  i64 *keys; /* while it has room, it gets each point's index, then the code, then a doubt bit */
 } Search;
 
 static void collect_in_leaves(Search *search, const i64 *leaves, i64 count) {
@@ -262,7 +264,7 @@ static void collect_in_leaves(Search *search, const i64 *leaves, i64 count) {
     measure_points(tree, begin, search->query, distances);
     if (begin <= search->self && search->self < begin + length)
       distances[search->self - begin] = NAN;
-    if (!search->keys) {
+    if (search->found > search->room) {
 #pragma omp simd reduction(+ : size)
       for (i64 i = 0; i < LEAF; i++) size += (distances[i] <= reach) & (i < length);
       continue;
@@ -270,9 +272,10 @@ static void collect_in_leaves(Search *search, const i64 *leaves, i64 count) {
     for (i64 i = 0; i < length; i++)
       places[size] = begin + i, near[size] = distances[i], size += distances[i] <= reach;
     if (size < PENDING && leaf + 1 < count) continue;
-    i64 *keys = search->keys + search->found, bits = search->ball->bits, code = search->code;
-    for (i64 i = 0; i < size; i++)
-      keys[i] = (tree->order[places[i]] << bits | code) << 1 | (near[i] > search->ball->sure);
+    i64 first = search->found, bits = search->ball->bits, code = search->code;
+    for (i64 i = 0, fit = first + size <= search->room ? size : 0; i < fit; i++)
+      search->keys[first + i] =
+          (tree->order[places[i]] << bits | code) << 1 | (near[i] > search->ball->sure);
     search->found += size, size = 0;
   }
   search->found += size;
@@ -288,15 +291,17 @@ static void collect(Search *search, const i64 *nodes, i64 count) {
   for (i64 node = 0; node < count; node++) {
     i64 first = fan * nodes[node];
     measure_boxes(tree, first, search->query, distances);
-    for (i64 i = 0; i < FAN; i++) below[size] = first + i, size += (distances[i] <= reach) & (i < fan);
+    for (i64 i = 0; i < FAN; i++)
+      below[size] = first + i, size += (distances[i] <= reach) & (i < fan);
     if (size >= PENDING || (size && node + 1 == count)) collect(search, below, size), size = 0;
   }
 }
 
 /* `collect` around the point at `place`, and around each of its images near the cell. */
-static i64 collect_images(const Tree *tree, const Ball *ball, i64 place, double *query, i64 *keys) {
+static i64 collect_images(const Tree *tree, const Ball *ball, i64 place, double *query, i64 *keys,
+                          i64 room) {
   i64 dims = tree->dims, stride = stride_of(tree), self = ball->exclude_self ? place : -1, root = 1;
-  Search search = {tree, ball, query, self, 0, 0, keys};
+  Search search = {tree, ball, query, self, 0, 0, room, keys};
   const double *point = tree->points + place;
   if (!ball->basis) {
     for (i64 d = 0; d < dims; d++) query[d] = point[d * stride];
@@ -358,25 +363,38 @@ static inline void decode_image(const Ball *ball, i64 dims, i64 code, i64 source
   }
 }
 
-/* Sets the degrees of the points from place `begin` to `end`. `query` is room for one point. */
+/* Sets the degrees of the points from place `begin` to `end`. `query` is room for one point.
+   Their keys are kept from keys[span[0]] on, as long as they end by span[1]. `starts` says where,
+   or has -1. */
 i64 count_within(const Tree *tree, const Ball *ball, i64 begin, i64 end, double *query,
-                 i64 *degrees) {
-  for (i64 place = begin; place < end; place++)
-    degrees[tree->order[place]] = collect_images(tree, ball, place, query, 0);
+                 i64 *degrees, i64 *keys, i64 *span, i64 *starts) {
+  i64 used = span[0], limit = span[1];
+  for (i64 place = begin; place < end; place++) {
+    i64 room = used < limit ? limit - used : -1;
+    i64 degree = collect_images(tree, ball, place, query, keys + used, room);
+    degrees[tree->order[place]] = degree;
+    if (starts) starts[place] = degree <= room ? used : -1;
+    used = degree <= room ? used + degree : limit;
+  }
+  span[0] = used;
   return 0;
 }
 
 /* Lists the edges of the points at `places`, by source. Point `first + i` starts at offsets[i]. */
 i64 list_within(const Tree *tree, const Ball *ball, const i64 *places, i64 count, double *query,
-                i64 first, const i64 *offsets, i64 *sources, uint8_t *doubtful, int32_t *images) {
+                const i64 *keys, const i64 *starts, i64 first, const i64 *offsets, i64 *sources,
+                uint8_t *doubtful, int32_t *images) {
   for (const i64 *place = places; place < places + count; place++) {
     if (place + 8 < places + count) __builtin_prefetch(offsets + tree->order[place[8]] - first);
     if (place + 2 < places + count) {
       i64 ahead = offsets[tree->order[place[2]] - first];
       __builtin_prefetch(sources + ahead, 1), __builtin_prefetch(doubtful + ahead, 1);
+      if (starts && starts[place[2]] >= 0) __builtin_prefetch(keys + starts[place[2]]);
     }
-    i64 row = tree->order[*place], begin = offsets[row - first];
-    i64 end = begin + collect_images(tree, ball, *place, query, sources + begin);
+    i64 row = tree->order[*place], begin = offsets[row - first], end = offsets[row - first + 1];
+    if (starts && starts[*place] >= 0)
+      memcpy(sources + begin, keys + starts[*place], (size_t)(end - begin) * sizeof *keys);
+    else collect_images(tree, ball, *place, query, sources + begin, end - begin);
     sort(sources + begin, end - begin);
     for (i64 edge = begin; edge < end; edge++) {
       i64 key = sources[edge];

@@ -24,6 +24,7 @@ _FAN, _LEAF = 8, 16  # as in the C
 _TASK = 1024  # queries
 _PIECE = 1024  # points that NumPy converts at a time
 _MOST_EDGES = 1 << 22  # in a batch; enough that its queries share the tree's cache lines
+_KEPT_EDGES = 32  # for each point, on average, from counting them until they are listed
 _SMALLEST, _LARGEST = 1e-130, 1e140  # between these, no difference has a square that does not fit
 
 
@@ -97,11 +98,11 @@ def nearest(points: Array, candidates: Array, k: int, exclude_self: bool, work: 
             rows = tree.order[np.sort(places[begin:end])] - begin
         first_self = begin if exclude_self else -1
         _on_threads(
-            lambda i, j, heap: tree.call(
-                "nearest", queries, rows[i:j], j - i, first_self, k, heap, chosen
+            lambda i, j, thread: tree.call(
+                "nearest", queries, rows[i:j], j - i, first_self, k, heaps[thread], chosen
             ),
             len(rows),
-            heaps,
+            len(heaps),
         )
         return chosen[: end - begin].reshape(-1)
 
@@ -141,6 +142,7 @@ class Ball:
         self._work, self._queries = work, _for_each_thread(work, tree.dims, tree.count)
         sure, reach = (x / (cell.unit if cell else 1) for x in (cutoff - slack, cutoff + slack))
         self._tables: tuple[Array | None, ...] = (None,) * 7  # the struct only points to them
+        self._starts: Array | None = None
         bits = 0
         if cell:
             margins, limits = cell.shifts_within(reach)
@@ -153,11 +155,21 @@ class Ball:
         self._struct = _struct(*bounds, exclude_self, bits, *self._tables)
 
     def count(self, degrees: Array) -> None:
-        _on_threads(
-            lambda i, j, query: self._tree.call("count_within", self._struct, i, j, query, degrees),
-            self._tree.count,
-            self._queries,
-        )
+        """With memory to spare, it keeps the edges that it meets, so `rows` need not search."""
+        tree, work, threads = self._tree, self._work, len(self._queries)
+        share = _KEPT_EDGES * tree.count // threads
+        if 8 * share * threads <= work.manager.available() // 4:
+            self._starts = work.array(tree.count, np.int64)
+        else:
+            share = 0
+        self._keys = work.array(share * threads + 1, np.int64)
+        rooms = share * (np.arange(threads)[:, None] + np.arange(2))
+
+        def count(begin: int, end: int, thread: int) -> None:
+            outputs = degrees, self._keys, rooms[thread], self._starts
+            tree.call("count_within", self._struct, begin, end, self._queries[thread], *outputs)
+
+        _on_threads(count, tree.count, threads)
 
     def rows(self, degrees: Array) -> Iterator[Rows]:
         """In batches of whole rows. The caller may change the degrees of those that it has had."""
@@ -174,13 +186,13 @@ class Ball:
             offsets = np.cumulative_sum(degrees[first:][: size // 4 + 1], include_initial=True)
             offsets = offsets[: offsets.searchsorted(size, "right")]
             ordered = np.sort(places[first : first + len(offsets) - 1])
-            outputs = first, offsets, sources, doubtful, images
+            rest = self._keys, self._starts, first, offsets, sources, doubtful, images
             _on_threads(
-                lambda i, j, query: tree.call(
-                    "list_within", self._struct, ordered[i:j], j - i, query, *outputs
+                lambda i, j, thread: tree.call(
+                    "list_within", self._struct, ordered[i:j], j - i, self._queries[thread], *rest
                 ),
                 len(ordered),
-                self._queries,
+                len(self._queries),
             )
             used = slice(offsets[-1])
             kept_images = None if images is None else images[used]
@@ -208,9 +220,9 @@ def _for_each_thread(work: Workspace, length: int, queries: int) -> Array:
     return work.array((min(thread_count(), queries // _TASK + 1), length + 16), np.float64)
 
 
-def _on_threads(task: Callable[[int, int, Array], None], count: int, scratch: Array) -> None:
+def _on_threads(task: Callable[[int, int, int], None], count: int, threads: int) -> None:
     parts = list(spans(count, _TASK))
-    run_tasks(lambda part, thread: task(*parts[part], scratch[thread]), len(parts), len(scratch))
+    run_tasks(lambda part, thread: task(*parts[part], thread), len(parts), threads)
 
 
 def _struct(*members: Array | float | None) -> Array:
