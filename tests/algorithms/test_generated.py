@@ -121,8 +121,9 @@ def test_pagerank_converges_or_warns():
     (src, dst), nodes = GRAPHS["isolated nodes"]
     graph = tg.Graph.from_coo(src, dst, num_src=nodes, num_dst=nodes)
     assert abs(pagerank(graph).to_numpy() - expected_ranks(src, dst, nodes, 200)).sum() < 1e-5
-    with pytest.warns(RuntimeWarning, match="did not converge in 2 iterations"):
+    with pytest.warns(RuntimeWarning, match="did not converge in 2 iterations") as caught:
         pagerank(graph, max_iterations=2)
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,6 @@ class Spread(MessagePassing):
         return ((base + damping * aggregate) / maximum(dst.degree, 1)).astype(dst.degree.dtype)
 
 
-@uninterrupted
 def pagerank(
     graph: Graph,
     *,
@@ -54,10 +53,23 @@ def pagerank(
         return full(0, 0, dtype=dtype)
     if steps is None:
         steps = _enough_steps(damping, tolerance)
+    enough = tolerance if iterations is None else 0
+    rank, change = _iterate(graph, damping, steps, enough, dtype, progress)
+    if iterations is None and not change < tolerance:
+        message = f"pagerank did not converge in {steps} iterations; raise max_iterations"
+        warnings.warn(message, RuntimeWarning, 2)
+    return rank
+
+
+@uninterrupted
+def _iterate(
+    graph: Graph, damping: float, steps: int, tolerance: float, dtype: DType, progress: Progress
+) -> tuple[Tensor, float]:
+    """The ranks, and the last step's change."""
     if steps > 1:
         graph.expect_passes(as_dtype(dtype).dtype.itemsize)
     # Only what a node sends along each edge is kept, since its rank follows from that.
-    degree, spread = graph.out_degree().astype(dtype).checkpoint(), Spread()
+    nodes, degree, spread = graph.num_dst, graph.out_degree().astype(dtype).checkpoint(), Spread()
     share, change = 1 / nodes / maximum(degree, 1), 2.0
     for _ in range(steps):
         stranded = total(graph, where(degree == 0, share, 0).astype(float64))
@@ -67,15 +79,11 @@ def pagerank(
         change = min(measured, damping * change)  # a step shrinks it so; any more is rounding
         if progress:
             progress()
-        if iterations is None and change < tolerance:
+        if change < tolerance:
             break
-    else:
-        if iterations is None:
-            message = f"pagerank did not converge in {steps} iterations; raise max_iterations"
-            warnings.warn(message, RuntimeWarning, 3)
     rank = (share * maximum(degree, 1)).checkpoint()
     rank.sum().item()  # computes it now; unlike `realize`, this lets it go to disk if it must
-    return rank
+    return rank, change
 
 
 def _enough_steps(damping: float, tolerance: float) -> int:
