@@ -34,7 +34,7 @@ def test_long_ids_are_written_within_the_budget(tmp_path):
         import numpy as np
         import tiga as tg
         from tiga.cli import main
-        from tiga.storage.formats.gfg import StoreWriter
+        from tiga.storage.formats.gfg import StoreWriter, Texts
 
         def peak_after(count):
             with StoreWriter("g.gfg", overwrite=True) as writer:
@@ -42,7 +42,7 @@ def test_long_ids_are_written_within_the_budget(tmp_path):
                 writer.add_degrees(np.ones(count, int))
                 writer.add_columns(np.arange(count) // 2)
                 for row in range(count):
-                    writer.add_string_ids([b"%020000d" % row])
+                    writer.add_ids(Texts.of([b"%020000d" % row]))
             assert main("run components g.gfg --out out.csv --memory 64MiB".split()) == 0
             assert os.path.getsize("out.csv") == len("id,value\\n") + count * 40_002
             os.remove("out.csv")

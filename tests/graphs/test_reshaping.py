@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import tiga as tg
 from tests.graphs.tables import KINDS, assert_edges, frame_of, random_edges, write
+from tests.tensors.support import Place
 from tiga.graphs.reshaping import pairs
 
 NODES = 60
@@ -145,6 +146,30 @@ def test_a_result_runs_algorithms_and_can_be_placed(stored):
     assert placed.is_distributed and placed.num_edges == simple.num_edges
     with pytest.raises(ValueError, match="does not know the order"):
         simple.edge_order  # noqa: B018
+
+
+def test_results_and_failures_leave_no_memory_and_no_scratch(stored, tmp_path):
+    huge = np.full(len(EDGES), 2**30, np.int32)
+    with Place(tmp_path, 192 << 10).scope("error"):
+        stored.subgraph(np.arange(NODES) > 5).with_self_loops().to_undirected().simplify()
+        with pytest.raises(ValueError, match="does not fit"):
+            stored.with_fields(edge={"huge": huge}).simplify()
+        tg.export_edges(stored, tmp_path / "edges.csv")
+
+
+def test_gradients_reach_the_fields_of_a_result(stored):
+    class Weighted(tg.MessagePassing):
+        def edge(self, src, dst, edge):
+            return src.x * edge.weight[:, None]
+
+    part = stored.subgraph(edges=EDGES.weight > 0).simplify()
+    nodes, edges = (part.fields(role, requires_grad=True) for role in ("node", "edge"))
+    out = Weighted()(graph=part, ndata=nodes, edge={"weight": edges["weight"]})
+    by_x, by_weight = tg.autograd.grad(out.sum(), [nodes["x"], edges["weight"]])
+    matrix = part.to_scipy("weight")
+    np.testing.assert_allclose(out, matrix @ X)
+    np.testing.assert_allclose(by_x.to_numpy()[:, 0], matrix.sum(0))
+    np.testing.assert_allclose(by_weight, X.sum(1)[matrix.indices])
 
 
 def test_with_fields_copies_replaces_and_removes(stored):

@@ -13,6 +13,7 @@ from tests.graphs.importing.support import assert_has_edges
 from tests.robustness.fuzzers import fuzz
 from tests.robustness.programs import Gather, Weighted
 from tests.storage.processes import in_fork
+from tests.storage.stores import write_store
 from tiga.kernels.toolchain import load_library
 from tiga.paging import kept_tiles, lanes
 from tiga.paging.checked_read import reading_in_c
@@ -124,6 +125,16 @@ def test_a_loop_on_kept_offsets_and_in_place(graph, monkeypatch):
             return tg.repeat(tg.from_numpy(values(graph.num_src)), step, iterations=4).realize()
 
     assert_equals_the_oracle(loop, monkeypatch)
+
+
+def test_exporting_numbers_and_texts(tmp_path):
+    bits = np.random.default_rng(0).integers(2**64, size=3000, dtype=np.uint64)
+    ids = sorted(['"', "-1e", "=", "é\u3000", '"' * 50, "-."], key=str.encode)
+    graph = tg.load(write_store(tmp_path / "g.gfg", [0] * 6 + [3000], bits % 6, ids=ids))
+    fields = {"a": bits.view("f8"), "b": bits.view("f4")[::2], "c": bits.view("i8")}
+    with pytest.warns(UserWarning, match="Parquet is exact"):
+        tg.export_edges(graph.with_fields(edge=fields), tmp_path / "e.csv")
+    assert (tmp_path / "e.csv").read_bytes().count(b"\n") == 3001
 
 
 def test_a_long_checked_read(tmp_path):

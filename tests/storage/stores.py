@@ -53,9 +53,9 @@ def write_store(path, offsets=OFFSETS, columns=COLUMNS, *, fields=None, ids=None
     num_src = options.pop("num_src", num_dst)
     with StoreWriter(path, **options) as writer:
         if ids is not None and isinstance(ids[0], str):
-            writer.add_string_ids([each.encode() for each in ids])
+            writer.add_ids(Texts.of([each.encode() for each in ids]))
         elif ids is not None:
-            writer.add_integer_ids(np.array(ids))
+            writer.add_ids(np.array(ids))
         for (role, name), values in (fields or {}).items():
             writer.field(role, name, values.shape[1:], values.dtype).append(values)
         writer.begin(num_src, num_dst)

@@ -10,6 +10,7 @@ from tests.storage.processes import in_fork, python_output
 from tests.storage.stores import INTEGER_IDS, STRING_IDS, flip_bit, write_named_nodes
 from tiga.storage.budgets import MiB
 from tiga.storage.formats.gfg import Store
+from tiga.storage.formats.gfg.ids import StringIds
 from tiga.storage.memory.scope import execution
 
 COUNT = 70_000
@@ -76,6 +77,16 @@ def test_large_integers_never_pass_through_floats(tmp_path):
             ids.rows_of(unknown)
 
 
+def test_string_ids_are_found_without_a_dictionary(tmp_path):
+    names = MANY["string"][:3000]
+    ids = StringIds(Store(write_named_nodes(tmp_path / "g", names)).ids.texts, "the graph")
+    ids.verify()
+    assert_array_equal(ids.rows_of(names[::-7]), np.arange(3000)[::-7])
+    for unknown in ("", "né1\0\0", "z"):
+        with pytest.raises(KeyError, match="has no node"):
+            ids.rows_of([names[0], unknown])
+
+
 def test_ids_longer_than_an_lmdb_key(tmp_path):
     prefix = "u" * 511
     names = ["a", prefix[:-1], prefix, *(f"{prefix}{n:02}" for n in range(0, 40, 2)), "z" * 65_536]
@@ -105,14 +116,14 @@ def test_a_large_dictionary_is_written_and_read_in_little_memory(tmp_path):
     source = """
         import shutil, sys
         import numpy as np
-        from tiga.storage.formats.gfg import Store, StoreWriter
+        from tiga.storage.formats.gfg import Store, StoreWriter, Texts
         from tiga.storage.memory.scope import execution
 
         def peak_after(count):
             with StoreWriter(sys.argv[1]) as writer:
                 writer.begin(count, count)
                 for first in range(0, count, 1000):
-                    writer.add_string_ids([b"%0300d" % n for n in range(first, first + 1000)])
+                    writer.add_ids(Texts.of([b"%0300d" % n for n in range(first, first + 1000)]))
                     writer.add_degrees(np.zeros(1000, int))
             store = Store(sys.argv[1])
             for first in range(0, count, 1000):

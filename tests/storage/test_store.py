@@ -47,7 +47,7 @@ def test_the_bytes_do_not_depend_on_how_the_calls_were_cut(tmp_path, path):
         field = writer.field("src", "x", (3,), np.float64)
         for rows in np.split(np.arange(40_000), [0, 1, 777, 30_001]):
             writer.add_degrees(degrees[rows].astype(np.uint8))
-            writer.add_string_ids([ids[row].encode() for row in rows])
+            writer.add_ids(Texts.of([ids[row].encode() for row in rows]))
             field.append(np.asfortranarray(x[rows]).astype(">f8"))
         for part in np.array_split(columns.astype(np.uint64), 7):
             writer.add_columns(part)
@@ -59,11 +59,11 @@ def test_the_bytes_do_not_depend_on_how_the_calls_were_cut(tmp_path, path):
     assert sum(counts) == pytest.approx(store.bytes_on_disk, rel=0.01)
 
 
-@pytest.mark.parametrize("add_ids", ["add_integer_ids", "add_string_ids"])
-def test_an_empty_graph(path, add_ids):
+@pytest.mark.parametrize("ids", [np.empty(0, int), Texts.of([])])
+def test_an_empty_graph(path, ids):
     with StoreWriter(path) as writer:
         writer.begin(0, 0)
-        getattr(writer, add_ids)(np.empty(0, int))
+        writer.add_ids(ids)
         writer.field("edge", "w", (2,), np.float32)
     store = Store(path)
     store.verify()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
@@ -122,10 +122,6 @@ class StoreWriter:
         self._transpose = CsrWriter(self._folder, TRANSPOSE, *counts, self._files)
         return self._transpose
 
-    @property
-    def column_dtype(self) -> NumpyDType:
-        return self.csr.columns.dtype
-
     def add_degrees(self, degrees: Array) -> None:
         """The in-degrees of the next rows."""
         self.csr.add_degrees(degrees)
@@ -161,11 +157,6 @@ class StoreWriter:
         if not isinstance(self._ids, kind):
             raise ValueError("a store's ids are integers or strings, not both")
         self._ids.add(cast(Any, ids))
-
-    add_integer_ids = add_ids
-
-    def add_string_ids(self, ids: Sequence[bytes]) -> None:
-        self.add_ids(Texts.of(ids))
 
     @contextmanager
     def _write(self, overwrite: bool) -> Iterator[None]:
