@@ -106,7 +106,7 @@ def add_in_place(h, x):
     ("length", "step", "value", "slope"),
     [
         (500, lambda h, x: h + 0.5, 251, 1),
-        (1600, add_in_place, 1601, 1601),
+        (3100, add_in_place, 3101, 3101),
         (1100, lambda h, x: h[:, None][:, 0], 1, 1),
     ],
 )

@@ -22,7 +22,7 @@ from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.dtypes import NumpyDType, Shape
 from tiga.kernels.c.emitter import Emitter, Variable
 from tiga.kernels.c.prefetching import ROWS_PER_SAMPLE, is_scattered, prefetches, row_prefetches
-from tiga.kernels.c.scalars import c_type, is_computed, literal, stored_type
+from tiga.kernels.c.scalars import c_type, inlined_operations, is_computed, literal, stored_type
 from tiga.kernels.runner import BAND_ROWS, SMALL_BLOCK_ENTRY, Layout, tile_state_dtypes
 
 PAGE_FIELDS = (
@@ -35,7 +35,7 @@ _LANES = 256
 _LONGEST_DIRECT_RUN = 8
 # The optimizer's time grows faster than the code, and with the square of the values that it keeps
 # in registers. A kernel past either limit gets only the passes that take linear time.
-_MOST_NODES, _MOST_CONSTANTS = 3000, 200
+_MOST_OPERATIONS, _MOST_CONSTANTS = 3000, 200
 _LIGHTLY_OPTIMIZED = """#ifdef __clang__
 #pragma clang optimize off
 #else
@@ -56,7 +56,8 @@ def render(kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> Rendered:
 
 
 def _is_long(kernel: Kernel) -> bool:
-    return len(kernel.nodes) > _MOST_NODES or len(kernel.variables) > _MOST_CONSTANTS
+    operations = sum(map(inlined_operations, kernel.nodes))
+    return operations > _MOST_OPERATIONS or len(kernel.variables) > _MOST_CONSTANTS
 
 
 def slot_offsets(nodes: Sequence[Node]) -> list[int]:
@@ -111,9 +112,10 @@ class _Renderer(Emitter):
         restrict = "" if is_tile or kernel.is_by_element else "restrict "
         for position, (kind, name) in enumerate(arrays, len(PAGE_FIELDS)):
             self.line(f"{kind} *{restrict}{name} = ({kind} *)page[{position}];")
+        in_registers = not _is_long(kernel)
         for slot, node in enumerate(kernel.variables):
             self.variables[node] = _in_buffer("constants", slot * SLOT_BYTES, (), node.dtype)
-            if not _is_long(kernel):
+            if in_registers:
                 self._bind_scalar(node, self.variables[node])
         self._bind(PARAM, "0")
         offsets = slot_offsets([total.value for total in kernel.totals])

@@ -78,5 +78,13 @@ def literal(value: float, dtype: NumpyDType) -> str:
     return f"({c_type(dtype)})({text})"
 
 
+def inlined_operations(node: Node) -> int:
+    """Roughly how much code `node` is, once the prelude's functions are inlined."""
+    if not is_computed(node):
+        return 0
+    is_series = node.op.name in ("exp", "log", "tanh", "sigmoid") and node.dtype.char in "ef"
+    return 1 + 40 * is_series + 10 * (node.dtype.char == "e")
+
+
 def is_computed(node: Node) -> bool:
     return bool(node.args) and not node.op.is_view
