@@ -17,7 +17,6 @@ from tiga.graphs.graph import Graph, GraphSchema
 from tiga.paging.topology.relations import Relation, runs
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.scope import current_scope
-from tiga.storage.strided import underlying
 from tiga.tensors.creation import adopt
 from tiga.tensors.functions import where
 from tiga.tensors.operands import is_torch
@@ -79,7 +78,7 @@ class GeometricGraph(Graph, ABC):
             found = self._search(work)
         if found is not self._relation:  # whoever holds the old edges keeps their inputs
             self._relation, self._inputs = found, copy.copy(self._inputs)
-            vars(underlying(found.columns))["guard"] = self._inputs  # for `check_intact`
+            found.derived["check_inputs"] = self._inputs.check
         self._inputs.record()  # afterwards, since a rule may count its calls
 
 

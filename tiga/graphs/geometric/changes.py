@@ -48,7 +48,7 @@ class Inputs:
         return self._seen is not None and self._seen[1].is_opaque
 
     def check(self) -> None:
-        """As the guard of borrowed memory does, for a prepared value that holds the edges."""
+        """For a prepared value, which holds the edges and cannot search again."""
         if self.have_changed():
             raise RuntimeError(
                 "the positions or rules of a radius or kNN graph were changed after this value was "
