@@ -36,6 +36,15 @@ def _quick_compiles(request, monkeypatch):
     monkeypatch.setattr(runner, "_compiled", _unoptimized_kernels)
 
 
+@pytest.fixture(autouse=True)
+def _usual_tuning():
+    """Undoes `tests.paging.support.tune`."""
+    from tiga.paging.planning.tuning import Tuning, tuning
+
+    yield
+    tuning.set(Tuning())
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all of Torch
 

@@ -124,11 +124,6 @@ class _Lent(RowSource):
     guard: _Guard | None = None
     versioned: torch.Tensor | None = None  # its tensor, if Torch counts the changes of that
 
-    def pin(self) -> AbstractContextManager[Array | None]:
-        if self.guard:
-            self.guard.check()
-        return super().pin()
-
     def pin_on(self, device: Device) -> AbstractContextManager[DeviceArray | None]:
         if self.guard:
             self.guard.check()
@@ -141,6 +136,11 @@ class _Lent(RowSource):
 
 
 class _HostMemory(_Lent, InMemory):
+    def view(self) -> Array | None:
+        if self.guard:
+            self.guard.check()
+        return self.array if self._is_usable else None
+
     def __reduce__(self) -> tuple[Any, ...]:
         return InMemory, (self.array,)
 

@@ -5,14 +5,15 @@ import pytest
 
 import tiga as tg
 from tests.tensors.support import BUDGET, Place, compare, sample
+from tiga.compiler.expression import Expression
 from tiga.compiler.fusion import schedule
-from tiga.storage.memory.scope import current_scope
+from tiga.paging.execution.records import has_value
 
 LENGTH = 5000
 
 
 def steps_of(*tensors):
-    return schedule([tensor.node for tensor in tensors], 1 << 14, current_scope())
+    return schedule(Expression([tensor.node for tensor in tensors], has_value), 1 << 14)
 
 
 def ones(*shape, requires_grad=False):

@@ -8,7 +8,7 @@ import torch
 
 from tests.device.card import OnCard
 from tiga.kernels.c.runner import CRunner
-from tiga.kernels.runner import Layout
+from tiga.kernels.runner import Allowance, Layout
 from tiga.storage.memory.buffers import BufferManager
 
 
@@ -16,10 +16,13 @@ def late_c(card):
     """It tells the device what each launch touches, and holds the page to what Triton expects."""
 
     class LateC(CRunner):
-        def start(self, workspace):
+        is_compiled_c = takes_any_offsets = False  # it is planned for as Triton is
+
+        def start(self, workspace, allowance):
             assert isinstance(workspace.array(64, np.uint8), OnCard)
             self._scratch = BufferManager({}).workspace("the test's kernels")
-            super().start(self._scratch)
+            nbytes = self.scratch(self.kernel, self.layout, self.index_dtype).nbytes(1)
+            super().start(self._scratch, Allowance(nbytes=nbytes))
 
         def launch(self, page):
             reads, writes = [], []
@@ -67,10 +70,10 @@ def late_triton(card):
     from tiga.kernels.triton.runner import InterpretedRunner
 
     class LateTriton(InterpretedRunner):
-        def start(self, workspace):
+        def start(self, workspace, allowance):
             card.wait(card.record())  # it fills its scratch by Torch, which is at once here
             with torch._C.DisableTorchFunctionSubclass():
-                super().start(workspace)
+                super().start(workspace, allowance)
 
         def _submit(self, programs, arguments):
             card.queue("kernel", partial(super()._submit, programs, arguments), [], [])

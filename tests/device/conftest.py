@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-import tiga.paging.executor  # noqa: F401  (so that all who choose a back end can be found)
+import tiga.paging.execution.realize  # noqa: F401  (so that all who choose a back end can be found)
 from tests.device.backends import late_c
 from tests.device.card import CUDA, LateCard
 from tiga.dtypes import CPU

@@ -45,7 +45,7 @@ def natively(layer, graph, leaves, cotangent, **options):
 def test_every_plan_with_many_pages_and_split_rows(name, plan, monkeypatch):
     layer, graph = every_role(REDUCERS[name]()), graph_named("split row")
     inputs, cotangent, expected = expected_of(layer, graph)
-    take_plan(monkeypatch, plan)
+    take_plan(plan)
     assert_close(natively(layer, graph, list(map(native, inputs)), cotangent), expected)
     assert plan_of(layer) == plan
 

@@ -21,7 +21,7 @@ from tests.messages.support import (
     program,
     take_plan,
 )
-from tiga.paging.overlap import Departures
+from tiga.paging.passes.transfers import Departures
 from tiga.storage.device.memory import DeviceMemory, DeviceWorkspace
 from tiga.storage.rows import InMemory
 from tiga.tensors.creation import from_source
@@ -162,7 +162,7 @@ def test_the_triton_runner_takes_the_device_s_pages(late_card, plan, monkeypatch
     late_card.backend, graph = late_triton(late_card), graph_named("rectangular")
     layer, x = program(lambda src, dst, edge: src.x), normal(19).detach()
     if plan:
-        take_plan(monkeypatch, plan)
+        take_plan(plan)
     result = layer(graph.to("cuda"), {"x": native(x)}, {})
     expected = layer.reference(graph, {"x": x}, {})
     assert_close([result.sum(), result], [expected.sum(), expected])

@@ -9,6 +9,7 @@ import torch
 import tiga as tg
 from tests.device.support import assert_close, get, live, native, on_disk, put
 from tests.messages.support import normal
+from tiga.paging.execution.records import value_of
 
 pytestmark = pytest.mark.usefixtures("card")
 
@@ -203,7 +204,7 @@ def test_a_snapshot_takes_device_memory_when_it_is_first_looked_at(tmp_path, mon
 def test_writing_to_a_block_changes_the_tensor_and_not_its_file(tmp_path):
     np.save(tmp_path / "x.npy", np.zeros(4))
     x = tg.open_array(tmp_path / "x.npy", device="cuda")
-    x.node.value.write(1, np.ones(2)[::-1])
+    value_of(x.node).write(1, np.ones(2)[::-1])
     assert (x.tolist(), np.load(tmp_path / "x.npy").tolist()) == ([0, 1, 1, 0], [0] * 4)
 
 

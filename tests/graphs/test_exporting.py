@@ -234,4 +234,6 @@ def test_what_is_exported_imports_as_the_same_graph(tmp_path, suffix, ids):
         frame_of(each).assign(kind=each.categories("kind", each.fields("edge")["kind"]))
         for each in (graph, again)
     )
-    pd.testing.assert_frame_equal(ours, theirs, check_dtype=suffix == "parquet", check_exact=True, check_like=True)
+    pd.testing.assert_frame_equal(
+        ours, theirs, check_dtype=suffix == "parquet", check_exact=True, check_like=True
+    )

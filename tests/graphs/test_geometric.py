@@ -393,6 +393,8 @@ def test_what_is_prepared_never_keeps_old_neighbours():
     assert of_the_call().tolist() == of_the_value().tolist() == [1, 1, 4]
     points[1] = 4.0
     assert of_the_call().tolist() == [4, 1, 1]
+    with pytest.raises(RuntimeError, match="changed"):
+        of_the_value()
 
 
 def test_the_edges_may_exceed_the_budget():

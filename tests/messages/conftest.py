@@ -4,8 +4,8 @@ from tests.messages.support import PLANS, take_plan
 
 
 @pytest.fixture(params=PLANS)
-def plan(request, monkeypatch):
-    take_plan(monkeypatch, request.param)
+def plan(request):
+    take_plan(request.param)
     return request.param
 
 

@@ -1,13 +1,11 @@
 """Graphs, reducers and comparisons that the tests of message passing share."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 
 import tiga as tg
-from tiga.compiler.kernel import BLOCK_EDGES
-from tiga.paging import planner, sizing, sources
+from tests.paging.support import tune
+from tiga.paging.planning.tuning import tuning
 
 RESIDENT, COALESCED, BLOCKS = PLANS = "resident sources", "coalesced source reads", "source blocks"
 
@@ -172,22 +170,9 @@ def call_of(graph, x, y, w, scale):
     return {"graph": graph, "src": {"x": x}, "dst": {"y": y}, "edge": {"w": w}, "scale": scale}
 
 
-def take_plan(monkeypatch, plan):
+def take_plan(plan):
     """Run every pass that may by `plan`, with pages and source blocks small enough to be many.
 
     The planner itself would keep the fields of any graph that `gradcheck` can afford in memory.
     """
-
-    def choose(job, held_bytes=0):
-        may_reorder = job.kernel.takes_edges_in_any_order and not job.deterministic
-        allowed = plan if may_reorder or plan != BLOCKS else COALESCED
-        allowed = allowed if job.kernel.reads_sources else RESIDENT
-        return planner.Choice(planner.Strategy(allowed), "the test asks for it")
-
-    def size_pages(*args):
-        size = sizing.size_pages(*args)
-        return replace(size, edges=min(size.edges, BLOCK_EDGES))
-
-    monkeypatch.setattr(planner, "choose_strategy", choose)
-    monkeypatch.setattr(planner, "size_pages", size_pages)
-    monkeypatch.setattr(sources, "source_block_rows", lambda *_: 8)
+    tune(strategy=plan, most_page_edges=tuning.get().block_edges, most_block_rows=8)

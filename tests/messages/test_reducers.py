@@ -46,7 +46,7 @@ def test_values_and_gradients_equal_the_reference(name, edges, plan):
 
 @pytest.mark.parametrize("name", REDUCERS)
 def test_gradcheck(name, monkeypatch):
-    take_plan(monkeypatch, BLOCKS)  # the test above holds the three plans to one answer
+    take_plan(BLOCKS)  # the test above holds the three plans to one answer
     graph, layer = graph_named("split row"), every_role(REDUCERS[name]())
     torch.manual_seed(0)
     assert torch.autograd.gradcheck(

@@ -7,12 +7,10 @@ import pytest
 
 import tiga as tg
 from tests.robustness.programs import Weighted
-from tiga.paging.fronts import Fronts
-from tiga.paging.invariants import looping_with
-from tiga.paging.topology.pages import cut
+from tiga.paging.passes.loop_cache import LoopCache
+from tiga.paging.topology.pages import cut_through
 from tiga.paging.topology.relations import Checked, Relation
 from tiga.storage.formats.arrays import open_array
-from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import InMemory
 
 
@@ -119,9 +117,8 @@ def test_pages_are_the_same_however_many_offsets_are_kept(known):
     relation = Relation(1, InMemory(offsets), InMemory(np.zeros(offsets[-1], int)))
 
     def pages(front):
-        with current_scope().memory.workspace("a test") as work:
-            extents = cut(relation, 16, 256, work, front=front)
-            return [(x.rows, x.edges, x.offsets.tolist(), x.suspend) for x in extents]
+        extents = cut_through(np.empty(17, int), relation, 256, first_offsets=front)
+        return [(x.rows, x.edges, x.offsets.tolist(), x.suspend) for x in extents]
 
     assert pages(offsets[:known].astype(np.int32)) == pages(None)
 
@@ -150,11 +147,11 @@ def test_what_is_kept_is_checked_as_it_is_read(place, dtype):
 def test_what_is_kept_gives_way_to_a_step_that_needs_more_than_the_first_two(tmp_path):
     np.save(tmp_path / "field.npy", np.arange(1 << 17))
     field, _ = open_array(tmp_path / "field.npy")
-    with tg.execution(memory={"ram": "1MiB"}) as scope, looping_with([], is_steady=True) as loop:
-        loop.steps_done = 2
+    with tg.execution(memory={"ram": "1MiB"}) as scope:
+        (loop := LoopCache([field])).use_spare_budget(scope.memory)
         with scope.memory.workspace("a step") as work:
-            assert Fronts.of_the_loop(work, free=1 << 16).rows(field)[100_000] == 100_000
-            work.array(1 << 16, np.uint8)
+            assert loop.first_rows(field, work)[100_000] == 100_000
         with scope.memory.workspace("a larger step") as work:
-            assert Fronts.of_the_loop(work, free=1 << 17).rows(field) is None
             work.array(1 << 17, np.uint8)
+            assert loop.first_rows(field, work) is None
+    assert scope.memory_report()["bytes_written"] == 0

@@ -143,7 +143,6 @@ def test_an_error_in_a_reader_thread_reaches_the_caller(plan, field, tmp_path, n
             layer(**call_of(graph, *inputs), page_rows=100)
         assert in_use(run) == 0
     assert rows.failed_on[0].startswith("tiga-reader")
-    assert not [each for each in threading.enumerate() if each.name.startswith("tiga-reader")]
 
 
 @pytest.mark.parametrize("name", ["mean", "softmax", "recurrence"])

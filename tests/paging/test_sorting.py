@@ -5,8 +5,8 @@ import pytest
 
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.topology.degrees import DegreeCounter
-from tiga.storage.budgets import KiB, MiB
-from tiga.storage.memory.buffers import UNLIMITED, BufferManager
+from tiga.storage.budgets import UNLIMITED, KiB, MiB
+from tiga.storage.memory.buffers import BufferManager
 
 INT64 = np.iinfo(np.int64)
 POSITION = [((), np.dtype(np.int32))]

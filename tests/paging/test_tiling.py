@@ -1,26 +1,21 @@
 """Narrow sources that outgrow the CPU's cache get tiles, from a graph's second use on."""
 
-from unittest.mock import Mock
-
 import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
 import tiga as tg
-from tiga.paging import kept_tiles, lanes, tiling
-from tiga.paging.sizing import PageCost
+from tests.paging.support import tune
+from tiga.paging.topology import tile_cache, tiling
 
 NODES = 3000
 
 
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
-    monkeypatch.setattr(kept_tiles, "_CACHE_BYTES", 1024)
-    monkeypatch.setattr(kept_tiles, "_CACHE_BLOCK", 512)
-    monkeypatch.setattr(kept_tiles, "_SAMPLE", 64)
-    monkeypatch.setattr(kept_tiles, "_COUNTED_TOGETHER", 512)
-    monkeypatch.setattr(lanes, "_SHORTEST_PIECE", 1000)
-    monkeypatch.setattr(lanes, "LARGEST_PAGE", 1000)
+    tune(cache_bytes=1024, cache_block=512, scatter_sample=64)
+    tune(shortest_tile_read=1000, largest_page=1000)
+    monkeypatch.setattr(tile_cache, "_COUNTED_TOGETHER", 512)
     monkeypatch.setattr(tiling, "_EDGES_PER_THREAD", 64)
 
 
@@ -72,7 +67,7 @@ def test_pagerank_builds_them_first_and_counts_degrees_from_them(
     matrix, monkeypatch, tmp_path, stored, sector
 ):
     monkeypatch.setenv("TIGA_NUM_THREADS", "3")
-    monkeypatch.setattr(kept_tiles, "ALIGNMENT", sector)
+    monkeypatch.setattr(tile_cache, "ALIGNMENT", sector)
     graph = tg.Graph.from_csr(matrix.indptr, matrix.indices)
     if stored:
         tg.save(graph, tmp_path / "g.gfg")
@@ -85,20 +80,9 @@ def test_pagerank_builds_them_first_and_counts_degrees_from_them(
     with tg.execution(memory={"ram": "1MiB" if stored else "64MiB"}):
         np.testing.assert_allclose(tg.algorithms.pagerank(graph, iterations=2), ranks, 1e-5)
         np.testing.assert_array_equal(graph.out_degree(), degrees)
-        assert kept_tiles.existing(graph.relation).entries.resident != stored
+        assert tile_cache.existing(graph.relation).entries.resident != stored
         call(program := Blend(), graph, *np.ones((2, NODES), np.float32))
     assert "side by side" in program.explain()
-
-
-@pytest.mark.parametrize("free", [100_000, 400_000, 10_000_000])
-def test_lanes_read_the_longest_pieces_that_fit(monkeypatch, free):
-    monkeypatch.setenv("TIGA_NUM_THREADS", "2")
-    monkeypatch.setattr(lanes, "LARGEST_PAGE", 200_000)
-    job = Mock(prefetch_depth=2, kernel=Mock(cost=1), memory=Mock(available=lambda: free))
-    tiles, cost = Mock(rows=100, edges=10**6, stripes=range(9)), PageCost(row=8)
-    size = lanes.size_stripes(job, Mock(scratch_bytes=64), [], cost, tiles)
-    assert (size.slots, size.in_lanes) == (3, True)
-    assert min(free // 5, 200_000) <= 4 * size.edges <= min(free // 4, 200_000)
 
 
 def test_no_tiles_where_they_would_change_bits_or_not_help(matrix):

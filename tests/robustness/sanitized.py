@@ -10,13 +10,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tiga as tg
 from tests.graphs.importing.support import assert_has_edges
+from tests.paging.support import tune
 from tests.robustness.fuzzers import fuzz
 from tests.robustness.programs import Gather, Weighted
 from tests.storage.processes import in_fork
 from tests.storage.stores import write_store
 from tiga.kernels.toolchain import load_library
-from tiga.paging import kept_tiles, lanes
 from tiga.paging.checked_read import reading_in_c
+from tiga.paging.topology import tile_cache
 from tiga.storage.memory import buffers
 
 libc = ctypes.CDLL(None)
@@ -102,16 +103,13 @@ def test_kernels_over_a_store(graph, reducer, width, budget, tmp_path):
         assert_allclose(found[row], reduce(messages[offsets[row] : offsets[row + 1]], 0), 1e-4)
 
 
-def test_kept_tiles_in_lanes(graph, monkeypatch):
-    monkeypatch.setattr(kept_tiles, "_CACHE_BYTES", 1024)
-    monkeypatch.setattr(kept_tiles, "_CACHE_BLOCK", 512)
-    monkeypatch.setattr(kept_tiles, "_SAMPLE", 64)
-    monkeypatch.setattr(kept_tiles, "layout_room", lambda _: 0)
-    monkeypatch.setattr(lanes, "_SHORTEST_PIECE", 1000)
-    monkeypatch.setattr(lanes, "LARGEST_PAGE", 1000)
+def test_cached_tiles_side_by_side(graph, monkeypatch):
+    tune(cache_bytes=1024, cache_block=512, scatter_sample=64)
+    tune(shortest_tile_read=1000, largest_page=1000)
+    monkeypatch.setattr(tile_cache, "layout_room", lambda _: 0)
     expected = tg.algorithms.pagerank(tg.Graph.from_csr(*graph.resolve_csr()), iterations=1)
-    kept_tiles.expect_passes((tiled := tg.load(graph.store.path)).relation, 4)
-    assert kept_tiles.existing(tiled.relation)
+    tile_cache.expect_passes((tiled := tg.load(graph.store.path)).relation, 4)
+    assert tile_cache.existing(tiled.relation)
     assert_allclose(tg.algorithms.pagerank(tiled, iterations=1), expected, 1e-5)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import tiga as tg
-from tiga.paging.executor import realize
+from tiga.paging.execution.realize import realize
 
 BUDGET = 64 << 10
 TOLERANCES = {"float16": 4e-3, "float32": 2e-5, "complex64": 2e-5}

@@ -7,7 +7,7 @@ import torch
 import tiga as tg
 from tests.messages.support import graph_named
 from tests.storage.processes import python_output
-from tiga.paging import loops
+from tiga.paging.execution import loops
 
 
 def both(*shape, seed=0):

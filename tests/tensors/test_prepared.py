@@ -4,7 +4,7 @@ import torch
 
 import tiga as tg
 from tests.messages.support import graph_named, normal, program
-from tiga.paging import replay
+from tiga.compiler import fusion
 
 
 def test_each_call_reads_the_inputs_again_and_schedules_nothing(backend, monkeypatch):
@@ -13,7 +13,7 @@ def test_each_call_reads_the_inputs_again_and_schedules_nothing(backend, monkeyp
     submit = value.prepare()
     first = submit()
     assert first.tolist() == (4 * x).T.tolist()
-    monkeypatch.delattr(replay, "schedule")
+    monkeypatch.delattr(fusion, "schedule")
     x += 1
     w *= 3
     assert submit() is first

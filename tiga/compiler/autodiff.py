@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,17 +93,19 @@ def _beside(node: Node, cotangent: Node) -> Node:
         return cotangent
     if cotangent.device:
         return transfer(cotangent, device)
-    placed = alias(cotangent)
-    placed.place(device)
-    return placed
+    return Node(alias, (cotangent,), cotangent.shape, cotangent.dtype, None, device)
 
 
 def gradients(
-    seeds: Sequence[tuple[Node, Node]], targets: Sequence[Node], policy: str = "auto"
-) -> tuple[list[Node | None], CheckpointPlan]:
+    seeds: Sequence[tuple[Node, Node]],
+    targets: Sequence[Node],
+    policy: str,
+    has_value: Callable[[Node], bool],
+) -> tuple[list[Node | None], CheckpointPlan, list[Node]]:
     """`backpropagate`, with each forward value that it uses saved or recomputed by `policy`.
 
     "auto" recomputes element-wise work, which fuses into the backward kernels, and saves the rest.
+    It also returns the nodes that exist only for this backward pass.
     """
     if policy not in POLICIES:
         raise ValueError(f"checkpoint is one of {', '.join(POLICIES)}, not {policy!r}")
@@ -121,14 +123,14 @@ def gradients(
     def is_saved(node: Node) -> bool:
         if not is_forward(node) or is_input(node):
             return False
-        if node.op is checkpoint or (not node.requires_grad and node.value is not None):
+        if node.op is checkpoint or (not node.requires_grad and has_value(node)):
             return True
         if policy == "recompute" or node.op.is_view:
             return False
-        return policy == "save" or node.value is not None or not isinstance(node.op, Elementwise)
+        return policy == "save" or has_value(node) or not isinstance(node.op, Elementwise)
 
     rebuilt: dict[Node, Node] = {}
-    saved, recomputed = [], 0
+    saved, made, recomputed = [], [], 0
     for node in ordered(filter(None, results), lambda node: is_input(node) or is_saved(node)):
         if is_input(node):
             rebuilt[node] = node
@@ -136,10 +138,9 @@ def gradients(
             rebuilt[node] = node if node.op is checkpoint else checkpoint(node)
             saved.append(node.nbytes)
         else:
-            copy = rebuilt[node] = node.with_args(tuple(rebuilt[arg] for arg in node.args))
-            copy.transient = True
-            if is_forward(node):
-                copy.origin, copy.scope = _original(node), node.scope
-                recomputed += not node.op.is_view
+            origin = _original(node) if is_forward(node) else None
+            rebuilt[node] = node.with_args(tuple(map(rebuilt.__getitem__, node.args)), origin)
+            made.append(rebuilt[node])
+            recomputed += bool(origin) and not node.op.is_view
     plan = CheckpointPlan(policy, len(saved), sum(saved), recomputed)
-    return [result and rebuilt[result] for result in results], plan
+    return [result and rebuilt[result] for result in results], plan, made

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from tiga.compiler.ir import ARGUMENT, RESULT, Bundle, Node, is_row_local, ordered, row_axes
+from tiga.compiler.expression import Expression
+from tiga.compiler.ir import RESULT, Bundle, Node, is_row_local, row_axes
 from tiga.compiler.kernel import DST, Kernel, Total
-from tiga.compiler.message import Traversal, message, result
+from tiga.compiler.message import Traversal, message
 from tiga.compiler.ops.reductions import Reduce
 from tiga.compiler.ops.views import constant
 from tiga.compiler.rowwise import Rowwise
@@ -32,16 +32,15 @@ _VIEW_LOAD = 16
 
 @dataclass(eq=False)
 class Step:
-    """Computes `outputs` from `inputs`: by `kernel`, as results of `bundle`, or by a routine."""
+    """Computes `outputs` from `inputs`: by `kernel`, as a bundle's results, or by a routine."""
 
     outputs: list[Node]
     inputs: list[Node]
-    scope: Any
+    scope: int
     kernel: Kernel | None = None
     rows: int = 0
     traversal: Traversal | None = None
-    observers: list[Any] = field(default_factory=list)
-    bundle: Node | None = None
+    bundles: list[Node] = field(default_factory=list)  # whose results the outputs are, or come from
 
     @property
     def device(self) -> Device:
@@ -51,15 +50,25 @@ class Step:
 @dataclass(eq=False)
 class _Group:
     rows: int
-    scope: Any
+    scope: int
     members: set[Node] = field(default_factory=set)
     operations: int = 0
     load: int = 0  # of the nodes that it reads
 
 
-def schedule(roots: Sequence[Node], widest_row: int, scope: Any) -> list[Step]:
-    """The steps that give `roots` their values. No kernel's row has over `widest_row` elements."""
-    splitter = _Splitter(roots, widest_row, scope)
+def schedule(
+    expression: Expression,
+    widest_row: int,
+    kept: Iterable[Node] = (),
+    scopes: Mapping[Node, int] = {},
+    scope: int = 0,
+) -> list[Step]:
+    """The steps that give values to the roots and to the `kept` nodes.
+
+    No kernel's row has over `widest_row` elements, and none mixes nodes of two `scopes`. A node
+    without one takes its reader's, and a root takes `scope`.
+    """
+    splitter = _Splitter(expression, widest_row, kept, scopes, scope)
     steps: list[Step] = []
     for step in splitter.steps():
         _append_or_join(steps, step, widest_row)
@@ -71,20 +80,6 @@ def schedule(roots: Sequence[Node], widest_row: int, scope: Any) -> list[Step]:
     return live[::-1]
 
 
-def has_value(node: Node) -> bool:
-    if node.value is None and node.op is RESULT and node.args[0].saved:
-        node.value = node.args[0].saved.get(node.attr)
-    return node.value is not None
-
-
-def _is_given(node: Node) -> bool:
-    return node.op is ARGUMENT or has_value(node)
-
-
-def _pending(roots: Sequence[Node]) -> list[Node]:
-    return [node for node in ordered(roots, _is_given) if not _is_given(node)]
-
-
 def _load(node: Node, rows: int, widest_row: int) -> int:
     """The bytes that reading or writing `node` adds to a kernel's smallest page."""
     return 3 * node.nbytes // rows + node.op.is_view * _VIEW_LOAD * widest_row
@@ -93,33 +88,26 @@ def _load(node: Node, rows: int, widest_row: int) -> int:
 class _Splitter:
     """Decides which nodes are stored, and gives each of those a step."""
 
-    def __init__(self, roots: Sequence[Node], widest_row: int, scope: Any) -> None:
-        self.widest_row = widest_row
-        self.nodes = _pending(roots)
-        if programs := dict.fromkeys(node.companions for node in self.nodes if node.companions):
-            roots = [*roots, *(x for outputs in programs for x in outputs() if not has_value(x))]
-            self.nodes = _pending(roots)
-        self.kept = {*roots, *self._worth_keeping()}
+    def __init__(
+        self,
+        expression: Expression,
+        widest_row: int,
+        kept: Iterable[Node],
+        scopes: Mapping[Node, int],
+        scope: int,
+    ) -> None:
+        self.widest_row, self.own_scopes = widest_row, scopes
+        self.nodes = [node for node in expression.nodes if node not in expression.given]
+        self.kept = {*expression.roots, *kept}
         self.stored = set(self.kept)
         self.consumers: dict[Node, list[_Group]] = defaultdict(list)
-        self.scopes = dict.fromkeys(roots, scope)
+        self.scopes = dict.fromkeys(expression.roots, scope)
         self.results: dict[Node, list[Node]] = defaultdict(list)
 
-    def _worth_keeping(self) -> list[Node]:
-        """Values that a user still holds, and that it would take another pass to compute again."""
-        costly, kept = set[Node](), []
-        for node in self.nodes:
-            if node.op is RESULT or not costly.isdisjoint(node.args):
-                if node.handle is not None and node.handle() is not None and not node.op.is_view:
-                    kept.append(node)
-                else:
-                    costly.add(node)
-        return kept
-
     def steps(self) -> list[Step]:
-        makers: list[tuple[Node, Any, _Group | None]] = []
+        makers: list[tuple[Node, int, _Group | None]] = []
         for node in reversed(self.nodes):
-            scope = node.scope or self.scopes[node]
+            scope = self.own_scopes.get(node, self.scopes[node])
             for arg in node.args:
                 self.scopes.setdefault(arg, scope)
             if self._joins_its_consumers(node):
@@ -150,7 +138,7 @@ class _Splitter:
     def _has_room(self, group: _Group, node: Node, is_free: bool) -> bool:
         if is_free:
             return node.op is constant or len(group.members) < _MOST_MEMBERS
-        same_scope = node.scope is None or node.scope is group.scope
+        same_scope = self.own_scopes.get(node, group.scope) == group.scope
         load = group.load + sum(_load(arg, group.rows, self.widest_row) for arg in node.args)
         return (
             same_scope
@@ -179,7 +167,7 @@ class _Splitter:
                 self.consumers[arg].append(group)
                 group.load += _load(arg, group.rows, self.widest_row)
 
-    def _new_group(self, node: Node, scope: Any) -> _Group | None:
+    def _new_group(self, node: Node, scope: int) -> _Group | None:
         if (
             node.op.is_view
             or isinstance(node.op, Bundle)
@@ -201,7 +189,7 @@ class _Splitter:
             return None
         return group
 
-    def _steps_of(self, node: Node, scope: Any, group: _Group | None) -> list[Step]:
+    def _steps_of(self, node: Node, scope: int, group: _Group | None) -> list[Step]:
         if isinstance(node.op, Bundle):
             return self._bundle_steps(node, scope)
         if group is None:
@@ -218,7 +206,7 @@ class _Splitter:
         kernel = replace(kernel, inputs=tuple(rowwise.inputs.values()))
         return [Step([node], [outer for outer, _ in rowwise.inputs], scope, kernel, group.rows)]
 
-    def _bundle_steps(self, node: Node, scope: Any) -> list[Step]:
+    def _bundle_steps(self, node: Node, scope: int) -> list[Step]:
         """The step for the results that are used, then one for each result that is named twice."""
         by_index = {each.attr: each for each in self.results[node]}
         aliases = [
@@ -227,14 +215,10 @@ class _Splitter:
             if each is not by_index[each.attr]
         ]
         if node.op is not message:
-            return [Step(list(by_index.values()), list(node.args), scope, bundle=node), *aliases]
+            return [Step(list(by_index.values()), list(node.args), scope, bundles=[node]), *aliases]
         kernel, traversal = node.attr.kernel, node.attr.traversal
-        if node.requires_grad and not node.transient:
-            for index in range(len(kernel.states)):
-                self.kept.add(by_index.setdefault(index, result(node, index)))
         outputs = [by_index.get(index, node) for index in range(len(kernel.results))]
-        observers = [node.attr.observer] if node.attr.observer else []
-        step = Step(outputs, list(node.args), scope, kernel, traversal.rows, traversal, observers)
+        step = Step(outputs, list(node.args), scope, kernel, traversal.rows, traversal, [node])
         return [_trimmed(step, [each is not node for each in outputs]), *aliases]
 
 
@@ -303,8 +287,8 @@ def _joined(first: Step, second: Step) -> Step | None:
     )
     pairs = zip(_by_kind(first.outputs, a), _by_kind(second.outputs, b), strict=True)
     outputs = [node for mine, theirs in pairs for node in mine + theirs]
-    observers = first.observers + second.observers
-    return replace(first, outputs=outputs, inputs=inputs, kernel=kernel, observers=observers)
+    bundles = first.bundles + second.bundles
+    return replace(first, outputs=outputs, inputs=inputs, kernel=kernel, bundles=bundles)
 
 
 def _share_a_pass(a: Kernel, b: Kernel) -> bool:

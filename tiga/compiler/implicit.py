@@ -103,8 +103,6 @@ class Solve(Bundle):
             return {}
         system: System = node.attr
         (rhs, _, *values), results = node.args, self.results(node)
-        if node.saved:  # it has run, so there is no need to wait with the refusal
-            require.check("solve", node.saved[CONVERGED].whole(), node.saved[RESIDUAL_NORM].whole())
         cotangent = require(cotangents[SOLUTION], results, "solve")
         unit, stretch = _scales(system, rhs, cotangent, values)
         scaled = ew.mul(ew.mul(cotangent, ew.div(1, unit)), stretch)

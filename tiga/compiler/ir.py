@@ -7,10 +7,11 @@ operations describe the work for one row or one edge, so their shapes lack the l
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Final
 
 from tiga.dtypes import Array, Device, NumpyDType, Shape
 
@@ -37,6 +38,7 @@ class Op:
 
     dialect: ClassVar[str] = "gf_tensor"
     is_view: ClassVar[bool] = False
+    moves: ClassVar[bool] = False  # its result is on another device than its argument
     is_collective: ClassVar[bool] = False  # other processes wait for it, even if it is empty here
 
     def __init__(self, name: str, *, differentiable: bool = True) -> None:
@@ -75,47 +77,54 @@ class Op:
 
 
 class Node:
+    """An operation on earlier nodes. It is immutable, and knows nothing of values."""
+
     __slots__ = (
-        *("op", "args", "attr", "shape", "dtype", "size", "serial", "requires_grad", "traced"),
-        *("origin", "transient", "handle", "value", "saved", "scope", "report", "device"),
-        *("companions", "__weakref__"),
+        *("op", "args", "attr", "shape", "dtype", "size", "serial"),
+        *("requires_grad", "traced", "device", "origin", "__weakref__"),
     )
 
     def __init__(
-        self, op: Op, args: tuple[Node, ...], shape: Shape, dtype: NumpyDType, attr: Any = None
+        self,
+        op: Op,
+        args: tuple[Node, ...],
+        shape: Shape,
+        dtype: NumpyDType,
+        attr: Any = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+        origin: Node | None = None,
+        is_traced: bool = False,
     ) -> None:
-        self.op, self.args, self.attr, self.shape, self.dtype = op, args, attr, shape, dtype
-        self.size = 1
-        for length in shape:
-            self.size *= length
-        self.serial = next(_serials)  # arguments are older, so sorting by this orders a graph
-        self.requires_grad: bool = False
-        self.traced: bool = False
-        self.device: Device | None = None  # None: it can be computed wherever it is used
+        """By default it has its arguments' device, and requires a gradient if one of them does."""
+        traced, of_args = False, None if op.moves else device
         for arg in args:
-            self.requires_grad |= arg.requires_grad
-            self.traced |= arg.traced
-            if arg.device is not self.device and arg.device is not None:
-                self.place(arg.device)
-        self.requires_grad &= op.differentiable and dtype.kind in "fc"
-        self.origin: Node | None = None  # the forward node that this one recomputes
-        self.transient = False  # part of a gradient: its value is not kept for another use
-        self.handle: Callable[[], object] | None = None  # a weak reference to the user's Tensor
-        self.companions: Callable[[], Sequence[Node]] | None = None  # are computed along with it
-        # The executor's: where the value is, the scope to compute it under, and how that went.
-        self.value: Any = None
-        self.saved: dict[int, Any] | None = None  # results of a `Bundle`, for its gradient
-        self.scope: Any = None
-        self.report: Any = None
-        if self.traced and not is_row_local(self, TRACED_ROWS):
+            requires_grad |= arg.requires_grad
+            traced |= arg.traced
+            if arg.device is not of_args and arg.device is not None:
+                if of_args is not None and of_args != arg.device:
+                    raise ValueError(
+                        f"{op.name} has values on {of_args} and on {arg.device}; "
+                        "move one with .to()"
+                    )
+                of_args = arg.device
+        self.op: Final = op
+        self.args = args  # only `forget_arguments` changes them
+        self.attr: Final = attr
+        self.shape: Final = shape
+        self.dtype: Final = dtype
+        self.size: Final = math.prod(shape)
+        self.serial: Final = next(_serials)  # arguments are older, so this orders a graph
+        self.requires_grad: Final[bool] = requires_grad and op.differentiable and dtype.kind in "fc"
+        self.traced: Final[bool] = traced or is_traced
+        self.device: Final[Device | None] = device or of_args  # None: wherever it is used
+        self.origin: Final = origin  # the node that gradients take it for, if it is a copy of one
+        if traced and not is_row_local(self, TRACED_ROWS):
             raise RowMixingError(f"{op.name} mixes values along the first axis")
 
-    def place(self, device: Device) -> None:
-        if self.device is not None and self.device != device:
-            raise ValueError(
-                f"{self.op.name} has values on {self.device} and on {device}; move one with .to()"
-            )
-        self.device = device
+    def forget_arguments(self) -> None:
+        """For a node that has been computed. It means the same, and their values can be freed."""
+        self.args = ()
 
     @property
     def ndim(self) -> int:
@@ -125,10 +134,8 @@ class Node:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    def with_args(self, args: tuple[Node, ...]) -> Node:
-        copy = Node(self.op, args, self.shape, self.dtype, self.attr)
-        copy.device = self.device or copy.device
-        return copy
+    def with_args(self, args: tuple[Node, ...], origin: Node | None = None) -> Node:
+        return Node(self.op, args, self.shape, self.dtype, self.attr, self.device, origin=origin)
 
     def __repr__(self) -> str:
         return f"{self.dtype} tensor of shape {self.shape}"
@@ -146,7 +153,7 @@ class Region:
 
     @classmethod
     def around(cls, inputs: Sequence[Node], roots: Sequence[Node]) -> Region:
-        """A copy of all between `inputs` and `roots`, which has no scope, handle or value."""
+        """A copy of all between `inputs` and `roots`, with arguments for the inputs."""
         copies = {node: argument_like(node) for node in inputs}
         arguments = tuple(copies.values())
         for node in ordered(roots, copies.__contains__):
@@ -184,28 +191,14 @@ LEAF = Op("input")
 ARGUMENT = Op("argument")
 
 
-def leaf(
-    shape: Shape,
-    dtype: NumpyDType,
-    value: Any,
-    requires_grad: bool = False,
-    device: Device | None = None,
-) -> Node:
-    node = Node(LEAF, (), shape, dtype)
-    node.value, node.requires_grad, node.device = value, requires_grad, device
-    return node
-
-
 def argument(shape: Shape, dtype: NumpyDType, role: str) -> Node:
     """A value that a region or a kernel is given."""
     return Node(ARGUMENT, (), shape, dtype, role)
 
 
-def argument_like(value: Node) -> Node:
+def argument_like(value: Node, requires_grad: bool = False) -> Node:
     """An argument of a region, for a whole tensor."""
-    node = Node(ARGUMENT, (), value.shape, value.dtype)
-    node.device = value.device
-    return node
+    return Node(ARGUMENT, (), value.shape, value.dtype, None, value.device, requires_grad)
 
 
 def row_axes(shape: Shape, rows: int) -> int | None:
@@ -264,9 +257,11 @@ def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> tupl
     return tuple(rebuilt.get(root, root) for root in roots)
 
 
-def communicates(roots: Iterable[Node]) -> bool:
+def communicates(
+    roots: Iterable[Node], has_value: Callable[[Node], bool] = lambda _: False
+) -> bool:
     """Whether computing `roots` involves other processes."""
-    nodes = [x for x in ordered(roots, lambda x: x.value is not None) if x.value is None]
+    nodes = [x for x in ordered(roots, has_value) if not has_value(x)]
     regions = (region for x in nodes if isinstance(x.op, Bundle) for region in x.op.regions(x))
     return any(x.op.is_collective for x in nodes) or any(communicates(r.results) for r in regions)
 

@@ -112,9 +112,7 @@ class Message(Bundle):
         return kernel.interned(), [values[x] for x in inputs]
 
     def of(self, attr: Pass, args: Sequence[Node]) -> Nodes:
-        node = Node(self, tuple(args), (), FLOAT64, attr)
-        node.place(attr.traversal.device)
-        return self.results(node)
+        return self.results(Node(self, tuple(args), (), FLOAT64, attr, attr.traversal.device))
 
     def forms(self, node: Node) -> list[tuple[Shape, NumpyDType]]:
         kernel, traversal = node.attr.kernel, node.attr.traversal
@@ -132,10 +130,11 @@ class Message(Bundle):
         given, inner, found = _gradient_template(kernel, bare, tuple(cotangents), tuple(wanted))
         real = dict(zip(given, (node, *node.args, *cotangents.values()), strict=True))
         for each in inner:
-            real[each] = each.with_args(tuple(real[arg] for arg in each.args))
+            args, attr = tuple(map(real.__getitem__, each.args)), each.attr
             if each.op is self:
-                way = each.attr.traversal.over(traversal.relation, traversal.paging)
-                real[each].attr = Pass(each.attr.kernel, way, observer and observer.backward)
+                way = attr.traversal.over(traversal.relation, traversal.paging)
+                attr = Pass(attr.kernel, way, observer and observer.backward)
+            real[each] = Node(each.op, args, each.shape, each.dtype, attr, each.device)
         return {index: real[gradient] for index, gradient in found.items()}
 
 
@@ -151,8 +150,7 @@ def _gradient_template(
     columns = counts.num_dst if traversal.transposed else counts.num_src
     leading = {DST: (traversal.rows,), SRC: (columns,), EDGE: (counts.num_edges,), PARAM: ()}
     args = tuple(argument(leading[x.attr] + x.shape, x.dtype, x.attr) for x in kernel.inputs)
-    node = Node(message, args, (), FLOAT64, Pass(kernel, traversal))
-    node.place(traversal.device)
+    node = Node(message, args, (), FLOAT64, Pass(kernel, traversal), traversal.device)
     seeds = {index: argument_like(result(node, index)) for index in seeded}
     found, given = _Backward(node, seeds).gradients(wanted), (node, *args, *seeds.values())
     return given, [x for x in ordered(found.values(), given.__contains__) if x not in given], found

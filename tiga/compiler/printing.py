@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
+from tiga.compiler.expression import Expression
 from tiga.compiler.fusion import Step, schedule
-from tiga.compiler.ir import RESULT, Bundle, Node, Region, in_order_of_use, leaf, ordered
+from tiga.compiler.ir import LEAF, RESULT, Bundle, Node, Region, in_order_of_use, ordered
 from tiga.compiler.kernel import Kernel
 from tiga.compiler.message import Pass, Topology, Traversal, message
 from tiga.compiler.mlir import (
@@ -26,8 +28,6 @@ from tiga.compiler.mlir import (
 )
 from tiga.compiler.ops import indexing, reductions, views
 from tiga.dtypes import NumpyDType, Shape
-
-_ELSEWHERE = object()  # the value of an outline's input
 
 _ATTRIBUTES: dict[type, Callable[[Node], Mapping[str, Any]]] = {
     views.Constant: lambda node: {"value": views.constant.element(node)},
@@ -72,34 +72,49 @@ class _Outlined(Bundle):
         return self._attributes
 
 
-def outline(roots: Sequence[Node], is_input: Callable[[Node], bool]) -> list[Node]:
+def outline(roots: Sequence[Node], is_input: Callable[[Node], object]) -> list[Node]:
     """A copy of an expression that refers to no data, so that it can be kept and printed later."""
-    return _copied(roots, is_input, {})
+    return outline_of(Expression(roots, is_input))
 
 
-def _copied(
-    roots: Sequence[Node], is_input: Callable[[Node], bool], counts: dict[Topology, _Counts]
-) -> list[Node]:
+def outline_of(expression: Expression) -> list[Node]:
+    known = _outlines(expression.form) if expression.is_complete else []
+    known[:] = known or _copied(expression, {})
+    return known
+
+
+@lru_cache(maxsize=512)
+def _outlines(form: Hashable) -> list[Node]:
+    return []
+
+
+def _copied(expression: Expression, counts: dict[Topology, _Counts]) -> list[Node]:
     copies: dict[Node, Node] = {}
-    for node in ordered(roots, is_input):
-        if is_input(node):
-            copies[node] = leaf(node.shape, node.dtype, _ELSEWHERE, node.requires_grad, node.device)
+    for node in expression.nodes:
+        form = node.shape, node.dtype
+        if node in expression.given:
+            copies[node] = Node(LEAF, (), *form, None, node.device, node.requires_grad)
             continue
-        copy = copies[node] = node.with_args(tuple(copies[arg] for arg in node.args))
-        if node.op is message:
-            traversal, old = node.attr.traversal, node.attr.traversal.relation
+        op, attr = node.op, node.attr
+        if op is message:
+            old = attr.traversal.relation
             new = counts.setdefault(old, _Counts(old.num_src, old.num_dst, old.num_edges))
-            copy.attr = Pass(node.attr.kernel, traversal.over(new, traversal.paging))
-        elif isinstance(node.op, Bundle):
-            regions = [_copied_region(each, counts) for each in node.op.regions(node)]
-            copy.op, copy.attr = _Outlined(node, node.op, regions), None
-    return [copies[root] for root in roots]
+            attr = Pass(attr.kernel, attr.traversal.over(new, attr.traversal.paging))
+        elif isinstance(op, Bundle):
+            regions = [_copied_region(each, counts) for each in op.regions(node)]
+            op, attr = _Outlined(node, op, regions), None
+        copies[node] = Node(op, tuple(copies[arg] for arg in node.args), *form, attr, node.device)
+    return [copies[root] for root in expression.roots]
 
 
 def _copied_region(region: Region, counts: dict[Topology, _Counts]) -> Region:
     given = region.arguments
-    nodes = _copied([*given, *region.results], set(given).__contains__, counts)
+    nodes = _copied(Expression([*given, *region.results], _is_input), counts)
     return Region(tuple(nodes[: len(given)]), tuple(nodes[len(given) :]))
+
+
+def _is_input(node: Node) -> bool:
+    return node.op is LEAF
 
 
 def module_text(expression: Sequence[Node]) -> str:
@@ -173,7 +188,7 @@ class _Traced:
         self._relations: dict[Topology, Symbol] = {}
 
     def module(self, roots: Sequence[Node]) -> Module:
-        body = self.block([node for node in ordered(roots) if node.value is not None], roots)
+        body = self.block(list(filter(_is_input, ordered(roots))), roots)
         return [*self._symbols, Operation(FUNCTION, (), (), {"sym_name": "main"}, [body])]
 
     def block(self, arguments: Sequence[Node], results: Sequence[Node]) -> Block:
@@ -222,14 +237,15 @@ class _Fused(_Traced):
 
     def block(self, arguments: Sequence[Node], results: Sequence[Node]) -> Block:
         operations, same = [], dict[Node, Node]()
-        for step in schedule(results, self._widest_row, None):
+        for step in schedule(Expression(results, _is_input), self._widest_row):
             first, outputs = step.outputs[0], step.outputs
             if step.kernel:
                 operation = self._step(step, step.kernel)
-            elif step.bundle:
-                assert isinstance(step.bundle.op, Bundle)
-                operation, used = self._operation(step.bundle), {x.attr: x for x in outputs}
-                outputs = [used.get(x.attr, x) for x in step.bundle.op.results(step.bundle)]
+            elif step.bundles:
+                (bundle,) = step.bundles
+                assert isinstance(bundle.op, Bundle)
+                operation, used = self._operation(bundle), {x.attr: x for x in outputs}
+                outputs = [used.get(x.attr, x) for x in bundle.op.results(bundle)]
             elif first.op is RESULT:  # a second name for one
                 same[first] = step.inputs[0]
                 continue

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tiga.compiler.ir import TRACED_ROWS, Node, argument, is_row_local, ordered, row_axes
+from tiga.compiler.ir import ARGUMENT, TRACED_ROWS, Node, argument, is_row_local, ordered, row_axes
 from tiga.compiler.kernel import DST, PARAM
 from tiga.dtypes import NumpyDType
 
@@ -60,9 +60,8 @@ def placeholder(
     shape: Sequence[int], dtype: NumpyDType, role: str, requires_grad: bool = False
 ) -> Node:
     """What a traced function sees in place of a field whose rows have `shape`."""
-    node = argument((TRACED_ROWS, *shape), dtype, role)
-    node.traced, node.requires_grad = True, requires_grad
-    return node
+    shape = (TRACED_ROWS, *shape)
+    return Node(ARGUMENT, (), shape, dtype, role, requires_grad=requires_grad, is_traced=True)
 
 
 def traced_region() -> Rowwise:

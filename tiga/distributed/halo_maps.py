@@ -13,8 +13,8 @@ from tiga.distributed.team import Team
 from tiga.distributed.transports import NeighborTransport
 from tiga.dtypes import Array
 from tiga.paging.topology.relations import Relation
-from tiga.storage.memory.scope import positive_integer
 from tiga.storage.rows import InMemory
+from tiga.storage.settings import positive_integer
 
 Ids = tuple[int, ...]
 IdsByPeer = tuple[tuple[int, Ids], ...]

@@ -21,7 +21,8 @@ from tiga.distributed.collectives import Route
 from tiga.distributed.runtime import DistributedRuntime
 from tiga.dtypes import Array
 from tiga.paging.outputs import Output
-from tiga.paging.routines.operations import ROUTINES, VIEWS, in_reading_order
+from tiga.paging.routines.operations import ROUTINES
+from tiga.paging.routines.views import VIEWS, in_reading_order
 from tiga.storage.rows import RowSource
 
 

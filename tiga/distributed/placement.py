@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal
 
-from tiga.paging.topology.relations import Relation
-from tiga.storage.memory.scope import positive_integer
+from tiga.paging.topology.relations import Derived, Relation
+from tiga.storage.settings import positive_integer
 
 _LAST_READ = 1 << 14  # offsets; reading fewer from a store costs as much
 
@@ -99,23 +99,28 @@ class GraphPlacement:
         return range(first, first + parts * stride, stride)
 
 
+_owned = Derived[dict[str, range]]()
+
+
 def owned_ranges(relation: Relation, placement: GraphPlacement, rank: int) -> dict[str, range]:
     """The sources, destinations and edges of `rank`, by role. Only a few offsets are read."""
     sharers = placement.sharers(rank)
     part, parts = sharers.index(rank), len(sharers)
-    if (key := ("owned", placement.partition.balance, part, parts)) not in relation.derived:
+
+    def find() -> dict[str, range]:
         rows = even_share(relation.num_dst, part, parts)
         if placement.partition.balance == "edges" and relation.num_edges:
             edges = even_share(relation.num_edges, part, parts)
             end = relation.num_dst if part == parts - 1 else _first_row_from(relation, edges.stop)
             rows = range(_first_row_from(relation, edges.start), end)
         is_square = relation.num_src == relation.num_dst
-        relation.derived[key] = {
+        return {
             "src": rows if is_square else even_share(relation.num_src, part, parts),
             "dst": rows,
             "edge": range(_offset(relation, rows.start), _offset(relation, rows.stop)),
         }
-    return dict(relation.derived[key])
+
+    return dict(_owned.of(relation, find, (placement.partition.balance, part, parts)))
 
 
 def even_share(count: int, part: int, parts: int) -> range:

@@ -14,7 +14,7 @@ from tiga.distributed import halo_maps
 from tiga.distributed.halo_maps import Bytes, HaloBuffer, HaloMap
 from tiga.distributed.team import Flow, Team
 from tiga.distributed.transports import NeighborTransport, open_transport
-from tiga.storage.memory.scope import positive_integer
+from tiga.storage.settings import positive_integer
 
 _active: ContextVar[DistributedRuntime | None] = ContextVar("runtime", default=None)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tiga.compiler.ir import Node, leaf
+from tiga.compiler.ir import Node
 from tiga.compiler.ops.indexing import Segment, gather
 from tiga.compiler.ops.views import slice_
 from tiga.distributed.collectives import Route, all_to_all
@@ -16,7 +16,8 @@ from tiga.distributed.renumbering import renumbered
 from tiga.distributed.runtime import DistributedRuntime
 from tiga.distributed.team import Team, digest
 from tiga.dtypes import Array
-from tiga.paging.topology.relations import Relation, index_dtype
+from tiga.paging.execution.records import leaf
+from tiga.paging.topology.relations import Derived, Relation, index_dtype
 from tiga.storage.files.checksums import new_hash
 from tiga.storage.formats.gfg import Store
 from tiga.storage.memory.blocks import Block, Spool
@@ -46,17 +47,18 @@ class Shard:
         return combine(returned, self._index(), self.owned_sources)
 
     def _index(self) -> Node:
-        return leaf(self.requested.shape, self.requested.dtype, self.requested)
+        return leaf(self.requested)
+
+
+_shards = Derived[Shard]()
 
 
 def shard_of(
     relation: Relation, store: Store | None, placement: GraphPlacement, team: Team
 ) -> Shard:
     """This rank's shard. All ranks plan theirs together, once."""
-    if (key := ("shard", placement, team.rank, team.size)) not in relation.derived:
-        relation.derived[key] = _plan(relation, store, placement, team)
-    shard: Shard = relation.derived[key]
-    return shard
+    key = placement, team.rank, team.size
+    return _shards.of(relation, lambda: _plan(relation, store, placement, team), key)
 
 
 def _plan(relation: Relation, store: Store | None, placement: GraphPlacement, team: Team) -> Shard:

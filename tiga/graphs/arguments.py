@@ -15,12 +15,12 @@ from tiga.dtypes import Device, DType, NumpyDType, Shape, as_dtype
 from tiga.graphs.attributes import check_role
 from tiga.graphs.explicit import extremes
 from tiga.graphs.stencil import Neighborhood
+from tiga.paging.execution.realize import readable, realize
 from tiga.paging.topology.relations import Relation
 from tiga.storage.rows import RowSource
 from tiga.storage.strided import underlying
 from tiga.tensors.creation import adopt
 from tiga.tensors.tensor import Tensor
-from tiga.tensors.values import readable, realize
 
 
 def index(value: object, name: str) -> RowSource:

@@ -21,16 +21,17 @@ from tiga.graphs.reshaping import edges, subgraphs
 from tiga.graphs.reshaping.fields import with_fields
 from tiga.graphs.reshaping.streams import Contents
 from tiga.graphs.stencil import Neighborhood, von_neumann
-from tiga.paging.kept_tiles import expect_passes
 from tiga.paging.routines.forest import spanning_forest
 from tiga.paging.topology import relations
 from tiga.paging.topology.pages import edge_chunks
 from tiga.paging.topology.relations import Relation
+from tiga.paging.topology.tile_cache import expect_passes
 from tiga.storage.device.accelerator import usable_device
 from tiga.storage.files.io import StrPath
 from tiga.storage.formats.gfg import Store
-from tiga.storage.memory.scope import current_scope, offload_threshold, positive_integer
+from tiga.storage.memory.scope import current_scope, offload_threshold
 from tiga.storage.rows import RowSource
+from tiga.storage.settings import positive_integer
 from tiga.tensors.creation import DeviceLike, check_device, from_source
 from tiga.tensors.operands import is_torch
 from tiga.tensors.tensor import Tensor

@@ -14,6 +14,8 @@ from tiga.graphs import explicit
 from tiga.graphs.arguments import check_shape, checked_field
 from tiga.graphs.attributes import Attributes
 from tiga.graphs.graph import Graph
+from tiga.paging.execution.realize import realize
+from tiga.paging.execution.records import value_of
 from tiga.paging.topology.building import sort_edges
 from tiga.paging.topology.pages import edge_chunks
 from tiga.paging.topology.relations import Relation
@@ -28,7 +30,6 @@ from tiga.tensors.creation import (
     open_array,
 )
 from tiga.tensors.tensor import Tensor
-from tiga.tensors.values import realize
 
 
 def save(
@@ -66,7 +67,7 @@ def save(
     }
     if both_directions is None:
         both_directions = bool(graph.store and graph.store.transpose)
-    attributes = graph.attributes.with_meanings({key: x.node.value for key, x in given.items()})
+    attributes = graph.attributes.with_meanings({key: value_of(x.node) for key, x in given.items()})
     with StoreWriter(path, overwrite) as writer:
         writer.begin(graph.num_src, graph.num_dst, graph.schema.sorted_by_dst)
         writer.account, writer.symmetric = attributes.account, attributes.symmetric

@@ -19,8 +19,8 @@ from tiga.graphs.attributes import Attributes, check_role
 from tiga.graphs.graph import Graph
 from tiga.graphs.reshaping.streams import Contents
 from tiga.paging.routines.forest import spanning_forest
-from tiga.paging.routines.operations import filled
 from tiga.paging.topology.relations import Relation
+from tiga.storage.device.blocks import filled
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import Window
 from tiga.tensors.creation import adopt
@@ -167,7 +167,7 @@ class LocalGraph(Graph):
         relation = self.relation
         end = relation.offsets.rows(relation.num_dst, relation.num_dst + 1)
         offsets = Stacked(relation.offsets, filled(end, (relation.num_src - relation.num_dst,)))
-        return self._tensor(spanning_forest(replace(relation, offsets=offsets, derived={})))
+        return self._tensor(spanning_forest(replace(relation, offsets=offsets)))
 
     @property
     def geometry(self) -> Roles:

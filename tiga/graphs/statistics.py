@@ -12,11 +12,12 @@ import numpy as np
 from tiga.dtypes import Array
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
-from tiga.paging import kept_tiles
 from tiga.paging.sorting.external import Sorter
+from tiga.paging.topology import tile_cache
 from tiga.paging.topology.degrees import DegreeCounter
 from tiga.paging.topology.pages import degree_chunks
-from tiga.paging.topology.relations import INT64, Relation
+from tiga.paging.topology.relations import INT64, Derived, Relation
+from tiga.storage import shares
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import Appender, RowSource, spans
@@ -24,18 +25,21 @@ from tiga.storage.strided import page_bytes
 
 _COUNTING = Path(__file__).with_name("counting.c")
 _EDGES_PER_THREAD = 1 << 15
+_degree_counts, _span_ratios = Derived[dict[int, int]](), Derived[float]()
 
 
 def degree_counts(relation: Relation) -> dict[int, int]:
     """How many rows have each degree that occurs."""
-    if "degree counts" not in relation.derived:
+
+    def count() -> dict[int, int]:
         counts: Counter[int] = Counter()
         with closing(degree_chunks(relation)) as chunks:
             for degrees in chunks:
                 values, rows = np.unique(degrees, return_counts=True)
                 counts.update(dict(zip(values.tolist(), rows.tolist(), strict=True)))
-        relation.derived["degree counts"] = dict(sorted(counts.items()))
-    return dict(relation.derived["degree counts"])
+        return dict(sorted(counts.items()))
+
+    return dict(_degree_counts.of(relation, count))
 
 
 def in_degrees(relation: Relation) -> RowSource:
@@ -52,7 +56,9 @@ def out_degrees(relation: Relation) -> RowSource:
     if relation.mirror:
         return in_degrees(relation.mirror())
     memory, columns = current_scope().memory, relation.columns
-    block = Block.create(memory, (relation.num_src,), INT64, room=memory.available() * 3 // 4)
+    block = Block.create(
+        memory, (relation.num_src,), INT64, room=shares.DEGREE_COUNTS(memory.available())
+    )
     with memory.workspace("counting out-degrees") as work:
         counts = work.pin(block)
         step = max(1, min(columns.size, page_bytes(memory) // columns.dtype.itemsize))
@@ -66,14 +72,14 @@ def out_degrees(relation: Relation) -> RowSource:
 
         if counts is not None:
             counts[...] = 0
-            if tiles := kept_tiles.existing(relation):
+            if tiles := tile_cache.existing(relation):
                 tiles.count_sources(counts, work)
                 return block
             for page in sources():
                 _count(page, counts)
             return block
         sorter = work.enter_context(
-            Sorter(memory, memory.available() // 2, [], work.what, columns.size)
+            Sorter(memory, shares.SORT(memory.available()), [], work.what, columns.size)
         )
         for page in sources():
             sorter.add(page)
@@ -92,7 +98,8 @@ def _count(columns: Array, counts: Array) -> None:
 
 def span_ratio(relation: Relation, samples: int) -> float:
     """The mean of |source - destination| over evenly spread rows, over the larger node count."""
-    if ("span", samples) not in relation.derived:
+
+    def measure() -> float:
         rows = np.unique(
             np.linspace(0, relation.num_dst - 1, min(samples, relation.num_dst)).astype(int)
         )
@@ -105,7 +112,6 @@ def span_ratio(relation: Relation, samples: int) -> float:
                 relation.check_columns(columns, first + begin)
                 distance += float(np.abs(columns - float(row)).sum())
             edges += last - first
-        relation.derived["span", samples] = distance / max(
-            edges * max(relation.num_src, relation.num_dst), 1
-        )
-    return float(relation.derived["span", samples])
+        return distance / max(edges * max(relation.num_src, relation.num_dst), 1)
+
+    return _span_ratios.of(relation, measure, samples)

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Literal
 
-from tiga.storage.memory.scope import positive_integer
+from tiga.storage.settings import positive_integer
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,7 @@ def _with_rows_traced(node: Node) -> Node:
     if source.op is views.constant or source.size % TRACED_ROWS:
         if row_axes(node.shape, TRACED_ROWS) is None:
             raise RowMixingError(_ONLY_FIRST)
-        node.traced = True
+        return Node(node.op, node.args, node.shape, node.dtype, node.attr, is_traced=True)
     return node
 
 

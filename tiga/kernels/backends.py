@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import os
-
 from tiga.dtypes import CPU, Device
 from tiga.kernels.c.runner import CRunner
 from tiga.kernels.oracle import OracleRunner
 from tiga.kernels.runner import Runner
+from tiga.storage.settings import setting
 
 _NAMES = ("auto", "native", "python", "triton")
 
 
 def chosen_backend(device: Device = CPU) -> type[Runner]:
     """The runner for pages on `device`. A GPU has only one; the environment chooses the CPU's."""
-    name = os.environ.get("TIGA_TENSOR_BACKEND") or "auto"
+    name = setting("TIGA_TENSOR_BACKEND") or "auto"
     if name not in _NAMES:
         raise ValueError(f"TIGA_TENSOR_BACKEND is one of {', '.join(_NAMES)}, not {name!r}")
     if device is CPU and name != "triton":

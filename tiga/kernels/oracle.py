@@ -13,7 +13,7 @@ from tiga.compiler.ir import Node, ordered
 from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, PARAM, SRC, Fold, Kernel
 from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.dtypes import Array, NumpyDType
-from tiga.kernels.runner import BAND_ROWS, Build, Layout, Page, Runner, Tile
+from tiga.kernels.runner import BAND_ROWS, Allowance, Build, Layout, Page, Runner, Tile
 from tiga.storage.budgets import MiB
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.rows import spans
@@ -44,17 +44,17 @@ class OracleRunner(Runner):
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         super().__init__(kernel, layout, index_dtype)
         self.build = Build(self.backend, cache_hit=False)
+
+    def start(self, workspace: Workspace, allowance: Allowance) -> None:
         self._carried: Values = {}
         self._totals = [
             np.full(
                 t.value.shape, identity_of(t.reduce.combine, t.value.dtype), widest(t.value.dtype)
             )
-            for t in kernel.totals
+            for t in self.kernel.totals
         ]
-
-    def start(self, workspace: Workspace) -> None:
         row_bytes = 2 * sum(node.nbytes for node in self.kernel.nodes) + 64
-        self._batch = max(1, min(4 * MiB, workspace.manager.available() // 8) // row_bytes)
+        self._batch = max(1, min(4 * MiB, allowance.nbytes) // row_bytes)
         workspace.reserve(self._batch * row_bytes)
 
     def totals(self) -> list[Array]:

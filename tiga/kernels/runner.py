@@ -10,8 +10,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import ClassVar
+from enum import StrEnum
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -27,10 +27,11 @@ ENTRIES_AHEAD = 64
 """A kernel looks this far past a tile's last entry and position, to prefetch. Any values do."""
 SMALL_BLOCK_ENTRY = np.dtype(np.uint32)
 """Of tiles whose blocks fit in the CPU's cache. Other entries are int64."""
+SMALL_SCRATCH = 4096
 _SMALL_STATE = 16  # bytes
 
 
-class Layout(Enum):
+class Layout(StrEnum):
     """How a page lists its edges."""
 
     ROWS = "rows"  # there are no edges
@@ -110,6 +111,26 @@ class Build:
     schedules: list[Schedule] = field(default_factory=list)  # of a GPU's launches so far
 
 
+class Scratch(NamedTuple):
+    """The bytes that compiled C needs for each launch under way, and for all of them together."""
+
+    each: int
+    shared: int
+
+    def nbytes(self, count: int) -> int:
+        """To reserve: nothing for a few kilobytes, which do not grow with the data."""
+        nbytes = count * self.each + self.shared
+        return nbytes if nbytes > SMALL_SCRATCH else 0
+
+
+class Allowance(NamedTuple):
+    """What the plan gives a runner."""
+
+    threads: int = 1
+    scratches: int = 1  # for compiled C: one for each launch that may be under way
+    nbytes: int = 0  # the most that it may take
+
+
 class Runner(ABC):
     """Runs one kernel over the pages of one pass, and keeps what carries over between them."""
 
@@ -119,22 +140,18 @@ class Runner(ABC):
     is_compiled_c: ClassVar[bool] = False
     works_in_place: ClassVar[bool] = False  # an output may be an input, if the kernel is by element
     takes_any_offsets: ClassVar[bool] = False  # those of CSR may be int32, and start at any value
-    scratch_bytes = 0  # of one of `make_scratches`
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         self.kernel, self.layout, self.index_dtype = kernel, layout, index_dtype
-        self.threads = 1
+
+    @classmethod
+    def scratch(cls, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> Scratch:
+        """Only compiled C has fixed needs. The others adapt to their allowance."""
+        raise NotImplementedError(cls.backend)
 
     @abstractmethod
-    def start(self, workspace: Workspace) -> None:
-        """Take the fixed memory that launches need, from the tier that holds the pages.
-
-        A GPU's runner uses only `workspace.array` and `workspace.manager.available`.
-        """
-
-    def make_scratches(self, count: int, workspace: Workspace) -> None:
-        """Let several threads launch compiled C at once, each with its own `Page.scratch`."""
-        raise NotImplementedError(self.backend)
+    def start(self, workspace: Workspace, allowance: Allowance) -> None:
+        """Begin a pass: take memory from the tier that holds the pages, and clear the totals."""
 
     @abstractmethod
     def launch(self, page: Page) -> None: ...

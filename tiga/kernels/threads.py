@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import contextvars
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from tiga.storage.budgets import cgroup_settings
-from tiga.storage.memory.scope import environment_integer
 from tiga.storage.rows import spans
+from tiga.storage.settings import integer_setting
 
 
 def thread_count() -> int:
     """`TIGA_NUM_THREADS`, or else the number of CPUs that this process may use."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return environment_integer("TIGA_NUM_THREADS", min([usable or 1, *cpu_quotas()]))
+    return integer_setting("TIGA_NUM_THREADS") or min([usable or 1, *cpu_quotas()])
 
 
 @cache
@@ -66,31 +67,34 @@ def run_tasks(
     helpers: list[Future[None]] = []
     try:
         for thread in range(1, min(threads, count)):
-            helpers.append(_pool(threads - 1).submit(contextvars.copy_context().run, work, thread))
+            helpers.append(
+                pool("kernel", threads - 1).submit(contextvars.copy_context().run, work, thread)
+            )
         work(0)
     except BaseException:
         stop()
         raise
     finally:
-        _outlast(helpers)
+        outlast(helpers)
     for helper in helpers:
         if not helper.cancelled():
             helper.result()
 
 
-def _outlast(helpers: list[Future[None]]) -> None:
-    """Ctrl-C waits too, since a running kernel holds bare pointers into the caller's buffers."""
+def outlast(helpers: Collection[Future[Any]]) -> None:
+    """Cancel them, or wait. So does Ctrl-C, since they have pointers into the caller's buffers."""
     try:
         if started := [helper for helper in helpers if not helper.cancel()]:
             wait(started)
     except BaseException:
-        _outlast(helpers)
+        outlast(helpers)
         raise
 
 
 @cache
-def _pool(workers: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(workers, thread_name_prefix="tiga-kernel")
+def pool(purpose: str, workers: int) -> ThreadPoolExecutor:
+    """Threads that last, and that all passes share."""
+    return ThreadPoolExecutor(workers, thread_name_prefix=f"tiga-{purpose}")
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)  # threads do not survive a fork
+os.register_at_fork(after_in_child=pool.cache_clear)  # threads do not survive a fork

@@ -9,11 +9,12 @@ from typing import cast
 import numpy as np
 
 from tiga.borrowed import count_write, following
-from tiga.compiler.fusion import has_value
-from tiga.compiler.ir import ARGUMENT, LEAF, Node, ordered
+from tiga.compiler.ir import ARGUMENT, Node, ordered
 from tiga.compiler.message import Pass
 from tiga.compiler.ops.views import constant, positions
 from tiga.dtypes import CPU, Array, NumpyDType
+from tiga.paging.execution.realize import realize
+from tiga.paging.execution.records import has_value, value_of
 from tiga.paging.topology.relations import Relation
 from tiga.storage.budgets import KiB
 from tiga.storage.device.blocks import DeviceBlock, OnDevice
@@ -22,9 +23,9 @@ from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import InMemory, RowSink, RowSource, Window, spans
 from tiga.storage.strided import Strided, span_buffer_bytes, underlying, view_at
 from tiga.tensors.following import Borrowed
+from tiga.tensors.operands import source_leaf
 from tiga.tensors.tensor import Tensor, unfinished
 from tiga.tensors.tracing import UntraceableError
-from tiga.tensors.values import realize
 
 
 class Reinterpreted(RowSource):
@@ -80,7 +81,7 @@ def elements(tensor: Tensor) -> Strided:
     if (node := _node(tensor)).traced:
         raise UntraceableError("a traced tensor has no memory for a view or a tile to refer to")
     realize([node])
-    view = Strided.of(following(node.value) if isinstance(tensor, Borrowed) else node.value)
+    view = Strided.of(following(value_of(node)) if isinstance(tensor, Borrowed) else value_of(node))
     if isinstance(view.base, Window):
         return Strided(view.base.base, view.shape, view.strides, view.offset + view.base.offset)
     return view
@@ -92,9 +93,10 @@ def allocated(tensor: Tensor) -> Strided:
     while root.of_formula:
         root = root.of_formula[0]
     if (node := _node(root)).op in (constant, positions):
-        if not isinstance(node.value, Block | DeviceBlock):
+        if not isinstance(value_of(node), Block | DeviceBlock):
             root.realize()
-        node.op, node.attr = LEAF, None  # so that later expressions read the memory
+        # So that later expressions read the memory, and not the formula.
+        Tensor.__init__(root, source_leaf(value_of(node), device=node.device))
         for reference in unfinished.valuerefs():  # oldest first, so a view before its own views
             if (view := reference()) is not None and view.of_formula:
                 base, take, how = view.of_formula
@@ -177,7 +179,7 @@ def _overlaps(a: RowSource, b: RowSource) -> bool:
 
 def _sources(node: Node) -> Iterator[RowSource]:
     if has_value(node):
-        yield node.value
+        yield value_of(node)
     if isinstance(node.attr, Pass) and isinstance(edges := node.attr.traversal.relation, Relation):
         yield from (edges.offsets, edges.columns)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tiga.dtypes import Shape
 from tiga.language.memory import elements, overwrite, writable
-from tiga.paging.routines.operations import filled
+from tiga.storage.device.blocks import filled
 from tiga.storage.strided import Strided
 from tiga.tensors.creation import adopt
 from tiga.tensors.operands import integers

@@ -7,8 +7,8 @@ from functools import partial
 
 from tiga.compiler import printing
 from tiga.compiler.ir import Node
-from tiga.paging.reports import PassReport
-from tiga.paging.steps import widest_row
+from tiga.paging.execution.program import widest_row
+from tiga.paging.passes.reports import PassReport
 from tiga.storage.memory.scope import current_scope
 
 _ALIASES = {"gf_tensor": "domain", "iteration": "iter", "cpu_loop": "kernel"}
@@ -26,7 +26,9 @@ class Artifacts(Mapping[str, str]):
         }
         if reports:
             makers["iter"] = lambda: "".join(map(_iteration, reports))
-            makers["kernel"] = lambda: "".join(printing.kernel_text(x.kernel) for x in reports)
+            makers["kernel"] = lambda: "".join(
+                printing.kernel_text(x.plan.work.kernel) for x in reports
+            )
         makers |= {alias: makers[name] for alias, name in _ALIASES.items() if name in makers}
         for kind in (kind for report in reports for kind in report.build.code):
             makers[kind] = partial(_code, reports, kind)
@@ -49,13 +51,13 @@ class Artifacts(Mapping[str, str]):
 
 def _iteration(report: PassReport) -> str:
     plan = {
-        "layout": report.layout.value,
-        "strategy": report.choice.strategy.value,
-        "page_rows": report.size.rows,
-        "page_edges": report.size.edges,
-        "read_ahead": report.size.slots - 1,
+        "layout": report.plan.layout.value,
+        "strategy": report.plan.strategy,
+        "page_rows": report.plan.size.rows,
+        "page_edges": report.plan.size.edges,
+        "read_ahead": report.plan.size.slots - 1,
     }
-    return printing.iteration_text(report.kernel, plan)
+    return printing.iteration_text(report.plan.work.kernel, plan)
 
 
 def _code(reports: Sequence[PassReport], kind: str) -> str:

@@ -6,12 +6,11 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 from tiga.borrowed import uninterrupted
-from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import ordered
 from tiga.compiler.message import Traversal
 from tiga.compiler.printing import outline
@@ -21,8 +20,10 @@ from tiga.messages import reducers
 from tiga.messages.binding import Binding, Named, bind
 from tiga.messages.capture import Captured, capture
 from tiga.messages.variants import AnalysisFinding, CompiledVariant, MachineSchedule, Observer
-from tiga.paging.executor import realize
-from tiga.paging.sizing import Paging
+from tiga.paging.execution.realize import realize
+from tiga.paging.execution.records import has_value, record
+from tiga.paging.passes.survey import paging_options
+from tiga.paging.planning.workload import Paging
 from tiga.storage.memory.scope import current_scope
 from tiga.tensors.following import Borrowed
 from tiga.tensors.prepared import Prepared
@@ -110,7 +111,7 @@ class MessagePassing:
         **params: Any,
     ) -> Any:
         binding = bind(self, graph, src, dst, edge, ndata, params)
-        paging = Paging.resolve(page_rows, prefetch, prefetch_depth)
+        paging = paging_options(page_rows, prefetch, prefetch_depth)
         captured, trace = self._trace(binding, graph, paging)
         with binding.recorded():
             results = _results(captured, trace, _returns_torch(binding, trace, captured), graph)
@@ -134,7 +135,7 @@ class MessagePassing:
         Each time it reads the fields and the edges as they are then, and overwrites the same
         result, which has no gradient.
         """
-        paging, scope = Paging.resolve(page_rows, prefetch, prefetch_depth), current_scope()
+        paging, scope = paging_options(page_rows, prefetch, prefetch_depth), current_scope()
 
         @uninterrupted
         def schedule() -> tuple[Prepared, object, bool]:
@@ -158,6 +159,30 @@ class MessagePassing:
 
         return submit
 
+    @uninterrupted
+    def plan(
+        self,
+        graph: Graph,
+        src: Named | None = None,
+        dst: Named | None = None,
+        edge: Named | None = None,
+        ndata: Named | None = None,
+        *,
+        page_rows: int | None = None,
+        prefetch: bool = True,
+        prefetch_depth: int | None = None,
+        **params: Any,
+    ) -> str:
+        """What `explain()` would say of this call's forward pass, without running it.
+
+        Counting its pages and bytes reads the graph, but none of the fields.
+        """
+        binding = bind(self, graph, src, dst, edge, ndata, params)
+        paging = paging_options(page_rows, prefetch, prefetch_depth)
+        captured, trace = self._trace(binding, graph, paging)
+        in_torch = _returns_torch(binding, trace, captured)
+        return replace(self.last_variant, for_caller=in_torch).explain()
+
     def reference(
         self,
         graph: Graph,
@@ -177,7 +202,7 @@ class MessagePassing:
 
         if getattr(graph, "is_distributed", False):
             raise TypeError("reference runs in one process; give it the graph without .halo()")
-        Paging.resolve(page_rows, prefetch, prefetch_depth)  # checked, but of no use here
+        paging_options(page_rows, prefetch, prefetch_depth)  # checked, but of no use here
         return evaluate(bind(self, graph, src, dst, edge, ndata, params))
 
     @cached_property
@@ -190,7 +215,7 @@ class MessagePassing:
         traversal = Traversal(binding.graph.relation, False, is_exact, paging, graph.device)
         trace, observer = Trace(in_torch=binding.uses_torch, device=graph.device), Observer()
         captured = capture(binding, trace, traversal, observer)
-        captured.message.scope = current_scope()
+        record(captured.message).scope = current_scope()
         self._record(graph, captured, observer)
         return captured, trace
 
@@ -200,7 +225,7 @@ class MessagePassing:
         expression = outline(captured.roots, lambda node: node in given or has_value(node))
         name = f"{type(self).__name__} with {self.reducer.name}"
         history.last = CompiledVariant(
-            name, graph.explain(), expression, observer, weakref.ref(message)
+            name, graph.explain(), expression, observer, list(map(weakref.ref, captured.roots))
         )
         history.variants[message.attr.kernel.key, graph.schema.realization] = history.last
         history.calls += 1

@@ -14,9 +14,7 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
-from tiga.compiler.fusion import Step, has_value, schedule
 from tiga.compiler.ir import Node, next_serial, ordered
-from tiga.compiler.message import Pass, message
 from tiga.compiler.printing import outline, semantic_hash
 from tiga.graphs.graph import Graph
 from tiga.interop.traced import TracedTensor
@@ -26,9 +24,10 @@ from tiga.messages.binding import Named
 from tiga.messages.capture import Captured
 from tiga.messages.passing import MessagePassing, collector
 from tiga.messages.variants import Observer, findings_of
-from tiga.paging.executor import forecast
-from tiga.paging.reports import PassReport
-from tiga.paging.steps import widest_row
+from tiga.paging.execution.forecast import forecast
+from tiga.paging.execution.realize import realize
+from tiga.paging.execution.records import has_value, record
+from tiga.paging.passes.reports import PassReport
 from tiga.tensors.operands import (
     is_grad_on,
     is_torch,
@@ -39,7 +38,7 @@ from tiga.tensors.operands import (
 from tiga.tensors.regions import is_staging, run_if_collective
 from tiga.tensors.tensor import Tensor, as_node, wrap
 from tiga.tensors.tracing import Trace, active_trace
-from tiga.tensors.values import realize
+from tiga.tensors.values import scope_of
 from tiga.torch_tools import uncompiled
 
 _composing: ContextVar[GraphProgram | None] = ContextVar("composing", default=None)
@@ -160,7 +159,7 @@ class GraphProgram:
 
     def explain(self) -> str:
         """How many calls share how many passes, and the plan of each pass."""
-        passes = self._passes()
+        passes = self._passes(counted=True)
         counts = f"applies={len(self._reports())}, passes after fusion={len(passes)}"
         lines = [f"GraphProgram: {counts}, semantic_hash={self.semantic_hash}"]
         for number, report in enumerate(passes, 1):
@@ -193,7 +192,7 @@ class GraphProgram:
         self._calls.append(captured.message.attr.observer)
         if is_staging():  # the call is part of a loop's body
             return tuple(map(wrap, captured.roots))
-        captured.message.companions = self._companions
+        record(captured.message).companions = self._companions
         values = tuple(self._value(self._under_grad_mode(root)) for root in captured.roots)
         self._handed_out += map(weakref.ref, values)
         self._outline = None
@@ -210,14 +209,15 @@ class GraphProgram:
     def _owns(self, value: Tensor) -> bool:
         if isinstance(value, ProgramValue):
             return value.program is self
-        nodes = ordered([value.node], lambda node: node.companions is not None)
-        owners = {node.companions for node in nodes if node.companions}
+        nodes = ordered([value.node], lambda node: record(node).companions is not None)
+        owners = {record(node).companions for node in nodes} - {None}
         return owners == {self._companions}
 
     def _select(self, roots: list[Node]) -> None:
         self._selected, self._outline = roots, None
         for root in roots:
-            root.companions = root.companions or self._companions
+            its = record(root)
+            its.companions = its.companions or self._companions
 
     # Running.
 
@@ -253,33 +253,23 @@ class GraphProgram:
 
                 # What counts is the mode in which the calls were made.
                 with torch.inference_mode(False), torch.enable_grad():
-                    results: Sequence[Any] = torch_bridge.run(roots, (), roots[0].scope)
+                    results: Sequence[Any] = torch_bridge.run(roots, (), scope_of(roots[0]))
             else:
                 realize(roots)
                 results = [Tensor(root) for root in roots]
             self._results |= zip(roots, results, strict=True)
         return [self._results[root] for root in wanted]
 
-    def _reports(self) -> Mapping[int, PassReport]:
+    def _reports(self, counted: bool = False) -> Mapping[int, PassReport]:
         """The pass of each call by its number, as it ran or as it would be planned now."""
         reports = {call: call.reports[0][1] for call in self._calls if call.reports}
         if pending := self._outputs_to_compute():
-            scope = pending[0].scope
-            for step in schedule(pending, widest_row(scope), scope):
-                if step.observers and step.observers[0] not in reports:
-                    reports |= dict.fromkeys(step.observers, _forecast(step))
+            for observers, report in forecast(pending, counted, for_caller=bool(self._torch)):
+                reports = dict.fromkeys(observers, report) | reports
         return {number: reports[x] for number, x in enumerate(self._calls) if x in reports}
 
-    def _passes(self) -> list[PassReport]:
-        return list({id(report): report for report in self._reports().values()}.values())
-
-
-def _forecast(step: Step) -> PassReport:
-    assert step.kernel and step.traversal
-    attr = Pass(step.kernel, step.traversal)
-    node = Node(message, tuple(step.inputs), (), step.outputs[0].dtype, attr)
-    node.scope = step.scope
-    return forecast(node)
+    def _passes(self, counted: bool = False) -> list[PassReport]:
+        return list(dict.fromkeys(self._reports(counted).values()))
 
 
 def _composed_value(node: Node) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
@@ -12,10 +12,13 @@ from tiga.compiler.ir import Node
 from tiga.compiler.kernel import BLOCK_EDGES
 from tiga.kernels.runner import BAND_ROWS, Layout
 from tiga.messages.artifacts import Artifacts
-from tiga.paging.executor import forecast
-from tiga.paging.reports import PassReport
+from tiga.paging.execution.forecast import forecast
+from tiga.paging.passes.drivers.side_by_side import SideBySide
+from tiga.paging.passes.reports import PassReport
+from tiga.paging.planning.plan import PassPlan
 from tiga.storage.budgets import format_bytes
 
+NOT_RUN = "forward, not run yet"
 _MOST_PASSES = 16  # kept for one call, whose backward may run any number of times
 _PROVIDERS = {"cpu-c": "cc", "cuda-triton": "triton", "python-oracle": "numpy"}
 
@@ -76,18 +79,20 @@ class CompiledVariant:
     graph: str
     expression: list[Node]
     observer: Observer
-    pending: Callable[[], Node | None]  # the call's message node, while anything needs it
+    results: Sequence[Callable[[], Node | None]]  # weak references
+    for_caller: bool = False  # they go to Torch tensors
 
-    @property
-    def _reports(self) -> list[tuple[str, PassReport]]:
-        if self.observer.reports:
+    def _passes(self, counted: bool = False) -> list[tuple[str, PassReport]]:
+        """As they ran, or else as the forward pass would if its results were computed now."""
+        roots = [node for each in self.results if (node := each()) is not None]
+        if self.observer.reports or not roots:
             return self.observer.reports
-        node = self.pending()
-        return [] if node is None else [("forward, not run yet", forecast(node))]
+        planned = forecast(roots, counted, self.for_caller)
+        return [(NOT_RUN, report) for observers, report in planned if self.observer in observers]
 
     @property
     def backend(self) -> str:
-        return next((report.build.backend for _, report in self._reports), "none")
+        return next((report.build.backend for _, report in self._passes()), "none")
 
     @property
     def provider(self) -> str:
@@ -95,7 +100,7 @@ class CompiledVariant:
 
     @property
     def lowering(self) -> str:
-        return next((report.layout.value for _, report in self._reports), "none")
+        return next((report.plan.layout.value for _, report in self._passes()), "none")
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -104,32 +109,33 @@ class CompiledVariant:
     @property
     def artifacts(self) -> Mapping[str, str]:
         """The text of each stage of the forward pass."""
-        return Artifacts(self.expression, [report for _, report in self._reports[:1]])
+        return Artifacts(self.expression, [report for _, report in self._passes()[:1]])
 
     @property
     def diagnostics(self) -> tuple[AnalysisFinding, ...]:
-        return tuple(each for stage, report in self._reports for each in findings_of(stage, report))
+        return tuple(each for each_pass in self._passes(True) for each in findings_of(*each_pass))
 
     @property
     def schedules(self) -> tuple[MachineSchedule, ...]:
-        return tuple(each for _, report in self._reports for each in _schedules(report))
+        return tuple(each for _, report in self._passes() for each in _schedules(report))
 
     def explain(self) -> str:
         return "\n".join([f"{self.name} on {self.graph}", *(f"  {x}" for x in self.diagnostics)])
 
 
 def findings_of(stage: str, report: PassReport) -> list[AnalysisFinding]:
-    choice, size, build = report.choice, report.size, report.build
+    plan, size, build = report.plan, report.plan.size, report.build
     note = partial(AnalysisFinding, stage)
     across = ", over the transpose" * report.transposed
     built = f"compiled in {build.compile_ms:.0f} ms" if build.compile_ms else "nothing compiled"
-    at_once = f"{size.slots} side by side" if size.in_lanes else f"{size.slots - 1} read ahead"
+    is_beside = plan.driver == SideBySide.name
+    at_once = f"{size.slots} side by side" if is_beside else f"{size.slots - 1} read ahead"
     findings = [
         note(
-            "warning" if choice.advice else "accepted",
-            f"plan: {choice.strategy.value}{across}, because {choice.reason}",
+            "warning" if plan.advice else "accepted",
+            f"plan: {plan.strategy}{across}, because {plan.reason}",
             resource="ram",
-            suggested_action=choice.advice,
+            suggested_action=plan.advice,
         ),
         note(
             "remark",
@@ -137,32 +143,33 @@ def findings_of(stage: str, report: PassReport) -> list[AnalysisFinding]:
             f"{at_once}, {report.split_rows} rows split",
             estimate=report.pages,
         ),
+        note("remark", f"memory: {_memory_of(plan)}", resource="ram", estimate=plan.nbytes),
         note(
             "remark",
-            f"bytes to move: {format_bytes(report.bytes_to_read)} read, "
-            f"{format_bytes(report.bytes_to_write)} written",
+            f"bytes to move: {format_bytes(report.bytes_read)} read, "
+            f"{format_bytes(report.bytes_written)} written",
             resource="nvme",
-            estimate=report.bytes_to_read + report.bytes_to_write,
+            estimate=report.bytes_read + report.bytes_written,
         ),
         note(
             "remark",
-            f"backend {build.backend}, {report.threads} threads, {built}",
+            f"backend {build.backend}, {report.plan.allowance.threads} threads, {built}",
             target_contract=build.backend,
         ),
     ]
     if report.edge_scratch:
         text = f"edge-sized scratch: {format_bytes(report.edge_scratch)}"
         findings.append(note("remark", text, resource="nvme", estimate=report.edge_scratch))
-    if report.kernel.pruning and report.layout is Layout.BAND:
+    if report.plan.work.kernel.pruning and report.plan.layout is Layout.BAND:
         findings.append(
             note("accepted", f"{report.pruned_tiles} tiles pruned", estimate=report.pruned_tiles)
         )
-    elif report.kernel.pruning:
+    elif report.plan.work.kernel.pruning:
         why = (
             "pruning needs a dense or triangular graph and resident sources, so the result is exact"
         )
         findings.append(note("rejected", why))
-    if report.seconds:
+    if any(report.seconds.values()):
         times = ", ".join(
             f"{1e3 * seconds:.1f} ms {what}" for what, seconds in report.seconds.items()
         )
@@ -170,18 +177,23 @@ def findings_of(stage: str, report: PassReport) -> list[AnalysisFinding]:
     return findings
 
 
+def _memory_of(plan: PassPlan) -> str:
+    parts = {"in buffers": plan.nbytes - plan.result_bytes, "in results": plan.result_bytes}
+    return ", ".join(f"{format_bytes(nbytes)} {where}" for where, nbytes in parts.items())
+
+
 def _schedules(report: PassReport) -> list[MachineSchedule]:
     """That of the pass or, on a GPU, one for each kernel that it launched."""
-    reads_ahead = report.size.slots > 1
-    is_vector = math.prod(node.size for node in report.kernel.states) > 1
+    reads_ahead = report.plan.size.slots > 1
+    is_vector = math.prod(node.size for node in report.plan.work.kernel.states) > 1
     whole = MachineSchedule(
-        family=report.layout.value,
-        row_tile=BAND_ROWS if report.layout is Layout.BAND else report.size.rows,
+        family=report.plan.layout.value,
+        row_tile=BAND_ROWS if report.plan.layout is Layout.BAND else report.plan.size.rows,
         neighbor_tile=BLOCK_EDGES,
-        subgroups=report.threads,
-        pipeline_stages=report.size.slots,
+        subgroups=report.plan.allowance.threads,
+        pipeline_stages=report.plan.size.slots,
         resources=("page slots", "source fields")
-        if report.kernel.reads_sources
+        if report.plan.work.kernel.reads_sources
         else ("page slots",),
         roles=("reader", "kernel") if reads_ahead else ("kernel",),
         handoffs=(("reader", "kernel"),) * reads_ahead,

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 
 from tiga.dtypes import CPU, Device, NumpyDType, Shape
-from tiga.storage.device.blocks import DeviceBlock, is_on, new_block
-from tiga.storage.memory.blocks import Block
+from tiga.storage.device.blocks import is_on, new_block
+from tiga.storage.memory.blocks import BaseBlock, Block
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSink, RowSource
 from tiga.storage.strided import copy_rows
@@ -35,17 +35,17 @@ class Output:
     def adopt(self, value: RowSource) -> RowSource:
         """A finished value as this held result: itself if the policy allows, or else a copy."""
         may_stay = current_scope().memory.lru or is_on(value, self.device)
-        if isinstance(value, Block | DeviceBlock) and value.device == self.device and may_stay:
-            value.held = True
-            with value.pin() if self.device is CPU else value.pin_on(self.device):
-                return value  # pinning tells its tier that it may have to stay
+        if isinstance(value, BaseBlock) and value.device == self.device and may_stay:
+            value.hold()
+            return value
         copy_rows(value, self.open())
         return self.value or value
 
     def open(self, room: int | None = None, in_order: bool = True) -> RowSink:
         """Start writing. A new block is in memory if it takes at most `room`."""
         if isinstance(self.sink, RowSource) and self.sink.lent:
-            self.value = self.sink.reshape(self.shape)
+            is_same = self.sink.shape == self.shape
+            self.value = self.sink if is_same else self.sink.reshape(self.shape)
             return self.sink
         if self.sink is not None and in_order:
             return self.sink
@@ -54,5 +54,5 @@ class Output:
             self.value = self.replaces
             return self.replaces
         held = self.held and self.sink is None
-        self.value = new_block(self.device, self.shape, self.dtype, held, room)
-        return self.value
+        self.value = block = new_block(self.device, self.shape, self.dtype, held, room)
+        return block

@@ -1,21 +1,17 @@
-"""A solve as an operation of the IR. No other part of the solvers sees the engine."""
+"""A solve as an operation of the IR. No other part of the solvers sees the IR."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from weakref import WeakKeyDictionary
 
 from tiga.compiler.implicit import DEFAULT_RTOL, Contract, ConvergenceError, System, require, solve
-from tiga.compiler.ir import Node, Region, argument_like
+from tiga.compiler.ir import Node, Region
 from tiga.graphs.graph import Graph
-from tiga.paging.replay import replay
-from tiga.paging.steps import BUNDLES, Run
 from tiga.solvers.iteration import Iteration, SolveResult
 from tiga.solvers.methods import Problem
 from tiga.solvers.vectors import measure, wide_dot
-from tiga.storage.rows import RowSource
-from tiga.tensors.regions import trace_regions
+from tiga.tensors.regions import implement, trace_regions
 from tiga.tensors.tensor import Tensor
 
 __all__ = ["DEFAULT_RTOL", "Contract", "ConvergenceError", "Solver"]
@@ -77,25 +73,12 @@ class Solver:
         return Tensor(*region(v.node, *self._values))
 
 
-_lowered: WeakKeyDictionary[System, Region] = WeakKeyDictionary()
+def _as_loops(system: System, b: Tensor, guess: Tensor, *values: Tensor) -> list[Node]:
+    solver = Solver(system, [each.node for each in values])
+    return [
+        each.node
+        for each in solver._iteration(b).judged(guess if system.contract.has_guess else None)
+    ]
 
 
-def _solve(node: Node, inputs: list[RowSource], run: Run) -> list[RowSource]:
-    if (system := node.attr) not in _lowered:
-
-        def loops(b: Tensor, guess: Tensor, *values: Tensor) -> list[Node]:
-            solver = Solver(system, [each.node for each in values])
-            start = guess if system.contract.has_guess else None
-            return [each.node for each in solver._iteration(b).judged(start)]
-
-        (_lowered[system],), _ = trace_regions(list(map(argument_like, node.args)), loops)
-    return replay(_lowered[system])(inputs, run)
-
-
-def _require(node: Node, inputs: list[RowSource], run: Run) -> list[RowSource]:
-    value, *verdict = inputs
-    require.check(node.attr[0], *(each.whole() for each in verdict))
-    return [value]
-
-
-BUNDLES.update({solve: _solve, require: _require})
+implement(solve, _as_loops)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+UNLIMITED = 1 << 60
 
 TIERS = ("device", "host-pinned", "ram", "nvme")
 _ALIASES = {"host": "ram", "hbm": "device", "ssd": "nvme"}

@@ -7,7 +7,7 @@ the same source can be paged at any row width, even when one of its rows is larg
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Protocol
@@ -19,7 +19,7 @@ from tiga.dtypes import CPU, Array, Device, DeviceArray, NumpyDType, Shape
 Box = tuple[slice, ...]
 
 
-class RowSource(ABC):
+class RowSource:  # no ABC, whose `isinstance` is several times slower
     """A read-only array, wherever it lives. Several threads may read it at once."""
 
     shape: Shape
@@ -38,6 +38,7 @@ class RowSource(ABC):
     @abstractmethod
     def read(self, start: int, out: Array) -> None:
         """Fill the contiguous array `out` with the elements from `start` on."""
+        raise NotImplementedError(f"{type(self).__name__} needs a read method")
 
     @property
     def resident(self) -> bool:
@@ -124,7 +125,11 @@ class InMemory(RowSource):
         return self._is_usable
 
     def pin(self) -> AbstractContextManager[Array | None]:
-        return nullcontext(self.array if self._is_usable else None)
+        return nullcontext(self.view())
+
+    def view(self) -> Array | None:
+        """What `pin` gives. Nothing can evict it, so there is nothing to give back."""
+        return self.array if self._is_usable else None
 
     def read(self, start: int, out: Array) -> None:
         for box, piece in pieces(self.shape, start, out):

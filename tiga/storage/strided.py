@@ -7,14 +7,13 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeGuard
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tiga.dtypes import CPU, Array, Device, DeviceArray, Shape
-from tiga.storage.budgets import KiB, MiB
-from tiga.storage.device.accelerator import accelerator
+from tiga.dtypes import Array, Device, DeviceArray, Shape
+from tiga.storage import shares
+from tiga.storage.budgets import KiB
 from tiga.storage.memory.buffers import BufferManager
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import InMemory, RowSink, RowSource, Window, front, pieces, spans
@@ -25,12 +24,12 @@ SMALLEST_GAP = 32 * KiB
 
 def span_buffer_bytes() -> int:
     """The size of a buffer for reads that cover more than they keep."""
-    return min(256 * KiB, current_scope().memory.available() // 32)
+    return shares.SPAN_BUFFER(current_scope().memory.available())
 
 
 def page_bytes(memory: BufferManager) -> int:
     """The size of one buffer for work that streams through a few of them."""
-    return min(4 * MiB, memory.available() // 8)
+    return shares.STREAM_BUFFER(memory.available())
 
 
 def contiguous_strides(shape: Shape) -> Shape:
@@ -89,8 +88,6 @@ class Strided(RowSource):
     @contextmanager
     def pin_on(self, device: Device) -> Iterator[DeviceArray | None]:
         with self.base.pin_on(device) as array:
-            if array is None and self.base.size == 1:
-                array = _element_on(device, self.base)
             if array is None or not array.is_contiguous() or min(self.strides, default=0) < 0:
                 yield None  # Torch has no negative strides
             else:
@@ -164,26 +161,10 @@ def device_view_at(array: DeviceArray, offset: int, shape: Shape, strides: Shape
     return array.as_strided(shape, strides, array.storage_offset() + offset)
 
 
-def _element_on(device: Device, source: RowSource) -> DeviceArray:
-    """A constant goes as an argument of a kernel, since a copy would wait for the device."""
-    memory = current_scope().memory.on(device)
-    array = memory.allocate((1,), source.dtype, "a constant")
-    memory.accelerator.call("full", (1,), source.whole().item(), out=array)
-    return array
-
-
-def _is_of_a_gpu(sink: object) -> TypeGuard[RowSource]:
-    return getattr(sink, "device", CPU) is not CPU
-
-
-def _copied_on_device(source: RowSource, sink: RowSource, offset: int, shape: Shape) -> bool:
-    """Copy to a box of `sink`, seen with `shape`, without the host if both are on one GPU."""
-    strides = contiguous_strides(shape)
-    with sink.pin_on(sink.device) as target, source.pin_on(sink.device) as array:
-        if target is None or array is None:
-            return False
-        accelerator(sink.device).copy(device_view_at(target, offset, source.shape, strides), array)
-        return True
+def _copied_on_device(source: RowSource, sink: RowSink, offset: int, shape: Shape) -> bool:
+    """A GPU's sink takes a box of values without the host, if they are on that GPU too."""
+    copy = getattr(sink, "copy_on_device", None)
+    return copy is not None and bool(copy(source, offset, shape))
 
 
 def borrowed(array: Array, wrap: Callable[[Array], RowSource] = InMemory) -> RowSource:
@@ -219,7 +200,7 @@ def write_box(sink: RowSink, shape: Shape, corner: Sequence[int], values: Array)
 
 def copy_rows(source: RowSource, sink: RowSink, start: int = 0) -> None:
     """Copy all elements, in order, to the sink's elements from `start` on."""
-    if _is_of_a_gpu(sink) and _copied_on_device(source, sink, start, source.shape):
+    if _copied_on_device(source, sink, start, source.shape):
         return
     memory = current_scope().memory
     with memory.workspace("copying a value") as work:
@@ -238,12 +219,15 @@ def copy_rows(source: RowSource, sink: RowSink, start: int = 0) -> None:
 def copy_tiles(source: RowSource, sink: RowSink, shape: Shape, corner: Sequence[int]) -> None:
     """Copy to `corner` of a sink of `shape`, in tiles that are long in both layouts."""
     offset = sum(map(operator.mul, corner, contiguous_strides(shape)))
-    if _is_of_a_gpu(sink) and _copied_on_device(source, sink, offset, shape):
+    if _copied_on_device(source, sink, offset, shape):
         return
     view, memory = Strided.of(source), current_scope().memory
     axes = range(len(shape))
     orders = sorted(axes, key=lambda axis: abs(view.strides[axis])), axes[::-1]
-    tile, room = [1] * len(shape), min(memory.available() // 2, 64 * MiB) // source.dtype.itemsize
+    tile, room = (
+        [1] * len(shape),
+        shares.TRANSPOSE_TILE(memory.available()) // source.dtype.itemsize,
+    )
     for order in itertools.cycle(orders):
         axis = next((axis for axis in order if tile[axis] < source.shape[axis]), None)
         if axis is None or 2 * math.prod(tile) > room:

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any, Literal
 
-from tiga.compiler.autodiff import gradients
-from tiga.compiler.fusion import has_value, schedule
 from tiga.compiler.ir import ARGUMENT, Node, Op, ordered
 from tiga.compiler.ops import views
 from tiga.compiler.printing import module_text, outline
-from tiga.paging.steps import widest_row
+from tiga.paging.execution.pending import Pending
+from tiga.paging.execution.realize import realize
+from tiga.paging.execution.records import has_value, record
 from tiga.storage.budgets import format_bytes
+from tiga.tensors.backward import gradients
 from tiga.tensors.regions import run_if_collective
 from tiga.tensors.tensor import Tensor, wrap
-from tiga.tensors.values import realize
 
 Policy = Literal["auto", "save", "recompute"]
 
@@ -150,8 +150,9 @@ class JointAutogradPlan:
 
     def explain(self) -> str:
         """The steps that are left to run, and what is saved."""
-        scope, plan = self.output.node.scope, self._tensors[-1].checkpoint_plan
-        steps = schedule([tensor.node for tensor in self._tensors], widest_row(scope), scope)
+        pending = Pending([tensor.node for tensor in self._tensors])
+        steps, nodes = pending.program.steps, pending.expression.nodes
+        plan = self._tensors[-1].checkpoint_plan
         lines = [f"joint forward and backward plan: {len(steps)} steps left to run"]
         if plan:
             lines.append(
@@ -159,14 +160,11 @@ class JointAutogradPlan:
                 f"({format_bytes(plan.saved_bytes)}), recomputes {plan.recomputed}"
             )
         for number, step in enumerate(steps, 1):
-            kind = (
-                "message pass"
-                if step.traversal
-                else "kernel"
-                if step.kernel
-                else (step.bundle or step.outputs[0]).op
-            )
-            lines.append(f"{number}. {kind} -> {', '.join(map(str, step.outputs))}")
+            outputs = [nodes[n] for n in step.outputs]
+            kind = (outputs[0] if step.bundle is None else nodes[step.bundle]).op.name
+            if step.kernel:
+                kind = "message pass" if step.messages else "kernel"
+            lines.append(f"{number}. {kind} -> {', '.join(map(str, outputs))}")
         return "\n".join(lines)
 
 
@@ -177,6 +175,7 @@ def joint_plan(
     plan = JointAutogradPlan(output, grad(output, inputs, checkpoint=checkpoint))
     # A forward pass by itself keeps all that it stores. Here the checkpoints say what is needed.
     for node in ordered([output.node], has_value):
-        is_held = node.handle is not None and node.handle() is not None
-        node.transient |= not (is_held or has_value(node) or node.op is views.checkpoint)
+        its = record(node)
+        is_held = its.tensor is not None and its.tensor() is not None
+        its.is_transient |= not (is_held or has_value(node) or node.op is views.checkpoint)
     return plan

@@ -14,9 +14,8 @@ from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops import views
 from tiga.compiler.ops.views import Scalar
 from tiga.dtypes import CPU, Array, Device, DType, NumpyDType, as_dtype, float32
-from tiga.paging.routines.operations import filled
 from tiga.storage.device.accelerator import usable_device
-from tiga.storage.device.blocks import DeviceBlock, placed
+from tiga.storage.device.blocks import DeviceBlock, filled, placed
 from tiga.storage.files.io import StrPath
 from tiga.storage.formats import arrays
 from tiga.storage.memory.scope import current_scope
@@ -49,7 +48,7 @@ def from_source(
 def _formula(node: Node, device: Device) -> Tensor:
     """A value that needs no memory. One that is made for the CPU may be used on any device."""
     if device is not CPU:
-        node.device = device
+        node = Node(node.op, node.args, node.shape, node.dtype, node.attr, device)
     return wrap(node)
 
 
@@ -102,7 +101,7 @@ def empty(
     """A tensor whose memory is taken now, and whose elements are arbitrary."""
     place = check_device(device)
     block = values.given_block(as_shape(shape), as_dtype(dtype).dtype, place)
-    if block.size and not (isinstance(block, DeviceBlock) and block.on_device):
+    if block.size and not (isinstance(block, DeviceBlock) and block.is_in_tier):
         block.write(block.size - 1, np.zeros(1, block.dtype))  # gives a file its length
     return from_source(block, requires_grad)
 

@@ -10,12 +10,14 @@ from tiga.borrowed import ChangedError, check_intact, is_lent, lend_torch, snaps
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import indexing
 from tiga.dtypes import CPU, Array
+from tiga.paging.execution.realize import realize
+from tiga.paging.execution.records import has_value, record, value_of
 from tiga.storage.rows import RowSource
 from tiga.tensors.operands import source_leaf
 from tiga.tensors.selection import check_known_index
 from tiga.tensors.tensor import Tensor, as_node, wrap
 from tiga.tensors.tracing import active_trace
-from tiga.tensors.values import copy_out, realize
+from tiga.tensors.values import copy_out
 
 if TYPE_CHECKING:
     import torch
@@ -31,7 +33,7 @@ def _following(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return method(self, *args)
         node = method(Tensor(source_leaf(self._memory)), *args).node
         realize([node])
-        return Borrowed(node.value)
+        return Borrowed(value_of(node))
 
     return view
 
@@ -54,8 +56,8 @@ class Borrowed(Tensor):
         last = self.latest
         if self._snapshot is None:
             self._snapshot = snapshot(self._memory)
-            if last.value is self._memory:
-                last.value = self._snapshot
+            if value_of(last) is self._memory:
+                record(last).value = self._snapshot
             return last
         try:
             check_intact(self._snapshot)
@@ -65,15 +67,16 @@ class Borrowed(Tensor):
         return self._node
 
     def _replace_leaf(self, source: RowSource) -> None:
-        last, self._node = self._node, source_leaf(source, self._node.requires_grad)
-        self._node.scope, self._node.report = last.scope, last.report
-        self._node.handle = weakref.ref(self)
-        if last.requires_grad and (last.shape, last.dtype) == (source.shape, source.dtype):
-            self._node.origin = last.origin or last
+        last = self._node
+        is_same = last.requires_grad and (last.shape, last.dtype) == (source.shape, source.dtype)
+        origin = (last.origin or last) if is_same else None
+        self._node = source_leaf(source, last.requires_grad, origin=origin)
+        its = record(self._node)
+        its.scope, its.tensor = record(last).scope, weakref.ref(self)
 
     def _is_plain(self) -> bool:
         """Whether its memory can stand for it: it has no gradient, and was not moved away."""
-        return is_lent(self.latest.value) and not self.requires_grad and not active_trace.get()
+        return is_lent(value_of(self.latest)) and not self.requires_grad and not active_trace.get()
 
     reshape, permute = _following(Tensor.reshape), _following(Tensor.permute)
     __getitem__ = _following(Tensor.__getitem__)
@@ -85,12 +88,14 @@ class Borrowed(Tensor):
     def gather(self, index: Tensor) -> Tensor:
         """A few rows of a large array must not cost a fingerprint of all."""
         rows = as_node(index)
-        is_known = rows.ndim == 1 and rows.dtype.kind == "i" and rows.value is not None
+        is_known = rows.ndim == 1 and rows.dtype.kind == "i" and has_value(rows)
         is_few = self.ndim and rows.size <= min(self.shape[0] // 8, _FEW_ROWS)
         if not (is_known and is_few and self.device is CPU and self._is_plain()):
             return super().gather(index)
         check_known_index(rows, self.shape[0], f"gather from a {self.latest}")
-        return wrap(indexing.gather(source_leaf(snapshot(self._memory, rows.value.whole())), rows))
+        return wrap(
+            indexing.gather(source_leaf(snapshot(self._memory, value_of(rows).whole())), rows)
+        )
 
 
 Tensor._following = Borrowed
@@ -115,5 +120,5 @@ class FromTorch(Borrowed):
         return self._node
 
     def to_torch(self, *, copy: bool = False) -> torch.Tensor:
-        is_shared = not copy and is_lent(self.latest.value)
+        is_shared = not copy and is_lent(value_of(self.latest))
         return self._alias.detach() if is_shared else super().to_torch(copy=copy)

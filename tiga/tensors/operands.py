@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import numpy as np
 
 from tiga.borrowed import lend_torch, snapshot
-from tiga.compiler.ir import TRACED_ROWS, Node, leaf, ordered
+from tiga.compiler.ir import TRACED_ROWS, Node, ordered
 from tiga.compiler.ops.views import detach
 from tiga.compiler.rowwise import RowCount
 from tiga.dtypes import CPU, Device, NumpyDType, Shape, as_dtype
+from tiga.paging.execution.records import leaf
 from tiga.storage.device.blocks import OnDevice, placed
+from tiga.storage.device.memory import device_tier
 from tiga.storage.memory.buffers import BufferManager
 from tiga.storage.rows import InMemory, RowSource
 from tiga.torch_tools import refuse_recording
@@ -75,12 +77,15 @@ def torch_sink(
     if device is CPU:
         array = memory.lend(shape, dtype)
         return InMemory(array), torch.from_numpy(array)
-    tensor = memory.on(device).allocate(shape, dtype, "a Torch result")
+    tensor = device_tier(device, memory).allocate(shape, dtype, "a Torch result")
     return OnDevice(tensor, device), tensor
 
 
 def source_leaf(
-    source: RowSource, requires_grad: bool = False, device: Device | None = None
+    source: RowSource,
+    requires_grad: bool = False,
+    device: Device | None = None,
+    origin: Node | None = None,
 ) -> Node:
     """As in Torch, a CPU value without axes may be used on any device."""
     as_dtype(source.dtype)
@@ -90,7 +95,7 @@ def source_leaf(
         source = placed(source, device)
     device = device or source.device
     place = device if source.shape or device is not CPU else None
-    return leaf(source.shape, source.dtype, source, bool(requires_grad), place)
+    return leaf(source, place, bool(requires_grad), origin)
 
 
 def parts_of(value: Any) -> Sequence[Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tiga.borrowed import (
@@ -14,14 +15,19 @@ from tiga.borrowed import (
     lend_torch,
     uninterrupted,
 )
-from tiga.compiler.fusion import has_value
-from tiga.compiler.ir import ARGUMENT, Node, Region, ordered
+from tiga.compiler.ir import ARGUMENT, Bundle, Node, Region, ordered
 from tiga.compiler.message import message
 from tiga.compiler.printing import outline
 from tiga.dtypes import CPU
 from tiga.kernels.backends import chosen_backend
-from tiga.paging.replay import replay
-from tiga.paging.steps import Run
+from tiga.paging.execution.interpreter import Run
+from tiga.paging.execution.realize import bytes_in
+from tiga.paging.execution.records import has_value, record, value_of
+from tiga.paging.execution.regions import BoundRegion
+from tiga.paging.passes.loop_cache import LoopCache
+from tiga.paging.topology.relations import Derived, Relation
+from tiga.storage.device.memory import tier_of
+from tiga.storage.memory.jobs import Job
 from tiga.storage.memory.scope import ExecutionScope, current_scope
 from tiga.storage.rows import RowSource
 from tiga.tensors.operands import torch_sink
@@ -30,22 +36,36 @@ from tiga.torch_tools import refuse_recording
 AsTensor = Callable[[RowSource], Any]
 """Makes a native tensor that follows this memory."""
 
+staleness_checks = Derived[Callable[[], None]]()
+"""For edges that follow from other values: what raises if those have changed."""
+
 
 @uninterrupted
 def prepare(node: Node, as_tensor: AsTensor) -> Callable[[], Any]:
-    prepared = Prepared([node], node.scope or current_scope(), as_tensor)
-    node.report = node.report or prepared.first_run
-    passes = [x.attr for x in ordered([node], has_value) if x.op is message]
-    relations = {each.traversal.relation for each in passes}
+    its = record(node)
+    prepared = Prepared([node], its.scope or current_scope(), as_tensor)
+    its.report = its.report or prepared.first_run
+    relations = set(_relations_in(ordered([node], has_value)))
+    checks = list(filter(None, map(staleness_checks.get, relations)))
     edges = [x for each in relations for x in (each.offsets, each.columns) if is_lent(x)]
 
     @uninterrupted
     def submit() -> Any:
         for source in edges:  # a pass over kept tiles would not read them
             check_intact(source)
+        for check in checks:
+            check()
         return prepared()[0]
 
     return submit
+
+
+def _relations_in(nodes: Iterable[Node]) -> Iterator[Relation]:
+    for node in nodes:
+        if node.op is message:
+            yield node.attr.traversal.relation
+        elif isinstance(node.op, Bundle):
+            yield from _relations_in(ordered(x for r in node.op.regions(node) for x in r.results))
 
 
 class Prepared:
@@ -66,8 +86,8 @@ class Prepared:
         if any(node.op is ARGUMENT for node in nodes):
             raise TypeError("a traced value, or one inside a staged loop, cannot be prepared")
         leaves = list(filter(has_value, nodes))
-        self._scope, self._region = scope, Region.around(leaves, roots)
-        self._inputs = [following(leaf.value) for leaf in leaves]
+        self._scope, region = scope, Region.around(leaves, roots)
+        self._inputs = [following(value_of(leaf)) for leaf in leaves]
         self._reservations: list[object] = []
         self._in_torch = in_torch = as_tensor is None
         self._sinks, arrays = zip(*(self._allocate(root, in_torch) for root in roots), strict=True)
@@ -78,14 +98,20 @@ class Prepared:
         if as_tensor:
             self.results = tuple(map(as_tensor, self._sinks))
             for result in self.results:
-                result.latest.report = self.first_run
-        self._run(self.first_run)
+                record(result.latest).report = self.first_run
+        self._nbytes = bytes_in(nodes) or 0
+        self._running = threading.Lock()  # calls share the kernels' scratch
+        with scope.activated():
+            self._bound = BoundRegion(region, self.first_run, LoopCache(()), self._sinks)
+        self()
 
     def _allocate(self, root: Node, in_torch: bool) -> tuple[Any, object]:
         """The result is borrowed memory too: each call changes it, and its owner may move it."""
         memory, device = self._scope.memory, root.device or CPU
         if not in_torch:  # Torch's results are the caller's, and outside the budget
-            self._reservations.append(memory.of(device).reserve(root.nbytes, "a prepared result"))
+            self._reservations.append(
+                tier_of(device, memory).reserve(root.nbytes, "a prepared result")
+            )
         if not in_torch and device is CPU:
             return lend_numpy(memory.lend(root.shape, root.dtype)), None
         _, tensor = torch_sink(root.shape, root.dtype, device, memory)
@@ -96,14 +122,12 @@ class Prepared:
             refuse_recording()
         for sink in self._sinks:
             count_write(sink)
-        self._run(Run(self.first_run.backend, ()))
+        with self._running, Job(self._scope, self._nbytes):
+            self._bound(list(self._inputs))
         return self.results
 
     def take_results_of(self, earlier: Prepared) -> None:
         """Write, from the next call on, where an earlier form of the same expression did."""
         self._sinks, self.results = earlier._sinks, earlier.results
         self._reservations = earlier._reservations
-
-    def _run(self, run: Run) -> None:
-        with self._scope.activated():
-            replay(self._region)(list(self._inputs), run, self._sinks)
+        self._bound.write_to(self._sinks)

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from itertools import islice
+from weakref import WeakKeyDictionary
 
-from tiga.compiler.fusion import has_value
-from tiga.compiler.ir import Node, Nodes, Region, argument_like, communicates, ordered
+from tiga.compiler.ir import Bundle, Node, Nodes, Region, argument_like, communicates, ordered
 from tiga.compiler.ops.elementwise import Elementwise
 from tiga.compiler.ops.views import checkpoint, constant
+from tiga.paging.execution.interpreter import BUNDLES, Run
+from tiga.paging.execution.realize import realize
+from tiga.paging.execution.records import has_value
+from tiga.paging.execution.regions import BoundRegion
+from tiga.storage.rows import RowSource
 from tiga.tensors.operands import is_grad_on, staged_with_grad
 from tiga.tensors.tensor import Tensor
-from tiga.tensors.values import realize
 
 _staging: ContextVar[bool] = ContextVar("staging", default=False)
 is_staging = _staging.get
@@ -25,9 +30,7 @@ def trace_regions(
 
     All the regions take the same arguments: one for each of `like`, then those other values.
     """
-    given = tuple(map(argument_like, like))
-    for argument, value in zip(given, like, strict=True):
-        argument.requires_grad = value.requires_grad
+    given = tuple(argument_like(value, value.requires_grad) for value in like)
     token, mode = _staging.set(True), staged_with_grad.set(staged_with_grad.get() or is_grad_on())
     try:
         results = [tuple(function(*map(Tensor, given))) for function in functions]
@@ -43,9 +46,22 @@ def trace_regions(
     return [Region(both.arguments, tuple(islice(copies, len(each)))) for each in results], outer
 
 
+def implement(op: Bundle, function: Callable[..., Sequence[Node]]) -> None:
+    """Have `op` run as `function(attribute, *arguments)`, which is traced once for an attribute."""
+    traced: WeakKeyDictionary[object, Region] = WeakKeyDictionary()
+
+    def run(node: Node, inputs: list[RowSource], report: Run) -> list[RowSource]:
+        if node.attr not in traced:
+            like = list(map(argument_like, node.args))
+            (traced[node.attr],), _ = trace_regions(like, partial(function, node.attr))
+        return BoundRegion(traced[node.attr], report)(inputs)
+
+    BUNDLES[op] = run
+
+
 def run_if_collective(roots: Sequence[Node]) -> None:
     """Other processes cannot wait until this one looks at the result."""
-    if not is_staging() and communicates(roots):
+    if not is_staging() and communicates(roots, has_value):
         realize(roots, hold=False)
 
 

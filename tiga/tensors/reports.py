@@ -6,20 +6,20 @@ from dataclasses import asdict
 from typing import Any
 
 from tiga.compiler.autodiff import CheckpointPlan
-from tiga.compiler.fusion import has_value
-from tiga.compiler.ir import ARGUMENT, Node
+from tiga.compiler.ir import Node
 from tiga.compiler.printing import kernel_text, module_text, outline, semantic_hash
 from tiga.extras import require
-from tiga.paging.steps import Run
+from tiga.paging.execution.interpreter import Run
+from tiga.paging.execution.records import has_value, record
 
 
 def expression(node: Node) -> str:
-    return module_text(outline([node], lambda each: has_value(each) or each.op is ARGUMENT))
+    return module_text(outline([node], has_value))
 
 
 def mlir(node: Node, verify: bool) -> str:
     """A computed value has let go of its expression, so it gives that of the run that made it."""
-    run: Run | None = node.report
+    run: Run | None = record(node).report
     text = module_text(run.expression) if run and has_value(node) else expression(node)
     if verify:
         require("xdsl", "verify=True")
@@ -30,7 +30,7 @@ def mlir(node: Node, verify: bool) -> str:
 
 
 def execution(node: Node, plan: CheckpointPlan | None) -> dict[str, Any] | None:
-    run: Run | None = node.report
+    run: Run | None = record(node).report
     if run is None:
         return None
     compile_ms = sum(each.build.compile_ms for each in run.passes)
@@ -49,7 +49,7 @@ def execution(node: Node, plan: CheckpointPlan | None) -> dict[str, Any] | None:
 
 
 def generated_code(node: Node, kind: str | None) -> str | None:
-    run: Run | None = node.report
+    run: Run | None = record(node).report
     if run is None:
         return None
     codes = [each.build.code for each in run.passes]
@@ -58,7 +58,7 @@ def generated_code(node: Node, kind: str | None) -> str | None:
     if kind == "gf_tensor":
         return module_text(run.expression)
     if kind == "cpu_loop":
-        texts = [kernel_text(each.kernel) for each in run.passes]
+        texts = [kernel_text(each.plan.work.kernel) for each in run.passes]
     else:
         texts = [code[kind] for code in codes if kind in code]
     return "\n".join(dict.fromkeys(texts)) or None

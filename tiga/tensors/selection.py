@@ -11,6 +11,7 @@ from tiga.compiler.ir import TRACED_ROWS, Node, RowMixingError
 from tiga.compiler.ops.elementwise import add, mul
 from tiga.compiler.ops.indexing import check_bounds, gather, rank
 from tiga.compiler.ops.views import permute, positions, reshape, slice_
+from tiga.paging.execution.records import value_of
 from tiga.storage.rows import spans
 from tiga.storage.strided import underlying
 from tiga.tensors.tracing import UntraceableError, traced_rows
@@ -68,6 +69,6 @@ def top_k(x: Node, k: int, axis: int, largest: bool) -> tuple[Node, Node]:
 
 def check_known_index(index: Node, rows: int, what: str) -> None:
     """Check an index that is in memory now. Any other is checked when it is read."""
-    if index.value is not None and underlying(index.value).resident:
+    if (value := value_of(index)) is not None and underlying(value).resident:
         for span in spans(index.size, _INDICES_AT_ONCE):
-            check_bounds(index.value.rows(*span), rows, what)
+            check_bounds(value.rows(*span), rows, what)

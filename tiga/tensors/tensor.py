@@ -19,6 +19,7 @@ from tiga.compiler.ops import indexing, reductions, statistics, views
 from tiga.compiler.ops.elementwise import Operand
 from tiga.dtypes import CPU, Array, Device, DType, Shape, as_dtype
 from tiga.extras import require
+from tiga.paging.execution.records import record
 from tiga.storage.device.accelerator import usable_device
 from tiga.storage.files.io import StrPath
 from tiga.storage.memory.scope import current_scope
@@ -101,10 +102,10 @@ class Tensor:
         self._node = node
         if node.traced:  # it is only ever translated
             return
-        if node.scope is None:
-            node.scope = current_scope()
-        if node.handle is None or node.handle() is None:
-            node.handle = weakref.ref(self)
+        its = record(node)
+        its.scope = its.scope or current_scope()
+        if its.tensor is None or its.tensor() is None:
+            its.tensor = weakref.ref(self)
         if node.args:
             unfinished[id(self)] = self
 
@@ -365,7 +366,7 @@ class Tensor:
         if self.requires_grad and torch_inputs_of([self.node]):
             from tiga.tensors.torch_bridge import run
 
-            return run([self.node], (), self.node.scope)[0]
+            return run([self.node], (), values.scope_of(self.node))[0]
         return values.copy_to_torch(self.node)
 
     def to(self, device: str | Device) -> Tensor:

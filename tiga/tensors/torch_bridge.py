@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from tiga.borrowed import ChangedError, check_intact, uninterrupted
-from tiga.compiler.autodiff import gradients
-from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import Node, ordered
 from tiga.dtypes import CPU
-from tiga.paging.executor import realize, remember
+from tiga.paging.execution.realize import realize
+from tiga.paging.execution.records import has_value, record, remember, value_of
 from tiga.storage.memory.scope import ExecutionScope
 from tiga.storage.strided import underlying
+from tiga.tensors.backward import gradients
 from tiga.tensors.operands import torch_inputs_of, torch_sink, torch_source
 from tiga.tensors.tracing import Trace
 from tiga.torch_tools import refuse_transforms
@@ -33,7 +33,7 @@ def run(
     wanted = {leaf: tensor for tensor, leaf in captured if leaf.requires_grad}
     for tensor, leaf in torch_inputs_of(roots):
         if leaf.requires_grad and leaf not in wanted:
-            check_intact(leaf.value)  # a change in place would have given it another history
+            check_intact(value_of(leaf))  # a change in place would have given it another history
             wanted[leaf] = tensor
     if not wanted:
         return _computed(roots, scope)
@@ -44,7 +44,8 @@ def run(
 def _computed(roots: Sequence[Node], scope: ExecutionScope) -> tuple[torch.Tensor, ...]:
     places = {x: torch_sink(x.shape, x.dtype, x.device or CPU, scope.memory) for x in roots}
     for root in places:
-        root.scope = root.scope or scope
+        its = record(root)
+        its.scope = its.scope or scope
     realize(list(places), {root: sink for root, (sink, _) in places.items()})
     results = [places[root][1] for root in roots]
     return tuple(x.clone() if roots.index(roots[i]) < i else x for i, x in enumerate(results))
@@ -67,7 +68,7 @@ class _Native(torch.autograd.Function):
         scope: ExecutionScope,
         *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        read = [underlying(x.value) for x in ordered(roots) if x.value is not None]
+        read = [underlying(value_of(x)) for x in ordered(roots) if has_value(x)]
         ctx.writes = [(weakref.ref(source), source.writes) for source in read]
         results = _computed(roots, scope)
         ctx.roots, ctx.scope, ctx.captured = roots, scope, list(zip(tensors, leaves, strict=True))

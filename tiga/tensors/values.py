@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tiga.borrowed import uninterrupted
-from tiga.compiler.fusion import has_value
 from tiga.compiler.ir import Node
 from tiga.compiler.ops.views import constant, positions
 from tiga.dtypes import CPU, Array, Device, NumpyDType, Shape
-from tiga.paging import executor
+from tiga.paging.execution.realize import realize
+from tiga.paging.execution.records import has_value, record, remember, value_of
+from tiga.storage import shares
 from tiga.storage.device.blocks import DeviceBlock, new_block, placed
+from tiga.storage.device.memory import device_tier, tier_of
 from tiga.storage.files.io import StrPath
 from tiga.storage.formats.arrays import array_writer
 from tiga.storage.formats.snapshots import open_snapshot
-from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.blocks import BaseBlock, Block
 from tiga.storage.memory.buffers import BufferManager
+from tiga.storage.memory.jobs import Job
 from tiga.storage.memory.scope import ExecutionScope, current_scope
 from tiga.storage.memory.scratch import cache_home
 from tiga.storage.rows import Formula, InMemory, RowSource
@@ -29,56 +32,48 @@ from tiga.tensors.tracing import UntraceableError
 if TYPE_CHECKING:
     import torch
 
-realize, readable = uninterrupted(executor.realize), uninterrupted(executor.readable)
 
-
-def _scope(node: Node) -> ExecutionScope:
+def scope_of(node: Node) -> ExecutionScope:
     if node.traced:
         raise UntraceableError("a traced tensor has no values yet, so Python cannot look at them")
-    scope: ExecutionScope = node.scope or current_scope()
-    return scope
+    return record(node).scope or current_scope()
 
 
-def given_block(shape: Shape, dtype: NumpyDType, device: Device) -> Block | DeviceBlock:
+def given_block(shape: Shape, dtype: NumpyDType, device: Device) -> BaseBlock:
     """For a value that takes no memory to work out, so that it may have all there is."""
-    return new_block(device, shape, dtype, True, current_scope().memory.of(device).available())
+    with Job(scope := current_scope(), math.prod(shape) * dtype.itemsize):
+        return new_block(device, shape, dtype, True, tier_of(device, scope.memory).available())
 
 
 @uninterrupted
 def hold(node: Node) -> None:
     """Compute the value, and have it in memory if the budget and the eviction policy allow."""
-    with _scope(node).activated():
+    with scope_of(node).activated():
         realize([node])
-        if node.op in (constant, positions) and not isinstance(node.value, Block | DeviceBlock):
+        if node.op in (constant, positions) and not isinstance(value_of(node), BaseBlock):
             _move(node, new_block(node.device or CPU, node.shape, node.dtype, held=True))
-        _restore(node.value)
+        _restore(value_of(node))
 
 
 def _restore(source: RowSource) -> None:
     block = underlying(source)
-    if isinstance(block, DeviceBlock):
-        if block.spilled_on_request and not block.memory.host.lru:
-            block.restore()
-        elif block.size == source.size:
-            block.warm(1 if block.is_evicted else 2)
-    if not isinstance(block, Block) or block.resident or not block.held:
+    if not isinstance(block, BaseBlock) or block.is_in_tier:
         return
-    share = 1 if block.stored is None else 2  # a user's file is as good as a copy in RAM
-    if block.spilled_on_request and block.stored is None and not block.manager.lru:
+    is_users_copy = block.stored is not None and not getattr(block, "is_evicted", False)
+    if block.spilled_on_request and not (is_users_copy or block.tier.lru):
         block.restore()
-    elif block.size == source.size and block.nbytes <= block.manager.available() // share:
-        with suppress(MemoryError):  # no disk for what would make room: it can be read where it is
-            block.restore()
+    elif block.size == source.size and (block.held or block.device is not CPU):
+        block.warm(shares.RESULT if is_users_copy else shares.ALL)  # that copy is nearly as good
 
 
-def _move(node: Node, block: Block | DeviceBlock) -> None:
+def _move(node: Node, block: BaseBlock) -> None:
     realize([node], {node: block})
-    executor.remember(node, block)
+    remember(node, block)
 
 
 @uninterrupted
 def copy_out(node: Node) -> Array:
-    with _scope(node).activated() as scope:
+    with scope_of(node).activated() as scope:
         _keep_if_possible(node, scope.memory)
         array = scope.memory.lend(node.shape, node.dtype)
         realize([node], {node: InMemory(array)})
@@ -87,7 +82,7 @@ def copy_out(node: Node) -> Array:
 
 @uninterrupted
 def copy_to_torch(node: Node) -> torch.Tensor:
-    with _scope(node).activated() as scope:
+    with scope_of(node).activated() as scope:
         _keep_if_possible(node, scope.memory)
         sink, tensor = torch_sink(node.shape, node.dtype, node.device or CPU, scope.memory)
         realize([node], {node: sink})
@@ -95,16 +90,16 @@ def copy_to_torch(node: Node) -> torch.Tensor:
 
 
 def _keep_if_possible(node: Node, memory: BufferManager) -> None:
-    tier = memory.of(node.device or CPU)
-    if has_value(node) or memory.lru or node.nbytes <= tier.available() // 2:
+    tier = tier_of(node.device or CPU, memory)
+    if has_value(node) or memory.lru or node.nbytes <= shares.RESULT(tier.available()):
         realize([node])
-        _restore(node.value)
+        _restore(value_of(node))
 
 
 @uninterrupted
 def save(node: Node, path: StrPath, overwrite: bool, version: int) -> None:
     with (
-        _scope(node).activated(),
+        scope_of(node).activated(),
         array_writer(path, node.shape, node.dtype, overwrite, version) as sink,
     ):
         realize([node], {node: sink})
@@ -112,14 +107,13 @@ def save(node: Node, path: StrPath, overwrite: bool, version: int) -> None:
 
 @uninterrupted
 def spill(node: Node) -> None:
-    with _scope(node).activated() as scope:
-        tier = scope.memory.of(node.device or CPU)
-        if isinstance(tier, BufferManager):
-            if not isinstance(node.value, Block):
-                _move(node, Block.on_disk(tier, node.shape, node.dtype, held=True))
-        elif not isinstance(node.value, DeviceBlock):
-            _move(node, DeviceBlock.on_disk(tier, node.shape, node.dtype))
-        block = node.value
+    with scope_of(node).activated() as scope:
+        form, device = (node.shape, node.dtype), node.device or CPU
+        if device is CPU and not isinstance(value_of(node), Block):
+            _move(node, Block.on_disk(scope.memory, *form, held=True))
+        elif device is not CPU and not isinstance(value_of(node), DeviceBlock):
+            _move(node, DeviceBlock.on_disk(device_tier(device), *form))
+        block = value_of(node)
         if block.spilled_on_request:
             raise RuntimeError("this tensor is already spilled; it returns when it is next read")
         block.spill()
@@ -144,14 +138,14 @@ def move_to_named_snapshot(node: Node, name: str, version: int) -> None:
     path = named_snapshot(name)
     path.parent.mkdir(parents=True, exist_ok=True)
     save(node, path, False, version)
-    with _scope(node).activated():
-        node.value = placed(attached_snapshot(path)[0], node.device or CPU)
+    with scope_of(node).activated():
+        record(node).value = placed(attached_snapshot(path)[0], node.device or CPU)
 
 
 def _in_users_file(source: RowSource) -> bool:
     base = underlying(source)
     if isinstance(base, DeviceBlock):
-        return base.host is not None and _in_users_file(base.host)
+        return base.stored is not None and _in_users_file(base.stored)
     if isinstance(base, Block):
         return base.stored is not None
     return not base.lent and not isinstance(base, Formula)
@@ -160,9 +154,9 @@ def _in_users_file(source: RowSource) -> bool:
 def residency(node: Node) -> dict[str, Any]:
     if not has_value(node):
         return {"resident": False, "backing": None}
-    base = underlying(node.value)
+    base = underlying(value_of(node))
     if isinstance(base, DeviceBlock):
-        resident, is_spilled = base.on_device, base.is_evicted
+        resident, is_spilled = base.is_in_tier, base.is_evicted
     else:
         resident = base.resident or base.lent
         is_spilled = isinstance(base, Block) and base.has_spill_file
@@ -174,7 +168,7 @@ def describe(node: Node) -> str:
     if not has_value(node):
         return f"lazy {node.op.name}"
     place = residency(node)
-    is_in_memory = place["resident"] or underlying(node.value).resident
+    is_in_memory = place["resident"] or underlying(value_of(node)).resident
     return "on disk" if place["backing"] and not is_in_memory else "in memory"
 
 
@@ -182,7 +176,7 @@ def portable(node: Node) -> RowSource:
     """A source that pickles: as a reference if the value is a user's file, else as its elements."""
     if node.op.is_view:
         realize([node])
-    if has_value(node) and _in_users_file(node.value):
-        source: RowSource = node.value
+    if has_value(node) and _in_users_file(value_of(node)):
+        source: RowSource = value_of(node)
         return source
     return placed(InMemory(copy_out(node)), node.device or CPU)

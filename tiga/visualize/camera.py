@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tiga.dtypes import Array
-from tiga.storage.memory.scope import positive_integer
+from tiga.storage.settings import positive_integer
 from tiga.visualize import arguments
 
 _Y, _Z = (0.0, 1.0, 0.0), (0.0, 0.0, 1.0)

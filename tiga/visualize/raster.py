@@ -13,7 +13,7 @@ from tiga.dtypes import Array
 from tiga.extras import require
 from tiga.storage.files.atomic import staged_file
 from tiga.storage.files.io import StrPath
-from tiga.storage.memory.scope import positive_integer
+from tiga.storage.settings import positive_integer
 from tiga.tensors.tensor import Tensor
 from tiga.visualize.colors import RGB, Colormap, Colors, color_range
 

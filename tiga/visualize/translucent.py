@@ -11,7 +11,7 @@ import numpy as np
 from tiga.dtypes import Array
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
-from tiga.storage.memory.scope import positive_integer
+from tiga.storage.settings import positive_integer
 from tiga.tensors.creation import from_numpy
 from tiga.visualize import arguments
 from tiga.visualize.camera import CameraLike, View

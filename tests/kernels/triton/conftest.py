@@ -1,9 +1,8 @@
 import pytest
 
-from tests.messages import support
+from tests.paging.support import tune
 from tiga.kernels import oracle
 from tiga.kernels.triton import render, runner
-from tiga.paging import planner, sizing
 from tiga.paging.routines import operations as routines
 from tiga.paging.topology import pages
 
@@ -19,8 +18,9 @@ def block_edges():
 @pytest.fixture(autouse=True)
 def _every_kernel_compiles_without_atomics(block_edges, monkeypatch):
     pytest.importorskip("triton")
-    for module in (oracle, render, runner, pages, sizing, planner, routines, support):
+    for module in (oracle, render, runner, pages, routines):
         monkeypatch.setattr(module, "BLOCK_EDGES", block_edges)
+    tune(block_edges=block_edges)
     programs = _PROGRAMS.setdefault(block_edges, {})
     monkeypatch.setattr(runner, "_programs", programs)
     known = len(programs)

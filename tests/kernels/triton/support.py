@@ -8,10 +8,12 @@ import torch
 
 import tiga as tg
 from tests.messages.support import normal
-from tiga.dtypes import CPU, as_device
+from tiga.dtypes import as_device
 from tiga.kernels.backends import chosen_backend
 from tiga.kernels.oracle import OracleRunner
-from tiga.kernels.runner import Layout, Page
+from tiga.kernels.runner import Allowance, Layout, Page
+from tiga.storage import shares
+from tiga.storage.device.memory import tier_of
 from tiga.storage.memory.scope import current_scope
 
 DEVICE = os.environ.get("TIGA_TEST_DEVICE", "cpu")
@@ -61,7 +63,7 @@ def assert_conforms(function, graph, inputs, **tolerances):
 
 def _launched(runner, memory, page):
     with memory.workspace("a test") as work:
-        runner.start(work)
+        runner.start(work, Allowance(nbytes=shares.KERNEL_BATCH(memory.available())))
         runner.launch(page)
         return runner.totals()
 
@@ -71,7 +73,7 @@ def launched(kernel, layout, page):
     device, memory = as_device(DEVICE), current_scope().memory
     with backend("triton"):
         runner = chosen_backend(device)(kernel, layout, INT32)
-    return _launched(runner, memory if device == CPU else memory.on(device), page)
+    return _launched(runner, tier_of(device, memory), page)
 
 
 def assert_rows_conform(kernel, arrays):

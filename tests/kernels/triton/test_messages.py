@@ -100,7 +100,7 @@ def test_implicit_graphs(graph, monkeypatch):
     inputs = [normal(graph.num_src)]
     expected = by_oracle(of_sources(layer), graph, inputs)
     torch.testing.assert_close(by_triton(of_sources(layer), graph, inputs), expected)
-    take_plan(monkeypatch, PLANS[0])
+    take_plan(PLANS[0])
     torch.testing.assert_close(by_triton(of_sources(layer), graph, inputs), expected)
     assert layer.last_variant.lowering == "band"
 

@@ -225,10 +225,10 @@ class Alias(View):
 class Transfer(Op):
     """The same value on another device."""
 
+    moves = True
+
     def __call__(self, x: Node, device: Device) -> Node:
-        node = Node(self, (x,), x.shape, x.dtype, str(device))
-        node.device = device
-        return node
+        return Node(self, (x,), x.shape, x.dtype, str(device), device)
 
     def meaning(self, node: Node, *args: Array) -> Array:
         return args[0]

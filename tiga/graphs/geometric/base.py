@@ -14,14 +14,15 @@ from tiga.dtypes import Array, NumpyDType
 from tiga.graphs.arguments import common_device
 from tiga.graphs.geometric.changes import Inputs
 from tiga.graphs.graph import Graph, GraphSchema
+from tiga.paging.execution.realize import readable
 from tiga.paging.topology.relations import Relation, runs
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.scope import current_scope
 from tiga.tensors.creation import adopt
 from tiga.tensors.functions import where
 from tiga.tensors.operands import is_torch
+from tiga.tensors.prepared import staleness_checks
 from tiga.tensors.tensor import Tensor
-from tiga.tensors.values import readable
 
 Roles = Mapping[str, Mapping[str, Any]]
 
@@ -78,7 +79,7 @@ class GeometricGraph(Graph, ABC):
             found = self._search(work)
         if found is not self._relation:  # whoever holds the old edges keeps their inputs
             self._relation, self._inputs = found, copy.copy(self._inputs)
-            found.derived["check_inputs"] = self._inputs.check
+            staleness_checks.put(found, self._inputs.check)
         self._inputs.record()  # afterwards, since a rule may count its calls
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from tiga.borrowed import fingerprint, is_lent, lend_numpy, lend_torch
 from tiga.dtypes import CPU
 from tiga.graphs.graph import Graph
+from tiga.paging.execution.records import value_of
 from tiga.storage.strided import underlying
 from tiga.tensors.operands import is_torch
 from tiga.tensors.tensor import Tensor
@@ -65,11 +66,11 @@ def _version(tensor: Tensor) -> object:
     A native one changes only by a store from the tile language.
     """
     node = tensor.node
-    if node.value is None:
+    if (value := value_of(node)) is None:
         return node, 0
-    if is_lent(node.value) and node.device not in (None, CPU):
-        return node, fingerprint(node.value)
-    return node, underlying(node.value).writes
+    if is_lent(value) and node.device not in (None, CPU):
+        return node, fingerprint(value)
+    return node, underlying(value).writes
 
 
 class Reachable:

@@ -8,7 +8,7 @@ from tiga.graphs.geometric import kdtree
 from tiga.graphs.geometric.base import GeometricGraph, finite
 from tiga.paging.topology.relations import Relation, runs
 from tiga.storage.memory.buffers import Workspace
-from tiga.storage.memory.scope import positive_integer
+from tiga.storage.settings import positive_integer
 
 
 class NearestGraph(GeometricGraph):

@@ -16,6 +16,7 @@ from tiga.graphs.geometric.base import GeometricGraph, Roles, finite, lengths
 from tiga.graphs.geometric.cells import Cell
 from tiga.graphs.geometric.kdtree import Ball, Rows
 from tiga.graphs.geometric.rules import Judge, Pairs, Rule, apply
+from tiga.paging.execution.realize import readable
 from tiga.paging.topology.relations import INT32, INT64, Relation
 from tiga.storage.memory.blocks import Block, Spool
 from tiga.storage.memory.buffers import BufferManager, Workspace
@@ -24,7 +25,6 @@ from tiga.storage.strided import page_bytes
 from tiga.tensors.creation import adopt
 from tiga.tensors.operands import is_torch
 from tiga.tensors.tensor import Tensor
-from tiga.tensors.values import readable
 
 Edges = Iterator[tuple[Array, Array | None]]  # batches of sources, and of their images
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from tiga.graphs.arguments import checked_field
 from tiga.graphs.reshaping.streams import Contents
+from tiga.paging.execution.realize import realize
+from tiga.paging.execution.records import value_of
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.scope import current_scope
-from tiga.tensors.values import realize
 
 
 def with_fields(old: Contents, given: Mapping[str, Mapping[str, Any]]) -> Contents:
@@ -26,7 +27,7 @@ def with_fields(old: Contents, given: Mapping[str, Mapping[str, Any]]) -> Conten
                 sources[role, name] = None
                 continue
             node = checked_field(relation, role, name, value).node
-            sources[role, name] = node.value
+            sources[role, name] = value_of(node)
             block = fields[role][name] = Block.create(
                 current_scope().memory, node.shape, node.dtype
             )

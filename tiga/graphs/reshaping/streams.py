@@ -84,7 +84,7 @@ def edge_records(relation: Relation, per_edge: Sequence[RowSource]) -> Generator
 def finished(spool: Spool, in_memory: bool) -> Block:
     """What was collected. If it came from memory it goes back there, where there is room."""
     block = spool.finish()
-    if in_memory and block.nbytes <= block.manager.available() // 2:
+    if in_memory and block.nbytes <= block.tier.available() // 2:
         block.restore()
         block.drop_spare_copy()
     return block

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -16,28 +15,49 @@ from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.compiler.ops.views import constant
 from tiga.dtypes import Array, NumpyDType
 from tiga.kernels.c.render import SLOT_BYTES, Rendered, render, slot_offsets
-from tiga.kernels.runner import BAND_ROWS, SHARES, Build, Layout, Page, Runner
-from tiga.kernels.threads import run_tasks, thread_count
+from tiga.kernels.runner import (
+    BAND_ROWS,
+    SHARES,
+    SMALL_SCRATCH,
+    Allowance,
+    Build,
+    Layout,
+    Page,
+    Runner,
+    Scratch,
+)
+from tiga.kernels.threads import run_tasks
 from tiga.kernels.toolchain import load_library
 from tiga.storage.memory.buffers import Workspace
-from tiga.storage.memory.pool import address_of
+from tiga.storage.memory.pool import address_of, addresses_of
+from tiga.storage.settings import setting
 
 _WORK_PER_THREAD = 1 << 19  # elements; for less, waking a thread costs more than it saves
 _TASKS_PER_THREAD = 4
 _LONGEST_TASK = 1 << 25  # elements; Ctrl-C is noticed only between tasks
-_LARGEST_UNRESERVED = 4096  # bytes, which do not grow with the data
-_SmallScratch = ctypes.c_char * (_LARGEST_UNRESERVED + 64)
+_SmallScratch = ctypes.c_char * (SMALL_SCRATCH + 64)
 
 
 @dataclass(frozen=True)
-class _Compiled:
+class _Source:
     rendered: Rendered
-    function: Callable[..., int]
     total_offsets: list[int]
-    carry_bytes: int
+    scratch: Scratch
 
 
-_compiled: dict[Hashable, _Compiled] = {}
+_sources: dict[Hashable, _Source] = {}
+_compiled: dict[Hashable, Callable[..., int]] = {}
+
+
+def _source(kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> _Source:
+    if (source := _sources.get(key := (kernel.key, layout, index_dtype))) is None:
+        rendered = render(kernel, layout, index_dtype)
+        totals = slot_offsets([total.value for total in kernel.totals])
+        # Each launch has its scratch, then its totals, on cache lines of its own.
+        each = -(-(rendered.scratch_bytes + totals[-1]) // 64) * 64
+        source = _Source(rendered, totals, Scratch(each, slot_offsets(kernel.states)[-1]))
+        _sources[key] = source
+    return source
 
 
 class CRunner(Runner):
@@ -46,45 +66,34 @@ class CRunner(Runner):
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         super().__init__(kernel, layout, index_dtype)
-        key = (kernel.key, layout, index_dtype, os.environ.get("CC"), os.environ.get("TIGA_CFLAGS"))
-        compile_ms = 0.0
-        if (compiled := _compiled.get(key)) is None:
-            rendered = render(kernel, layout, index_dtype)
-            library = load_library(rendered.source)
+        self._source, compile_ms = _source(kernel, layout, index_dtype), 0.0
+        text = self._source.rendered.source
+        if (
+            function := _compiled.get(key := (text, setting("CC"), setting("TIGA_CFLAGS")))
+        ) is None:
+            library = load_library(text)
             function = library.handle.kernel
             function.argtypes, function.restype = [ctypes.c_int64] * 5, ctypes.c_int64
-            totals = slot_offsets([total.value for total in kernel.totals])
-            compiled = _Compiled(rendered, function, totals, slot_offsets(kernel.states)[-1])
-            _compiled[key], compile_ms = compiled, library.compile_ms
-        self._compiled = compiled
-        # Each thread has its scratch, then its totals, on cache lines of its own.
-        self.scratch_bytes = (
-            -(-(compiled.rendered.scratch_bytes + compiled.total_offsets[-1]) // 64) * 64
-        )
-        self.build = Build(
-            self.backend, {"c": compiled.rendered.source}, compile_ms, not compile_ms
-        )
-
-    def start(self, workspace: Workspace) -> None:
-        kernel, compiled = self.kernel, self._compiled
-        self.threads = thread_count()
-        if self.threads * self.scratch_bytes + compiled.carry_bytes > _LARGEST_UNRESERVED:
-            affordable = workspace.manager.available() // 4 // max(self.scratch_bytes, 1)
-            self.threads = max(1, min(self.threads, affordable))
-        self.make_scratches(self.threads, workspace)
+            _compiled[key], compile_ms = function, library.compile_ms
+        self._function = function
+        self.build = Build(self.backend, {"c": text}, compile_ms, not compile_ms)
         if "constants" not in kernel.derived:
             kernel.derived["constants"] = _constants(kernel)
         self._constants = kernel.derived["constants"]
 
-    def make_scratches(self, count: int, workspace: Workspace) -> None:
-        nbytes = count * self.scratch_bytes + self._compiled.carry_bytes
-        if nbytes <= _LARGEST_UNRESERVED:
-            self._memory: Any = _SmallScratch()
-            start = ctypes.addressof(self._memory)
+    @classmethod
+    def scratch(cls, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> Scratch:
+        return _source(kernel, layout, index_dtype).scratch
+
+    def start(self, workspace: Workspace, allowance: Allowance) -> None:
+        self._threads, self._scratches, nbytes = allowance
+        if nbytes:
+            self._memory: Any = workspace.array(nbytes, np.uint8)
+            start = address_of(self._memory)
         else:
-            start = address_of(memory := workspace.array(nbytes, np.uint8))
-            self._memory = memory
-        self._scratches, self._skip = count, -start % 64
+            self._memory = _SmallScratch()
+            start = ctypes.addressof(self._memory)
+        self._skip, self._scratch_bytes = -start % 64, self._source.scratch.each
         self._base = start + self._skip
         if self.kernel.totals:
             for total, partials in zip(self.kernel.totals, self._partial_totals(), strict=True):
@@ -92,11 +101,11 @@ class CRunner(Runner):
 
     def launch(self, page: Page) -> None:
         packed, work = self._pack(page)
-        function, to_totals = self._compiled.function, self._compiled.rendered.scratch_bytes
+        function, to_totals = self._function, self._source.rendered.scratch_bytes
         address = ctypes.addressof(packed)
-        threads = max(1, min(self.threads, work // _WORK_PER_THREAD))
+        threads = max(1, min(self._threads, work // _WORK_PER_THREAD))
         if page.scratch is not None or (threads == 1 and work <= _LONGEST_TASK):
-            scratch = self._base + (page.scratch or 0) * self.scratch_bytes
+            scratch = self._base + (page.scratch or 0) * self._scratch_bytes
             self.pruned_tiles += function(address, 0, page.rows, scratch, scratch + to_totals)
             return
         # With totals, tasks run in rounds of one a thread, so that they add in a fixed order.
@@ -108,7 +117,7 @@ class CRunner(Runner):
         pruned = [0] * (len(bounds) - 1)
 
         def task(first: int, index: int, thread: int) -> None:
-            scratch = self._base + (index if has_totals else thread) * self.scratch_bytes
+            scratch = self._base + (index if has_totals else thread) * self._scratch_bytes
             begin, end = bounds[first + index : first + index + 2]
             pruned[first + index] = function(address, begin, end, scratch, scratch + to_totals)
 
@@ -128,12 +137,12 @@ class CRunner(Runner):
         edges = 0 if offsets is None else offsets.item(-1) - offsets.item(0)
         is_narrow = offsets is not None and offsets.itemsize == 4
         values = [edges, page.resume, page.suspend, *tiling, is_narrow]
-        values += map(_address, (offsets, page.columns, page.positions))
+        values += addresses_of((offsets, page.columns, page.positions))
         values += (
             ctypes.addressof(self._constants),
-            self._base + self._scratches * self.scratch_bytes,
+            self._base + self._scratches * self._scratch_bytes,
         )
-        values += map(_address, arrays)
+        values += addresses_of(arrays)
         return (ctypes.c_int64 * len(values))(*values), (edges + rows) * self.kernel.cost
 
     def totals(self) -> list[Array]:
@@ -145,11 +154,11 @@ class CRunner(Runner):
 
     def _partial_totals(self) -> Iterator[Array]:
         """For each total, a row from each scratch."""
-        for total, offset in zip(self.kernel.totals, self._compiled.total_offsets, strict=False):
-            start, dtype = self._compiled.rendered.scratch_bytes + offset, widest(total.value.dtype)
+        for total, offset in zip(self.kernel.totals, self._source.total_offsets, strict=False):
+            start, dtype = self._source.rendered.scratch_bytes + offset, widest(total.value.dtype)
             shape, strides = (
                 (self._scratches, total.value.size),
-                (self.scratch_bytes, dtype.itemsize),
+                (self._scratch_bytes, dtype.itemsize),
             )
             yield np.ndarray(shape, dtype, self._memory, self._skip + start, strides)
 
@@ -174,7 +183,3 @@ def _constants(kernel: Kernel) -> ctypes.Array[ctypes.c_int64]:
     for slot, node in zip(slots, kernel.variables, strict=True):
         slot.view(node.dtype)[0] = constant.element(node)
     return (ctypes.c_int64 * (slots.size // 8)).from_buffer_copy(slots.tobytes())
-
-
-def _address(array: Array | None) -> int:
-    return 0 if array is None else address_of(array)

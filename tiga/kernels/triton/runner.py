@@ -15,10 +15,9 @@ from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.compiler.ops.views import constant
 from tiga.dtypes import Array, NumpyDType
 from tiga.extras import require
-from tiga.kernels.runner import Build, Degrees, Layout, Page, Runner, Schedule, Tile
+from tiga.kernels.runner import Allowance, Build, Degrees, Layout, Page, Runner, Schedule, Tile
 from tiga.kernels.triton.geometry import prunes
 from tiga.kernels.triton.render import CARRY_SLOTS, can_spread, render
-from tiga.storage.budgets import MiB
 from tiga.storage.memory.buffers import Workspace
 
 if TYPE_CHECKING:
@@ -30,7 +29,6 @@ Arguments = dict[str, float]
 # an even stride, have alike degrees.
 _MOST_PROGRAMS = 32_767
 _MOST_WARPS_WITH_TOTALS = 4096  # each program's totals are read back
-_LARGEST_TOTALS = 32 * MiB
 _TILES_TO_FILL_A_GPU = 1024
 _SKEW = 4  # a row with this many times the mean degree would keep the others waiting
 
@@ -73,14 +71,16 @@ class TritonRunner(Runner):
         if (schedule := Schedule(family, rows, rows * lanes, warps)) not in self.build.schedules:
             self.build.schedules.append(schedule)
 
-    def start(self, workspace: Workspace) -> None:
+    def start(self, workspace: Workspace, allowance: Allowance) -> None:
         kernel, self._workspace = self.kernel, workspace
+        self._room = (
+            allowance.nbytes // 2
+        )  # for the totals, and as much again for long rows' states
         self._pruned: Any = None
         self._most_programs, self._programs_used, self._windows = _MOST_PROGRAMS, 1, 0
         if kernel.totals or prunes(kernel, self.layout):
             each = sum(t.value.size * widest(t.value.dtype).itemsize for t in kernel.totals) + 8
-            room = min(workspace.manager.available() // 16, _LARGEST_TOTALS)
-            most = min(room // each, _MOST_WARPS_WITH_TOTALS // self._geometry.warps)
+            most = min(self._room // each, _MOST_WARPS_WITH_TOTALS // self._geometry.warps)
             self._most_programs = max(most - 1, 0) | 1
         self._totals = self._rows_of([total.value for total in kernel.totals], self._most_programs)
         for total, slots in zip(kernel.totals, self._totals, strict=True):
@@ -146,10 +146,11 @@ class TritonRunner(Runner):
         states, work = self.kernel.states, self._workspace
         if windows > self._windows:
             # It at least doubles, because the arrays that it outgrew stay until the pass ends.
-            affordable = work.manager.available() // 4 // max(sum(x.nbytes for x in states), 1)
+            affordable = self._room // max(sum(x.nbytes for x in states), 1)
             if affordable > 2 * self._windows:
                 self._windows = min(max(windows, 2 * self._windows), affordable)
                 partials = [work.array((self._windows, *x.shape), x.dtype) for x in states]
+                self._room -= sum(each.nbytes for each in partials)
                 self._fixed |= _numbered("partial", partials)
         return self._windows
 

@@ -17,7 +17,7 @@ from tiga.messages.programs import taken
 from tiga.messages.staging.conditions import Condition
 from tiga.messages.staging.liveness import Variables
 from tiga.messages.staging.numbers import SCALARS, Number, as_number, example
-from tiga.paging.executor import StagedValueError
+from tiga.paging.execution.pending import StagedValueError
 from tiga.tensors.control import repeat, while_loop
 from tiga.tensors.functions import minimum
 from tiga.tensors.operands import is_torch

@@ -7,13 +7,11 @@ import numpy as np
 from tiga.compiler.ops.reductions import accumulator, widest
 from tiga.dtypes import Array, NumpyDType, Shape
 from tiga.paging.outputs import Output
-from tiga.storage.budgets import MiB
+from tiga.storage import shares
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, front, spans
 from tiga.storage.strided import Strided, boxes, view_at, write_box
-
-_LARGEST_BLOCKS = 48 * MiB
 
 
 class _Operand:
@@ -24,7 +22,7 @@ class _Operand:
         self._by_columns = abs(view.strides[0]) < abs(view.strides[1]) and view.strides[0] != 0
         usable = source.dtype == dtype and min(view.strides) == 1
         self._last: tuple[Shape, Array] | None = None
-        keep_free = min(work.manager.available() // 2, _LARGEST_BLOCKS)
+        keep_free = shares.LEFT_BY_OPERAND(work.manager.available())
         self._array = work.pin_leaving(view.base, keep_free) if usable else None
         if self._array is None:
             work.reserve(view.read_scratch)
@@ -44,8 +42,7 @@ class _Operand:
 def matmul(a: RowSource, b: RowSource, output: Output) -> None:
     memory, dtype = current_scope().memory, accumulator(a.dtype)
     (rows, inner), columns = a.shape, b.shape[1]
-    # The rest of the budget is for the result, and for the panels that BLAS packs for itself.
-    room = min((memory.available() - output.bytes_to_hold) // 4, _LARGEST_BLOCKS) // dtype.itemsize
+    room = shares.MATMUL_BLOCKS(memory.available() - output.bytes_to_hold) // dtype.itemsize
     sizes = [rows, inner, columns]
     while (sizes[0] + sizes[2]) * sizes[1] + 3 * sizes[0] * sizes[2] > room and max(sizes) > 1:
         largest = sizes.index(max(sizes))

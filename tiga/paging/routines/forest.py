@@ -17,6 +17,7 @@ from tiga.kernels.toolchain import routine
 from tiga.paging.topology import relations
 from tiga.paging.topology.pages import edge_chunks
 from tiga.paging.topology.relations import INT64, Relation
+from tiga.storage import shares
 from tiga.storage.memory.blocks import Block, Spool
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, spans
@@ -28,11 +29,11 @@ _SOURCE = Path(__file__).with_suffix(".c")
 def spanning_forest(relation: Relation) -> RowSource:
     """For each row an earlier row of its component, or itself if it is the component's first."""
     memory, count = current_scope().memory, relation.num_dst
-    forest = Block.create(memory, (count,), INT64, room=memory.available() // 4)
+    forest = Block.create(memory, (count,), INT64, room=shares.REUSED_VALUE(memory.available()))
     with memory.workspace("finding components") as work:
         rows = relations.positions(count)
         work.reserve(rows.read_scratch)
-        step = max(1, min(count, memory.available() // 2 // 8))
+        step = max(1, min(count, shares.NODE_TABLE(memory.available()) // 8))
         buffer, edges = work.array(step, INT64), _pairs_of(relation)
         for begin, end in reversed(list(spans(count, step))):
             parents, left = rows.rows(begin, end, buffer), Spool(memory, INT64, (2,))

@@ -1,80 +1,46 @@
 """How each operation that is no kernel is computed within the budget.
 
-A routine takes the node, the values of its arguments and its output. A view writes nothing: it
-returns a source that reads through to its argument.
+A routine takes the node, the values of its arguments and its output.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from tiga.compiler.ir import RESULT, Node, Op, argument
+from tiga.compiler.ir import Node, Op, argument
 from tiga.compiler.kernel import BLOCK_EDGES, EDGE, SRC, Fold, Kernel
+from tiga.compiler.message import Traversal
 from tiga.compiler.ops import indexing, reductions, views
 from tiga.compiler.ops.indexing import Segment, check_bounds
 from tiga.compiler.ops.reductions import Reduce, widest
 from tiga.dtypes import CPU, Array
-from tiga.paging import device_routines
-from tiga.paging.jobs import Job
 from tiga.paging.outputs import Output
-from tiga.paging.passes import run_pass
-from tiga.paging.reports import PassReport
+from tiga.paging.passes.kernel_pass import KernelPass
+from tiga.paging.passes.reports import PassReport
 from tiga.paging.routines import blas, gathering
+from tiga.paging.routines import device as device_routines
+from tiga.paging.routines.views import Sources, in_reading_order
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.topology import relations
 from tiga.paging.topology.building import is_in_memory, layout_room, sorted_relation
 from tiga.paging.topology.relations import INT64, Relation
-from tiga.storage.device.blocks import is_on, packed_on
+from tiga.storage import shares
+from tiga.storage.device.blocks import is_on
 from tiga.storage.memory.scope import current_scope
-from tiga.storage.rows import InMemory, RowSource, Window, front, spans
+from tiga.storage.rows import RowSource, Window, front, spans
 from tiga.storage.strided import (
     Strided,
     boxes,
     copy_rows,
     copy_tiles,
-    nesting,
     page_bytes,
     write_box,
 )
 
-Sources = Sequence[RowSource]
-
-_DEEPEST_VIEW = 2
 _WIDEST_STRIP = 1 << 12  # elements
-
-
-def filled(element: Array, shape: tuple[int, ...]) -> RowSource:
-    return Strided.of(InMemory(element.reshape((1,) * len(shape)))).broadcast(shape)
-
-
-def in_reading_order(source: RowSource) -> RowSource:
-    """`source`, or a copy if it is a transpose of something on disk, or a deep pile of views."""
-    if source.device is not CPU:
-        source = packed_on(source, source.device)
-    is_scattered = isinstance(source, Strided) and source.is_scattered
-    if not source.size or not (is_scattered or nesting(source) > _DEEPEST_VIEW):
-        return source
-    output = Output(source.shape, source.dtype)
-    copy_tiles(source, output.open(), source.shape, (0,) * len(source.shape))
-    assert output.value
-    return output.value
-
-
-VIEWS: dict[Op, Callable[[Node, Sources], RowSource]] = {
-    views.constant: lambda node, _: filled(views.constant.element(node), node.shape),
-    views.positions: lambda node, _: relations.positions(node.size),
-    views.reshape: lambda node, x: in_reading_order(x[0]).reshape(node.shape),
-    views.permute: lambda node, x: Strided.of(x[0]).permuted(node.attr),
-    views.broadcast: lambda node, x: Strided.of(x[0]).broadcast(node.shape),
-    views.slice_: lambda node, x: Strided.of(x[0]).sliced(*node.attr),
-    views.alias: lambda node, x: x[0],
-    views.detach: lambda node, x: x[0],
-    views.checkpoint: lambda node, x: x[0],
-    RESULT: lambda node, x: x[0],
-}
 
 
 def _concat(node: Node, parts: Sources, output: Output) -> None:
@@ -185,8 +151,9 @@ def _fold_rows(
     value = argument(values.shape[1:], values.dtype, role)
     fold = Fold.of(reduce, value)
     kernel = Kernel((value,), fold.state, folds=(fold,))
-    return run_pass(
-        Job(kernel, [values], relation.num_dst, relation, device=output.device), [output]
+    memory, edges = current_scope().memory, Traversal(relation, device=output.device)
+    return KernelPass(kernel, relation.num_dst, memory, edges, output.device).run(
+        [values], [output]
     )
 
 
@@ -230,7 +197,7 @@ def _rank(node: Node, inputs: Sources, output: Output) -> None:
             return
         elements = source.reshape((source.size,))
         for line in range(lines.shape[0]):
-            with Sorter(memory, memory.available() // 2, [((), INT64)], "topk") as sorter:
+            with Sorter(memory, shares.SORT(memory.available()), [((), INT64)], "topk") as sorter:
                 for begin, end in spans(length, step):
                     keys = indexing.rank.keys(
                         node, elements.rows(line * length + begin, line * length + end)

@@ -12,15 +12,15 @@ from tiga.dtypes import Array, NumpyDType
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.topology.degrees import DegreeCounter
 from tiga.paging.topology.pages import edge_chunks
-from tiga.paging.topology.relations import INT64, Relation, index_dtype
-from tiga.storage.budgets import MiB
+from tiga.paging.topology.relations import INT64, Derived, Relation, index_dtype
+from tiga.storage import shares
 from tiga.storage.device.blocks import is_on
 from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.jobs import Job
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import Appender, RowSink, RowSource
 
-SMALL_LAYOUT = MiB
-"""Edge-sized data of the engine's own stays in RAM up to this size."""
+_transposes = Derived[Relation]()
 
 
 class CsrSink(Protocol):
@@ -63,10 +63,15 @@ def sort_edges(
     order: RowSink | None = None,
 ) -> None:
     """Group (source, destination) chunks by destination, stably. `order` gets where each was."""
-    memory = current_scope().memory
+    scope = current_scope()
     dtypes = [index_dtype(num_src)] + [index_dtype(num_edges)] * (order is not None)
     columns = [((), dtype) for dtype in dtypes]
-    with Sorter(memory, memory.available() // 2, columns, "sorting edges", num_edges) as sorter:
+    with (
+        Job(scope, 16 * num_edges),
+        Sorter(
+            scope.memory, shares.SORT(scope.memory.available()), columns, "sorting edges", num_edges
+        ) as sorter,
+    ):
         for sources, destinations in chunks:
             places = range(sorter.count, sorter.count + len(sources))
             extra = [np.arange(places.start, places.stop, dtype=each) for each in dtypes[1:]]
@@ -88,8 +93,8 @@ def is_in_memory(source: RowSource) -> bool:
 
 def layout_room(in_memory: bool) -> int:
     """The RAM for one derived array: a share of it if the original is there too."""
-    share = current_scope().memory.available() // 8
-    return share if in_memory else min(share, SMALL_LAYOUT)
+    share = shares.LAYOUT if in_memory else shares.LAYOUT_OF_FILE
+    return share(current_scope().memory.available())
 
 
 def sorted_relation(
@@ -112,14 +117,14 @@ def transposed(relation: Relation, with_order: bool) -> Relation:
     """The relation with its endpoints swapped. It is built once and kept."""
     if relation.mirror and ((mirror := relation.mirror()).order is not None or not with_order):
         return mirror
-    known: Relation | None = relation.derived.get("transposed")
+    known = _transposes.get(relation)
     if known is None or (with_order and known.order is None):
-        relation.derived.pop("transposed", None)
+        _transposes.put(relation, known := None)  # so that its memory serves the new one
         shape = relation.num_dst, relation.num_src, relation.num_edges
         with closing(edge_chunks(relation)) as chunks:
             swapped = ((rows, columns) for columns, rows in chunks)
             known = sorted_relation(
                 swapped, shape, layout_room(is_in_memory(relation.columns)), with_order
             )
-        relation.derived["transposed"] = known
+        _transposes.put(relation, known)
     return known

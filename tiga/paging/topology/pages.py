@@ -39,27 +39,24 @@ class Extent:
         return local
 
 
-def cut(
-    relation: Relation,
-    max_rows: int,
-    max_edges: int,
-    work: Workspace,
-    reverse: bool = False,
-    front: Array | None = None,
-) -> Iterator[Extent]:
-    """Pages of at most these sizes. With `reverse`, the parts of a row come last to first.
-
-    It reads each offset once, through a sliding window, and checks it. Those in `front`, the
-    first offsets, need neither.
-    """
-    window = work.array(max_rows + 1, relation.offsets.dtype)
+def cut(relation: Relation, max_rows: int, max_edges: int, work: Workspace) -> Iterator[Extent]:
+    """Pages of at most these sizes."""
     work.reserve(relation.offsets.read_scratch + max_rows)
-    return _pages(relation, window, window[:0] if front is None else front, max_edges, reverse)
+    return cut_through(work.array(max_rows + 1, relation.offsets.dtype), relation, max_edges)
 
 
-def _pages(
-    relation: Relation, window: Array, front: Array, max_edges: int, reverse: bool
+def cut_through(
+    window: Array,
+    relation: Relation,
+    max_edges: int,
+    reverse: bool = False,
+    first_offsets: Array | None = None,
 ) -> Iterator[Extent]:
+    """Pages whose offsets fit in `window`. With `reverse`, the parts of a row come last to first.
+
+    Each offset is read once, and checked. The `first_offsets` need neither.
+    """
+    front = window[:0] if first_offsets is None else first_offsets
     row, known = 0, window[:0]
     while row < relation.num_dst:
         wanted = min(len(window), relation.num_dst + 1 - row)

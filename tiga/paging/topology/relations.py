@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from tiga.dtypes import Array, NumpyDType
 from tiga.storage.rows import Formula, RowSource, spans
 from tiga.storage.strided import span_buffer_bytes
+
+T = TypeVar("T")
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
@@ -25,15 +27,14 @@ class Relation:
     columns: RowSource
     name: str = "the graph"
     trusted: bool = False
-    """Tiga made the columns itself, so their range needs no check."""
+    """Tiga made its arrays, or has checked them."""
     order: RowSource | None = None
     """For a relation that was sorted: where each edge was before."""
     first_sources: RowSource | None = None
     """For a band, whose rows have consecutive sources: the first of each row."""
     mirror: Callable[[], Relation] | None = None
     """Gives the transpose, where a formula or a store has it."""
-    derived: dict[object, Any] = field(default_factory=dict)
-    """Layouts and statistics that were computed from it and can be again."""
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @property
     def num_dst(self) -> int:
@@ -44,7 +45,7 @@ class Relation:
         return self.columns.shape[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"derived": {}}
+        return self.__dict__ | {"_derived": {}}
 
     def invalid(self, cause: str) -> ValueError:
         return ValueError(f"{self.name} is not valid CSR: {cause}")
@@ -78,6 +79,22 @@ class Relation:
             )
 
 
+class Derived(Generic[T]):
+    """One kind of layout or statistic, which a relation caches for as long as it lives."""
+
+    def get(self, relation: Relation, key: Hashable = None) -> T | None:
+        return relation._derived.get((self, key))
+
+    def put(self, relation: Relation, value: T | None, key: Hashable = None) -> None:
+        relation._derived[self, key] = value
+
+    def of(self, relation: Relation, derive: Callable[[], T], key: Hashable = None) -> T:
+        """The cached value, derived now if there is none."""
+        if (value := self.get(relation, key)) is None:
+            self.put(relation, value := derive(), key)
+        return value
+
+
 class Checked(RowSource):
     """One of a relation's vectors, checked as it is read, in any dtype that holds valid values."""
 
@@ -88,7 +105,7 @@ class Checked(RowSource):
         self._is_direct = dtype == source.dtype and part != "offsets"
         temporaries = (self._step + 1) * (source.dtype.itemsize + 1) * (not self._is_direct)
         self.read_scratch = source.read_scratch + temporaries
-        bare = replace(relation, derived={})  # the relation may hold this, so this must not hold it
+        bare = replace(relation)  # the relation may hold this, so this must not hold it
         self._check = {"columns": bare.check_columns, "offsets": bare.check_offsets}.get(part)
 
     def read(self, start: int, out: Array) -> None:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 
 from tiga.dtypes import CPU, Array, Device, DeviceArray, NumpyDType, Shape, as_dtype
+from tiga.storage import shares
 from tiga.storage.budgets import MiB
 from tiga.storage.device.accelerator import accelerator
-from tiga.storage.device.memory import DeviceMemory, contiguous_on
-from tiga.storage.memory.blocks import TOO_LARGE_TO_HOLD, Block
+from tiga.storage.device.memory import DeviceMemory, DeviceWorkspace, contiguous_on, device_tier
+from tiga.storage.memory.blocks import BaseBlock, Block
 from tiga.storage.memory.ledger import Reservation, lock
 from tiga.storage.memory.scope import current_scope
-from tiga.storage.rows import InMemory, RowSource, spans
-from tiga.storage.strided import Strided, copy_rows
+from tiga.storage.rows import InMemory, RowSource, Window, spans
+from tiga.storage.strided import Strided, contiguous_strides, copy_rows, device_view_at
 
 _CONVERSION_BYTES = MiB
 
@@ -47,187 +48,155 @@ class OnDevice(RowSource):
             InMemory(values).read(begin, piece := np.empty(end - begin, self.dtype))
             copy(part[begin:end], piece, wait=True)
 
+    def copy_on_device(self: RowSource, source: RowSource, offset: int, shape: Shape) -> bool:
+        strides = contiguous_strides(shape)
+        with self.pin_on(self.device) as target, source.pin_on(self.device) as array:
+            if target is None or array is None:
+                return False
+            box = device_view_at(target, offset, source.shape, strides)
+            accelerator(self.device).copy(box, array)
+            return True
+
     def __reduce__(self) -> tuple[Any, ...]:
         return placed, (InMemory(self.whole()), self.device)
 
 
-class DeviceBlock(RowSource):
-    """A `Block` with one more tier. `host` has the same contents in RAM or in a file, if any does.
+@dataclass
+class _DeviceAllocation:
+    array: DeviceArray
+    reservation: Reservation
 
-    A `held` block is a user's value, which leaves the device only under the LRU policy, on
-    request, or if the user has a copy of it.
-    """
 
-    def __init__(
-        self,
-        memory: DeviceMemory,
-        shape: Shape,
-        dtype: NumpyDType,
-        *,
-        held: bool = False,
-        host: RowSource | None = None,
-    ) -> None:
-        self.memory, self.shape, self.dtype, self.held = memory, shape, dtype, held
-        self.device, self.host = memory.device, host
-        self.spilled_on_request = False
-        self._there: tuple[OnDevice, Reservation] | None = None
-        self._pins = 0
-        self.is_evicted = False  # `host` is a block of its own
-        if host is not None:
-            self.read_scratch, self.grain = host.read_scratch, host.grain
+class DeviceBlock(BaseBlock):
+    """A block on a GPU. `stored` has the same contents in RAM or in a file, if any does."""
+
+    tier: DeviceMemory
+    is_evicted = False  # `stored` is a block of its own, and not a user's copy
 
     @classmethod
     def create(
         cls,
-        memory: DeviceMemory,
+        tier: DeviceMemory,
         shape: Shape,
         dtype: NumpyDType,
         *,
         held: bool = False,
         room: int | None = None,
     ) -> DeviceBlock:
-        """An unwritten block: on the device if it takes at most `room`, by default half of it."""
-        block = cls(memory, shape, dtype, held=held)
-        if held and not memory.host.lru:
-            if not memory.ledger.fits(block.nbytes - memory.idle_bytes):
-                raise memory.ledger.shortage(block.nbytes, "the result", TOO_LARGE_TO_HOLD)
-        elif block.nbytes > max(memory.available() // 2 if room is None else room, 0):
-            block.host, block.is_evicted = Block.create(memory.host, shape, dtype), True
-            return block
-        block._there = block._allocate("the result")
-        memory.touch(block)
+        """An unwritten block: on the device if it takes at most `room`, else on the host."""
+        block = cls(tier, shape, dtype, held=held)
+        if block._starts_in_tier(room):
+            with block:
+                block._memory = _DeviceAllocation(*tier.reserved_array(shape, dtype, "the result"))
+        else:
+            block.stored, block.is_evicted = Block.create(tier.host, shape, dtype), True
         return block
 
     @classmethod
-    def on_disk(cls, memory: DeviceMemory, shape: Shape, dtype: NumpyDType) -> DeviceBlock:
-        block = cls(memory, shape, dtype, held=True)
-        block.host, block.is_evicted = Block.on_disk(memory.host, shape, dtype), True
+    def on_disk(cls, tier: DeviceMemory, shape: Shape, dtype: NumpyDType) -> DeviceBlock:
+        block = cls(tier, shape, dtype, held=True)
+        block.stored, block.is_evicted = Block.on_disk(tier.host, shape, dtype), True
         return block
 
-    def __del__(self) -> None:
-        self.memory.forget(self)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return placed, (self.host or InMemory(self.whole()), self.device)
-
-    @property
-    def on_device(self) -> bool:
-        return self._there is not None
+        return placed, (self.stored or InMemory(self.whole()), self.device)
 
     @property
     def resident(self) -> bool:
-        return self.host is not None and self.host.resident
-
-    @property
-    def evictable(self) -> bool:
-        may_leave = self.memory.host.lru or not self.held or self.host is not None
-        return self.on_device and may_leave and not self._pins
+        return self.stored is not None and self.stored.resident
 
     def pin(self) -> AbstractContextManager[Array | None]:
-        return nullcontext() if self.host is None else self.host.pin()
+        return nullcontext() if self.stored is None else self.stored.pin()
 
-    @contextmanager
-    def pin_on(self, device: Device) -> Iterator[DeviceArray | None]:
-        with lock:
-            there = self._there if device == self.device else None
-            if there is not None:
-                self._pins += 1
-                self.memory.touch(self)
-        if there is None:
-            yield None
-            return
-        try:
-            yield there[0].array
-        finally:
-            with lock:
-                self._pins -= 1
-                if self.evictable:
-                    self.memory.touch(self)
+    def pin_on(self, device: Device) -> AbstractContextManager[DeviceArray | None]:
+        return self if device == self.device else nullcontext()
 
     def read(self, start: int, out: Array) -> None:
         with lock:
-            there, host = self._there, self.host
-        source = host if there is None or self.resident else there[0]
+            memory, source = self._memory, self.stored
+        if memory and not (source and source.resident):
+            source = OnDevice(memory.array, self.device)
         assert source is not None
         source.read(start, out)
 
     def write(self, start: int, values: Array) -> None:
-        with self.pin_on(self.device) as array:
+        with self as array:
             if array is None:
                 if not self.is_evicted:  # the user's copy stays as it is
-                    self._copy_to(Block.create(self.memory.host, self.shape, self.dtype))
-                cast(Block, self.host).write(start, values)
+                    self._copy_to(Block.create(self.tier.host, self.shape, self.dtype))
+                cast(Block, self.stored).write(start, values)
             else:
                 OnDevice(array, self.device).write(start, values)
-                self.host = None
+                self.stored = None
+
+    copy_on_device = OnDevice.copy_on_device
 
     def evict(self) -> None:
-        """Leave the device, for RAM if there is room and for disk if not."""
         with lock:
-            if self._there is not None and self.host is None:
-                self._copy_to(Block.create(self.memory.host, self.shape, self.dtype))
-            self._there = None  # a pin keeps the array and its reservation until it ends
-            self.memory.forget(self)
+            if self._memory and self.stored is None:
+                self._copy_to(Block.create(self.tier.host, self.shape, self.dtype))
+            self._drop_memory()
 
     def spill(self) -> None:
-        """Leave the device and RAM too."""
         with lock:
             if self.is_evicted:
-                cast(Block, self.host).evict()
+                cast(Block, self.stored).evict()
             else:
-                self._copy_to(Block.on_disk(self.memory.host, self.shape, self.dtype))
+                self._copy_to(Block.on_disk(self.tier.host, self.shape, self.dtype))
             self.evict()
 
     def restore(self) -> None:
-        """Bring the contents back to the device. Tiga's own copy elsewhere is then dropped."""
-        with lock:
-            if self._there is not None:
+        """Tiga's own copy elsewhere is then dropped."""
+        with lock, self:
+            if self._memory:
                 return
-            assert self.host is not None
-            there = self._allocate("restoring a value")
+            assert self.stored is not None
+            array, reserved = self.tier.reserved_array(self.shape, self.dtype, "restoring a value")
             try:
-                copy_rows(self.host, there[0])
+                copy_rows(self.stored, OnDevice(array, self.device))
             except BaseException:
-                there[1].release()
+                reserved.release()
                 raise
-            self._there, self.spilled_on_request = there, False
+            self._memory, self.spilled_on_request = _DeviceAllocation(array, reserved), False
             if self.is_evicted:
-                self.host, self.is_evicted = None, False
-                self.memory.host.restores += 1
-            self.memory.touch(self)
-
-    def warm(self, share: int) -> None:
-        """Restore it if it takes no more than that part of what is available."""
-        if not self.on_device and self.nbytes <= self.memory.available() // share:
-            with suppress(MemoryError):  # it can be read where it is
-                self.restore()
-
-    def _allocate(self, what: str) -> tuple[OnDevice, Reservation]:
-        array, reservation = self.memory.reserved_array(self.shape, self.dtype, what)
-        return OnDevice(array, self.device), reservation
+                self.stored, self.is_evicted = None, False
+                self.tier.host.restores += 1
 
     def _copy_to(self, block: Block) -> None:
-        source = self._there[0] if self._there else self.host
+        source = OnDevice(self._memory.array, self.device) if self._memory else self.stored
         assert source is not None
         copy_rows(source, block)
-        self.host, self.is_evicted = block, True
+        self.stored, self.is_evicted = block, True
+
+
+class Element(Window):
+    """One element on the host. It reaches a GPU as a kernel's argument: a copy would wait."""
+
+    def pin_on(self, device: Device) -> Any:
+        tier = device_tier(device)
+        array = tier.allocate((1,), self.dtype, "a constant")
+        tier.accelerator.call("full", (1,), self.whole().item(), out=array)
+        return nullcontext(array)
+
+
+def filled(element: Array, shape: Shape) -> RowSource:
+    """An array of `shape` that has `element` everywhere."""
+    return Strided.of(Element(InMemory(element), (1,) * len(shape))).broadcast(shape)
 
 
 def new_block(
     device: Device, shape: Shape, dtype: NumpyDType, held: bool = False, room: int | None = None
-) -> Block | DeviceBlock:
-    memory = current_scope().memory
+) -> BaseBlock:
     if device is CPU:
-        return Block.create(memory, shape, dtype, held=held, room=room)
-    return DeviceBlock.create(memory.on(device), shape, dtype, held=held, room=room)
+        return Block.create(current_scope().memory, shape, dtype, held=held, room=room)
+    return DeviceBlock.create(device_tier(device), shape, dtype, held=held, room=room)
 
 
 def placed(source: RowSource, device: Device) -> RowSource:
     """`source` as a value of `device`. It is copied there when it is used, if there is room."""
     if device is CPU or source.device == device:
         return source
-    memory = current_scope().memory.on(device)
-    return DeviceBlock(memory, source.shape, source.dtype, held=True, host=source)
+    return DeviceBlock(device_tier(device), source.shape, source.dtype, held=True, stored=source)
 
 
 def is_on(source: RowSource, device: Device) -> bool:
@@ -235,21 +204,32 @@ def is_on(source: RowSource, device: Device) -> bool:
     if device is CPU:
         return source.resident
     if isinstance(source, DeviceBlock):  # without the cost of a pin
-        return source.on_device and source.device == device
+        return source.is_in_tier and source.device == device
     with contiguous_on(source, device) as array:
         return array is not None
 
 
+def extremes(vector: DeviceArray, work: DeviceWorkspace) -> Array:
+    """The smallest and the largest element, if there are any. The host waits for them."""
+    if not len(vector):
+        return np.empty(0, np.int64)
+    pair = work.array(2, as_dtype(vector.dtype).dtype)
+    work.accelerator.call("amin", vector, 0, out=pair[0])
+    work.accelerator.call("amax", vector, 0, out=pair[1])
+    return OnDevice(pair, work.manager.device).whole()
+
+
 def packed_on(source: RowSource, device: Device) -> RowSource:
     """`source`, or a copy that the device makes if it is a small enough view of values there."""
-    if source.size == 1 and source.device is CPU:
-        source = Strided(source, source.shape, (1,) * len(source.shape))  # it goes as a constant
-    if not isinstance(source, Strided):
+    view = Strided.of(source)
+    if view.base.size == 1 and view.device is CPU:
+        view = Strided(Element(view.base, (1,)), view.shape, (0,) * len(view.shape))
+    elif view is not source:
         return source
-    memory = current_scope().memory.on(device)
-    with source.pin_on(device) as array:
-        if array is None or source.nbytes > memory.available() // 4:
+    tier = device_tier(device)
+    with view.pin_on(device) as array:
+        if array is None or view.nbytes > shares.REUSED_VALUE(tier.available()):
             return source
-        block = DeviceBlock.create(memory, source.shape, source.dtype)
-        copy_rows(source, block)
+        block = DeviceBlock.create(tier, view.shape, view.dtype)
+        copy_rows(view, block)
         return block

@@ -5,23 +5,24 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tiga.dtypes import Array, Device, DeviceArray, NumpyDType, Shape, as_dtype
+from tiga.dtypes import CPU, Array, Device, DeviceArray, NumpyDType, Shape, as_dtype
+from tiga.storage import shares
 from tiga.storage.budgets import MiB, format_bytes
 from tiga.storage.device.accelerator import Event, accelerator
 from tiga.storage.memory.buffers import BufferManager, Tier, Workspace
 from tiga.storage.memory.ledger import Ledger, Reservation, lock
-from tiga.storage.rows import InMemory, RowSink, RowSource, spans
+from tiga.storage.memory.scope import current_scope
+from tiga.storage.rows import RowSink, RowSource, spans
 
-_HEADROOM = 512 * MiB  # for kernels' code, and for the libraries' own scratch
 _MEASURE_EVERY = 0.25  # seconds; asking the driver takes longer than a small pass
 _LARGEST_SLOT = 8 * MiB
 _SMALLEST_SLOT = 16  # bytes: any one element
@@ -32,8 +33,8 @@ class DeviceMemory(Tier):
     """One GPU's memory under one scope. With or without a budget, it plans for what is free."""
 
     def __init__(self, host: BufferManager, device: Device) -> None:
-        advice = "Raise the device budget"
-        super().__init__(Ledger(f"memory on {device}", host.limits.get("device"), advice))
+        limit, advice = host.limits.get("device"), "Raise the device budget"
+        super().__init__(Ledger(f"memory on {device}", limit, advice), host.lru)
         self.host, self.device, self.accelerator = host, device, accelerator(device)
         self._capacity, self._measured = 0, -math.inf
 
@@ -50,7 +51,7 @@ class DeviceMemory(Tier):
         if array is None:
             with lock:
                 self._measured = -math.inf
-                self.host.evictions += self._evict_until(lambda: False)
+                self._evict_until(lambda: False)
             array = self.accelerator.empty(shape, dtype)
         if array is None:
             nbytes, free = math.prod(shape) * dtype.itemsize, self.accelerator.free_bytes()
@@ -75,14 +76,42 @@ class DeviceMemory(Tier):
     def _ceiling(self) -> int:
         if time.monotonic() - self._measured > _MEASURE_EVERY:
             room = self.ledger.used + self.accelerator.free_bytes()
-            self._capacity, self._measured = room - min(room // 8, _HEADROOM), time.monotonic()
+            self._capacity, self._measured = room - shares.DEVICE_HEADROOM(room), time.monotonic()
         limit = self.ledger.limit
         return self._capacity if limit is None else min(limit, self._capacity)
 
     def _make_room(self, nbytes: int) -> None:
         most = self._ceiling() - nbytes
         if most < self.ledger.used <= most + self.idle_bytes:
-            self.host.evictions += self._evict_until(lambda: self.ledger.used <= most)
+            self._evict_until(lambda: self.ledger.used <= most)
+
+
+def device_tier(device: Device, memory: BufferManager | None = None) -> DeviceMemory:
+    """A GPU's tier of `memory`, by default the current scope's. Each has the whole budget."""
+    memory = memory or current_scope().memory
+    with lock:
+        if device not in memory.devices:
+            memory.devices[device] = DeviceMemory(memory, device)
+        return cast(DeviceMemory, memory.devices[device])
+
+
+def tier_of(device: Device, memory: BufferManager) -> Tier:
+    """The tier in which kernels for `device` work."""
+    return memory if device is CPU else device_tier(device, memory)
+
+
+class Staging(NamedTuple):
+    """The pinned slots of one job."""
+
+    slots: int
+    slot_bytes: int
+
+    @classmethod
+    def within(cls, ram: int, pinned: int, readers: int) -> Staging:
+        """For writing, and for reading on that many threads, with these bytes free in each tier."""
+        slots = 2 * readers + _DOWNLOADS_AT_ONCE
+        room = min(shares.STAGING(ram), pinned, slots * _LARGEST_SLOT)
+        return cls(slots, 1 << max(room // slots, _SMALLEST_SLOT).bit_length() - 1)
 
 
 @dataclass
@@ -97,7 +126,7 @@ class DeviceWorkspace(Workspace):
     manager: DeviceMemory  # type: ignore[assignment]
 
     def __init__(self, manager: DeviceMemory, what: str) -> None:
-        super().__init__(manager, what)  # type: ignore[arg-type]
+        super().__init__(manager, what)
         self.accelerator = manager.accelerator
         self._host = self.enter_context(manager.host.workspace(what))
         self._slots: SimpleQueue[_Slot] | None = None
@@ -120,27 +149,27 @@ class DeviceWorkspace(Workspace):
         """Reading takes RAM, wherever the result goes."""
         self._host.reserve(nbytes)
 
-    def _pinning(self, store: RowSource | RowSink) -> Any:
-        return contiguous_on(store, self.manager.device)
+    def _pinning_on(self, device: Device, store: RowSource | RowSink) -> Any:
+        return contiguous_on(store, device)
 
     def load(self, source: RowSource) -> DeviceArray:
         array = self.pin(source)
         if array is None:
             array = self.array(source.shape, source.dtype)
-            self.prepare_copies(readers=1)
+            self.prepare_copies(self._staging(readers=1))
             with self.manager.host.reserve(source.read_scratch, self.what):
                 self.read(source, 0, array)
         return array
 
-    def prepare_copies(self, readers: int) -> None:
+    def _staging(self, readers: int) -> Staging:
+        host = self.manager.host
+        return Staging.within(host.available(), host.pinned.free, readers)
+
+    def prepare_copies(self, staging: Staging) -> None:
+        """Take the slots that `read` and `write` need, unless it has them."""
         if self._slots is not None:
             return
-        memory, count = self.manager.host, 2 * readers + _DOWNLOADS_AT_ONCE
-        pinned = memory.pinned
-        room = min(memory.available() // 4, count * _LARGEST_SLOT)
-        if pinned.limit is not None:
-            room = min(room, pinned.limit - pinned.used)
-        nbytes = 1 << max(room // count, _SMALLEST_SLOT).bit_length() - 1
+        (count, nbytes), pinned = staging, self.manager.host.pinned
         self.enter_context(Reservation(pinned, count * nbytes, f"copying {self.what}"))
         self._host.reserve(count * nbytes)  # pinned memory is RAM too
         slots = [_Slot(self.accelerator.pinned(nbytes)) for _ in range(count)]
@@ -165,7 +194,7 @@ class DeviceWorkspace(Workspace):
 
     def write(self, sink: RowSink, start: int, values: DeviceArray) -> None:
         """While one slot is being written, the next is on its way from the device."""
-        self.prepare_copies(readers=0)
+        self.prepare_copies(self._staging(readers=0))
         assert self._slots is not None
         flat, dtype = values.view(-1), as_dtype(values.dtype).dtype
         coming: deque[tuple[_Slot, int, Array]] = deque()
@@ -184,15 +213,6 @@ class DeviceWorkspace(Workspace):
         finally:
             for slot, _, _ in coming:
                 self._slots.put(slot)
-
-    def sender(self, shape: Shape, dtype: DTypeLike) -> Callable[[Array], DeviceArray]:
-        buffer = self.array(shape, dtype)
-
-        def send(rows: Array) -> DeviceArray:
-            self.read(InMemory(rows), 0, part := buffer[: len(rows)])
-            return part
-
-        return send
 
     def _idle_slot(self) -> _Slot:
         slot = cast("SimpleQueue[_Slot]", self._slots).get()

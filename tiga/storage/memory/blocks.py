@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+import weakref
+from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, Protocol
 
 import numpy as np
 
 from tiga.dtypes import Array, NumpyDType, Shape
-from tiga.storage.budgets import MiB
-from tiga.storage.memory.buffers import Buffer, BufferManager
+from tiga.storage import shares
+from tiga.storage.memory.buffers import Buffer, BufferManager, Tier
 from tiga.storage.memory.ledger import lock
 from tiga.storage.memory.scratch import ScratchFile
 from tiga.storage.rows import InMemory, RowSource, Window
@@ -19,102 +21,154 @@ from tiga.storage.rows import InMemory, RowSource, Window
 TOO_LARGE_TO_HOLD = 'Raise it, pass eviction="lru", or stream the result with .save()'
 
 
-class Block(RowSource):
-    """A value that is written once and then read; a row source and a sink.
+class Allocation(Protocol):
+    """Memory of a tier, which is given back when this is dropped."""
 
-    A `held` block is a user's value, which leaves RAM only under the LRU policy or on request.
-    Any other is the engine's own and may always go to disk.
+    array: Any
+
+
+class BaseBlock(RowSource):
+    """A value that is written once and then read, in its tier for as long as the budget allows.
+
+    A `held` block is a user's value, which leaves only under the LRU policy, on request, or if
+    `stored` has the same contents. Any other is the engine's own, and may always leave.
+    `with block` keeps it in place, and gives its array, or None if it is not in the tier.
     """
+
+    nbytes = 0
+    spilled_on_request = False
 
     def __init__(
         self,
-        manager: BufferManager,
+        tier: Tier,
         shape: Shape,
         dtype: NumpyDType,
         *,
         held: bool = False,
         stored: RowSource | None = None,
     ) -> None:
-        self.manager, self.shape, self.dtype, self.held = manager, shape, dtype, held
-        self.stored = stored  # a user's file that has the same contents
-        self.spilled_on_request = False
-        self._buffer: Buffer | None = None
-        self._file: ScratchFile | None = None
+        self.tier, self.shape, self.dtype, self.device = tier, shape, dtype, tier.device
+        self.held, self.stored, self.nbytes = held, stored, math.prod(shape) * dtype.itemsize
+        self._memory: Allocation | None = None
+        self._evicted_while_pinned: list[Allocation] = []
         self._pins = 0
         if stored is not None:
             self.read_scratch, self.grain = stored.read_scratch, stored.grain
 
+    @abstractmethod
+    def write(self, start: int, values: Array) -> None: ...
+
+    @abstractmethod
+    def evict(self) -> None:
+        """Leave the tier, first writing the contents to the next one unless it has them."""
+
+    @abstractmethod
+    def spill(self) -> None:
+        """Leave for the disk."""
+
+    @abstractmethod
+    def restore(self) -> None:
+        """Come back into the tier."""
+
+    @property
+    def is_in_tier(self) -> bool:
+        return self._memory is not None
+
+    def warm(self, share: shares.Share) -> None:
+        """Restore it if it takes no more than that share of what is available."""
+        if self._memory is None and self.nbytes <= share(self.tier.available()):
+            with suppress(MemoryError):  # no disk for what would make room; it can be read in place
+                self.restore()
+
+    def hold(self) -> None:
+        """Make it a user's value."""
+        with self:
+            self.held = True
+
+    def __enter__(self) -> Any:
+        with lock:
+            self._pins += 1
+            self.tier.idle_bytes -= self.tier.idle.pop(id(self), 0)
+            return self._memory and self._memory.array
+
+    def __exit__(self, *exception: object) -> None:
+        tier, key = self.tier, id(self)
+        with lock:
+            self._pins -= 1
+            if self._pins:
+                return
+            self._evicted_while_pinned.clear()
+            if self._memory is not None:
+                tier.blocks.pop(key, None)  # to the end, as the most recently used
+                tier.blocks[key] = weakref.ref(self)
+                if tier.lru or not self.held or self.stored is not None:
+                    tier.idle[key] = self.nbytes
+                    tier.idle_bytes += self.nbytes
+
+    def _drop_memory(self) -> None:
+        with lock:
+            if self._pins and self._memory:
+                self._evicted_while_pinned.append(self._memory)
+            self.tier.blocks.pop(id(self), None)
+            self.tier.idle_bytes -= self.tier.idle.pop(id(self), 0)
+            self._memory = None
+
+    __del__ = _drop_memory
+
+    def _starts_in_tier(self, room: int | None) -> bool:
+        """If it takes at most `room`. A held block that may not be evicted has no choice."""
+        tier = self.tier
+        if self.held and not tier.lru:
+            if not tier.ledger.fits(self.nbytes - tier.idle_bytes):
+                raise tier.ledger.shortage(self.nbytes, "the result", TOO_LARGE_TO_HOLD)
+            return True
+        return self.nbytes <= max(shares.RESULT(tier.available()) if room is None else room, 0)
+
+
+class Block(BaseBlock):
+    """A block in RAM, or else on disk. `stored` is a user's file."""
+
+    tier: BufferManager
+    _file: ScratchFile | None = None
+
     @classmethod
     def create(
         cls,
-        manager: BufferManager,
+        tier: BufferManager,
         shape: Shape,
         dtype: NumpyDType,
         *,
         held: bool = False,
         room: int | None = None,
     ) -> Block:
-        """An unwritten block: in RAM if it takes at most `room`, by default half of what is free.
-
-        A held block that may not be evicted has to be in RAM, and raises MemoryError otherwise.
-        """
-        block = cls(manager, shape, dtype, held=held)
-        available = manager.available()
-        if held and not manager.lru:
-            if block.nbytes > available:
-                raise manager.ram.shortage(block.nbytes, "the result", TOO_LARGE_TO_HOLD)
-        elif block.nbytes > max(available // 2 if room is None else room, 0):
-            return cls.on_disk(manager, shape, dtype, held=held)
-        block._buffer = Buffer(manager, shape, dtype, "the result")
-        manager.touch(block)
+        """An unwritten block: in RAM if it takes at most `room`, by default `shares.RESULT`."""
+        block = cls(tier, shape, dtype, held=held)
+        if not block._starts_in_tier(room):
+            return cls.on_disk(tier, shape, dtype, held=held)
+        with block:
+            block._memory = Buffer(tier, shape, dtype, "the result")
         return block
 
     @classmethod
     def on_disk(
-        cls, manager: BufferManager, shape: Shape, dtype: NumpyDType, *, held: bool = False
+        cls, tier: BufferManager, shape: Shape, dtype: NumpyDType, *, held: bool = False
     ) -> Block:
-        block = cls(manager, shape, dtype, held=held)
-        block._file = manager.scratch_file("spilling a value", block.nbytes)
+        block = cls(tier, shape, dtype, held=held)
+        block._file = tier.scratch_file("spilling a value", block.nbytes)
         return block
-
-    def __del__(self) -> None:
-        self.manager.forget(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as a reference to the user's file if there is one, else as its elements."""
         return (Window, (self.stored, self.shape)) if self.stored else (InMemory, (self.whole(),))
 
-    @property
-    def resident(self) -> bool:
-        return self._buffer is not None
+    resident = BaseBlock.is_in_tier
 
     @property
     def has_spill_file(self) -> bool:
         return self._file is not None
 
-    @property
-    def evictable(self) -> bool:
-        if self._pins or self._buffer is None:
-            return False
-        return self.manager.lru or not self.held or self.stored is not None
-
-    @contextmanager
-    def pin(self) -> Iterator[Array | None]:
-        with lock:
-            buffer = self._buffer
-            if buffer is not None:
-                self._pins += 1
-                self.manager.touch(self)
-        if buffer is None:
-            yield None
-            return
-        try:
-            yield buffer.array
-        finally:
-            with lock:
-                self._pins -= 1
-                if self.evictable:
-                    self.manager.touch(self)
+    def pin(self) -> AbstractContextManager[Array | None]:
+        return self
 
     def read(self, start: int, out: Array) -> None:
         with self._located() as place:
@@ -123,6 +177,7 @@ class Block(RowSource):
             elif isinstance(place, RowSource):
                 place.read(start, out)
             else:
+                assert place is not None
                 out[...] = place.reshape(-1)[start : start + out.size].reshape(out.shape)
 
     def write(self, start: int, values: Array) -> None:
@@ -135,60 +190,48 @@ class Block(RowSource):
                 self._file = None
 
     def evict(self) -> None:
-        """Give up the RAM, first writing the contents out unless a file already has them."""
         with lock:
-            if (buffer := self._buffer) is None:
-                return
-            if self._file is None and self.stored is None:
-                file = self.manager.scratch_file("spilling a value", self.nbytes)
+            if self._memory and self._file is None and self.stored is None:
+                file = self.tier.scratch_file("spilling a value", self.nbytes)
                 try:
-                    file.write(0, buffer.array)
+                    file.write(0, self._memory.array)
                 except BaseException:
                     file.close()
                     raise
                 self._file = file
-            self._buffer = None
-            self.manager.forget(self)
-            if not self._pins:  # else the last pin drops it
-                buffer.release()
+            self._drop_memory()
 
-    spill = evict  # from RAM, the next tier is disk
+    spill = evict
 
     def restore(self) -> None:
-        """Bring the contents back into RAM. After an eviction the file stays, as a clean copy."""
-        with lock:
-            if self._buffer is not None:
+        """After an eviction the file stays, as a clean copy."""
+        with lock, self:
+            if self._memory:
                 return
-            buffer = Buffer(self.manager, self.shape, self.dtype, "restoring a value")
+            buffer = Buffer(self.tier, self.shape, self.dtype, "restoring a value")
             try:
-                with self.manager.reserve(self.read_scratch, "restoring a value"):
+                with self.tier.reserve(self.read_scratch, "restoring a value"):
                     self.read(0, buffer.array)
             except BaseException:
                 buffer.release()
                 raise
-            self._buffer = buffer
-            self.manager.touch(self)
-            self.manager.restores += self._file is not None
+            self._memory = buffer
+            self.tier.restores += self._file is not None
             if self.spilled_on_request:
                 self._file, self.spilled_on_request = None, False
 
     def drop_spare_copy(self) -> None:
-        if self._buffer is not None:
+        if self._memory:
             self._file = None
 
     @contextmanager
-    def _located(self) -> Iterator[Array | ScratchFile | RowSource]:
+    def _located(self) -> Iterator[Array | ScratchFile | RowSource | None]:
         """Where the contents are, kept there for the caller whatever other threads do."""
-        while True:
-            with lock:
-                elsewhere = None if self.resident else self._file or self.stored
-            if elsewhere is not None:
-                yield elsewhere
-                return
-            with self.pin() as array:
-                if array is not None:
-                    yield array
-                    return
+        with self as array:
+            with lock:  # it may have been restored, and its file dropped, since it was pinned
+                if array is None:
+                    array = self._memory.array if self._memory else self._file or self.stored
+            yield array
 
 
 class Spool:
@@ -198,7 +241,7 @@ class Spool:
         self._manager, self._dtype, self._row_shape = manager, dtype, row_shape
         self._file: ScratchFile | None = None
         self._early: list[Array] = []
-        self._room = min(MiB, manager.available() // 32)
+        self._room = shares.SPOOL(manager.available())
         self._reservation = manager.reserve(0, "collecting rows")
         self.count = 0
 

@@ -4,81 +4,58 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tiga.dtypes import CPU, Array, Device, Shape
-from tiga.storage.budgets import MiB
+from tiga.storage import shares
+from tiga.storage.budgets import UNLIMITED, MiB
 from tiga.storage.memory.ledger import Ledger, Reservation, lock
-from tiga.storage.memory.pool import Pool, fresh_bytes
+from tiga.storage.memory.pool import SMALLEST_POOLED, Pool, fresh_bytes
 from tiga.storage.memory.scratch import ScratchFile
-from tiga.storage.rows import RowSink, RowSource
+from tiga.storage.rows import InMemory, RowSink, RowSource
 
-if TYPE_CHECKING:
-    from tiga.storage.device.memory import DeviceMemory
-
-UNLIMITED = 1 << 60
-_POOL_SLACK = 64 * MiB
 _SMALLEST_POOLED_LOAN = MiB  # malloc reuses smaller ones, at less cost
-
-
-class Evictable(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-    @property
-    def evictable(self) -> bool: ...
-
-    def evict(self) -> None: ...
 
 
 class Tier:
     """Memory that kernels work in: its account, and the blocks in it that could make room."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
-        # Resident blocks, least recently used first. One that is deleted leaves by `forget`.
-        self._blocks: dict[int, weakref.ref[Any]] = {}
-        # The sizes of those that may be evicted, and their sum: there may be very many.
-        self._idle: dict[int, int] = {}
+    device: Device = CPU
+    host: BufferManager  # the RAM tier of the same scope
+
+    def __init__(self, ledger: Ledger, lru: bool) -> None:
+        self.ledger, self.lru = ledger, lru
+        # Blocks enter themselves here, by id: all that are in the tier, least recently used
+        # first, and the sizes of those that may be evicted.
+        self.blocks: dict[int, weakref.ref[Any]] = {}
+        self.idle: dict[int, int] = {}
         self.idle_bytes = 0
+
+    def available(self) -> int:
+        """The most that could be reserved now, if all that may be evicted were."""
+        if self.ledger.limit is None:
+            return UNLIMITED
+        with lock:
+            return self.ledger.limit - self.ledger.used + self.idle_bytes
+
+    def workspace(self, what: str) -> Workspace:
+        return Workspace(self, what)
 
     def reserve(self, nbytes: int, what: str) -> Reservation:
         """Room for memory that another library allocates. `what` names it in errors."""
         return Reservation(self.ledger, nbytes, what)
 
-    def touch(self, block: Evictable) -> None:
-        """Note that a resident block was used, or that its `evictable` changed."""
-        with lock:
-            key = id(block)
-            self._blocks.pop(key, None)
-            self._blocks[key] = weakref.ref(block)
-            self.idle_bytes -= self._idle.pop(key, 0)
-            if block.evictable:
-                nbytes = self._idle[key] = block.nbytes
-                self.idle_bytes += nbytes
-
-    def forget(self, block: Evictable) -> None:
-        with lock:
-            self._blocks.pop(id(block), None)
-            self.idle_bytes -= self._idle.pop(id(block), 0)
-
-    def _resident(self) -> list[Any]:
-        return [block for each in list(self._blocks.values()) if (block := each()) is not None]
-
-    def _evict_until(self, is_enough: Callable[[], bool]) -> int:
-        """Returns how many blocks left."""
-        count = 0
-        for block in self._resident():
-            if block.evictable and not is_enough():
+    def _evict_until(self, is_enough: Callable[[], bool]) -> None:
+        for key, reference in list(self.blocks.items()):
+            if key in self.idle and (block := reference()) is not None and not is_enough():
                 block.evict()
-                count += 1
-        return count
+                self.host.evictions += 1
 
 
 class BufferManager(Tier):
@@ -87,42 +64,20 @@ class BufferManager(Tier):
     def __init__(
         self, limits: Mapping[str, int], *, lru: bool = True, spill_dir: Path | None = None
     ) -> None:
-        self.limits, self.lru, self.spill_dir = dict(limits), lru, spill_dir
+        self.limits, self.spill_dir = dict(limits), spill_dir
         self.ram = Ledger("RAM", limits.get("ram"), "Raise the budget")
-        super().__init__(self.ram)
+        super().__init__(self.ram, lru)
+        self.host = self
         self.pinned = Ledger(
             "pinned RAM", limits.get("host-pinned"), "Raise the host-pinned budget"
         )
-        self.devices: dict[Device, DeviceMemory] = {}
+        self.devices: dict[Device, Tier] = {}
         self.disk = Ledger("disk", limits.get("nvme"), "Raise the nvme budget, or free a tensor")
         self.ram.make_room = self._make_room_in_ram
         self.disk.make_room = self._make_room_on_disk
         self.pool = Pool()
         self.evictions = 0
         self.restores = 0
-
-    def on(self, device: Device) -> DeviceMemory:
-        """The tier of a GPU. Each has the whole device budget."""
-        from tiga.storage.device.memory import DeviceMemory
-
-        with lock:
-            if device not in self.devices:
-                self.devices[device] = DeviceMemory(self, device)
-            return self.devices[device]
-
-    def of(self, device: Device) -> BufferManager | DeviceMemory:
-        """The tier in which kernels for `device` work."""
-        return self if device is CPU else self.on(device)
-
-    def available(self) -> int:
-        """The most RAM that could be reserved now, if all that may be evicted were."""
-        if self.ram.limit is None:
-            return UNLIMITED
-        with lock:
-            return self.ram.limit - self.ram.used + self.idle_bytes
-
-    def workspace(self, what: str) -> Workspace:
-        return Workspace(self, what)
 
     def scratch_file(self, what: str, nbytes: int = 0) -> ScratchFile:
         return ScratchFile(self.spill_dir, Reservation(self.disk, nbytes, what))
@@ -145,42 +100,45 @@ class BufferManager(Tier):
                 self.pool.give(raw)
 
     def _make_room_in_ram(self, nbytes: int) -> None:
-        if not self.ram.fits(nbytes) and nbytes <= self.available():
-            self.evictions += self._evict_until(lambda: self.ram.fits(nbytes))
-        if self.ram.limit is not None:
-            self.pool.shrink_to(self.ram.limit - self.ram.used - nbytes)
+        ram = self.ram
+        if ram.limit is None or ram.used + self.pool.nbytes + nbytes <= ram.limit:
+            return
+        if not ram.fits(nbytes) and nbytes <= self.available():
+            self._evict_until(lambda: ram.fits(nbytes))
+        self.pool.shrink_to(ram.limit - ram.used - nbytes)
 
     def _make_room_on_disk(self, nbytes: int) -> None:
         if not self.disk.fits(nbytes):
-            for block in self._resident():
-                block.drop_spare_copy()
+            for reference in list(self.blocks.values()):
+                if (block := reference()) is not None:
+                    block.drop_spare_copy()
 
 
 class Buffer:
     """An uninitialized array and its reservation. Do not use `array` after `release`."""
 
     def __init__(self, manager: BufferManager, shape: Shape, dtype: DTypeLike, what: str) -> None:
-        self._manager = manager
+        self._manager, self._charged = manager, 0
         self._raw: Array | None = None
-        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        nbytes, ram = math.prod(shape) * np.dtype(dtype).itemsize, manager.ram
         with lock:
-            raw = manager.pool.take(nbytes)
-            self._reservation = manager.reserve(nbytes, what)
-            if raw is None:
+            raw = manager.pool.take(nbytes) if nbytes >= SMALLEST_POOLED else None
+            ram.charge(nbytes, what)
+            self._charged = nbytes
+            if raw is None and manager.pool.nbytes:
                 # Idle buffers of other sizes must not raise the high-water mark by much: malloc
                 # may still hold memory that a library has freed.
-                slack = min(_POOL_SLACK, (manager.ram.limit or UNLIMITED) // 8)
-                manager.pool.shrink_to(manager.ram.peak - manager.ram.used + slack)
-                raw = fresh_bytes(nbytes)
+                slack = shares.POOL_SLACK(ram.limit or UNLIMITED)
+                manager.pool.shrink_to(ram.peak - ram.used + slack)
+            self._raw = raw = fresh_bytes(nbytes) if raw is None else raw
         self.array: Array = raw.view(dtype).reshape(shape)
-        self._raw = raw  # last, since `release` may follow a Ctrl-C at any line
 
     def release(self) -> None:
         with lock:
-            raw, self._raw = self._raw, None
-            if raw is not None:
-                del self.array
-                self._reservation.release()
+            raw, charged, self._raw, self._charged = self._raw, self._charged, None, 0
+            vars(self).pop("array", None)
+            self._manager.ram.used -= charged
+            if raw is not None and charged >= SMALLEST_POOLED:
                 self._manager.recycle(raw)
 
     __del__ = release
@@ -189,9 +147,19 @@ class Buffer:
 class Workspace(ExitStack):
     """The buffers, reservations and pins of one job, all given back when the `with` ends."""
 
-    def __init__(self, manager: BufferManager, what: str) -> None:
+    def __init__(self, manager: Any, what: str) -> None:
         super().__init__()
-        self.manager, self.what = manager, what
+        self.manager: BufferManager = manager
+        self.what = what
+        self._pins: list[AbstractContextManager[Any]] = []
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        try:
+            while self._pins:
+                self._pins.pop().__exit__(None, None, None)
+        finally:
+            is_handled = super().__exit__(*exception)
+        return is_handled
 
     @property
     def host(self) -> Workspace:
@@ -208,21 +176,28 @@ class Workspace(ExitStack):
         if nbytes:
             self.enter_context(self.manager.reserve(nbytes, self.what))
 
-    def pin(self, source: RowSource | RowSink) -> Array | None:
-        pinning = self._pinning(source)
-        if isinstance(pinning, nullcontext):  # nothing to give back
-            return cast("Array | None", pinning.enter_result)
-        return self.enter_context(pinning)
+    def pin_all(self, stores: Iterable[RowSource | RowSink]) -> list[Array | None]:
+        """Each one's memory, kept in place; None for one that is not in this tier."""
+        arrays, device = [], self.manager.device
+        for store in stores:
+            if device is CPU and isinstance(store, InMemory):
+                arrays.append(store.view())
+                continue
+            pinning = store.pin() if device is CPU else self._pinning_on(device, store)
+            arrays.append(pinning.__enter__())
+            self._pins.append(pinning)
+        return arrays
+
+    def pin(self, store: RowSource | RowSink) -> Array | None:
+        return self.pin_all([store])[0]
 
     def pin_leaving(self, store: RowSource | RowSink, free: int) -> Array | None:
         """Pin `store`, unless that would bring the available memory below `free`."""
-        before = self.manager.available()
-        with ExitStack() as trial:
-            array = trial.enter_context(self._pinning(store))
-            if array is None or self.manager.available() < min(free, before):
-                return None
-            self.push(trial.pop_all())
-            return array
+        before, array = self.manager.available(), self.pin(store)
+        if array is None or self.manager.available() < min(free, before):
+            self._pins.pop().__exit__(None, None, None)
+            return None
+        return array
 
     def load(self, source: RowSource) -> Array:
         """All of `source` in memory: in place if it is resident, else as a reserved copy."""
@@ -233,9 +208,6 @@ class Workspace(ExitStack):
                 source.read(0, array)
         return array
 
-    def prepare_copies(self, readers: int) -> None:
-        """Take what `write`, and `read` on that many threads, need. RAM needs nothing."""
-
     def read(self, source: RowSource, start: int, out: Array) -> None:
         """Fill one of this workspace's arrays."""
         source.read(start, out)
@@ -243,9 +215,5 @@ class Workspace(ExitStack):
     def write(self, sink: RowSink, start: int, values: Array) -> None:
         sink.write(start, values)
 
-    def sender(self, shape: Shape, dtype: DTypeLike) -> Callable[[Array], Array]:
-        """What brings rows from RAM to where kernels work, until it is called again."""
-        return lambda rows: rows
-
-    def _pinning(self, store: RowSource | RowSink) -> AbstractContextManager[Array | None]:
-        return store.pin()
+    def _pinning_on(self, device: Device, store: Any) -> AbstractContextManager[Any]:
+        raise NotImplementedError

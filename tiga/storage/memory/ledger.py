@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Self
 
-from tiga.storage.budgets import format_bytes
+from tiga.storage.budgets import UNLIMITED, format_bytes
 
 # One lock for all accounts and pools. It is re-entrant because the garbage collector may release
 # a reservation at any point, also while this thread makes another.
@@ -26,6 +26,10 @@ class Ledger:
         self.peak = 0
         self.make_room: Callable[[int], None] = lambda nbytes: None
 
+    @property
+    def free(self) -> int:
+        return UNLIMITED if self.limit is None else self.limit - self.used
+
     def fits(self, nbytes: int) -> bool:
         return self.limit is None or self.used + nbytes <= self.limit
 
@@ -33,7 +37,7 @@ class Ledger:
         with lock:
             if nbytes > 0:
                 self.make_room(nbytes)
-                if not self.fits(nbytes):
+                if self.limit is not None and self.used + nbytes > self.limit:
                     raise self.shortage(nbytes, what)
             self.used += nbytes
             self.peak = max(self.peak, self.used)

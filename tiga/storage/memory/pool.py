@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import sys
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +15,10 @@ from tiga.storage.budgets import GiB, KiB, MiB
 
 _ALIGNMENT = 64
 # From this size on memory is mapped directly, since malloc may keep what is freed in our RSS.
-_MAPPED = 64 * KiB
+SMALLEST_POOLED = 64 * KiB
 _HUGE_PAGE = 2 * MiB
 _LARGEST_POOL = 2 * GiB
-_WORTH_COLLAPSING = 16 * MiB
-_MADV_COLLAPSE = 25
+_as_char = ctypes.c_char.from_buffer
 
 
 class Pool:
@@ -30,15 +30,14 @@ class Pool:
         self.is_open = True
 
     def take(self, nbytes: int) -> Array | None:
-        if nbytes >= _MAPPED:
-            for index in reversed(range(len(self._idle))):
-                if self._idle[index].nbytes == nbytes:
-                    self.nbytes -= nbytes
-                    return self._idle.pop(index)
+        for index in reversed(range(len(self._idle))):
+            if self._idle[index].nbytes == nbytes:
+                self.nbytes -= nbytes
+                return self._idle.pop(index)
         return None
 
     def give(self, raw: Array) -> None:
-        if self.is_open and raw.nbytes >= _MAPPED and self.nbytes + raw.nbytes <= _LARGEST_POOL:
+        if self.is_open and self.nbytes + raw.nbytes <= _LARGEST_POOL:
             self._idle.append(raw)
             self.nbytes += raw.nbytes
 
@@ -48,16 +47,24 @@ class Pool:
 
 
 def address_of(array: Array) -> int:
-    try:  # at a third of the cost, if it is writable and not empty
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        return array.ctypes.data
+    return addresses_of([array])[0]
+
+
+def addresses_of(arrays: Iterable[Any]) -> list[int]:
+    """0 for None."""
+    addresses = []
+    for array in arrays:
+        try:  # at a third of the cost, if it is writable and not empty
+            addresses.append(0 if array is None else ctypes.addressof(_as_char(array)))
+        except (TypeError, ValueError):
+            addresses.append(array.ctypes.data)
+    return addresses
 
 
 def fresh_bytes(nbytes: int) -> Array:
-    if nbytes < _MAPPED:
+    if nbytes < SMALLEST_POOLED:
         padded = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        skip = -address_of(padded) % _ALIGNMENT
+        skip = -ctypes.addressof(_as_char(padded.data)) % _ALIGNMENT
         return padded[skip : skip + nbytes]
     try:
         mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -67,14 +74,3 @@ def fresh_bytes(nbytes: int) -> Array:
         with suppress(OSError):  # only a hint, which kernels without huge pages refuse
             mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(mapping, np.uint8)
-
-
-def use_huge_pages(array: Array) -> None:
-    """Ask Linux to move a large array onto huge pages, which changes none of its contents.
-
-    Reading it at random then needs far fewer address translations. It is only a hint.
-    """
-    if array.nbytes >= _WORTH_COLLAPSING and sys.platform == "linux":
-        start = -(-array.ctypes.data // _HUGE_PAGE) * _HUGE_PAGE
-        length = (array.ctypes.data + array.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_COLLAPSE)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import resource
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -19,6 +18,7 @@ from tiga.storage.budgets import TIERS, MiB, auto_budget, parse_budget, parse_ti
 from tiga.storage.files.io import StrPath, Traffic, traffic
 from tiga.storage.memory.buffers import BufferManager
 from tiga.storage.memory.ledger import lock
+from tiga.storage.settings import positive_integer, setting
 
 PAGE_ROWS = 100_000
 PREFETCH_DEPTH = 2
@@ -36,31 +36,32 @@ class ExecutionScope:
     prefetch_depth: int | None = None
     explicit: bool = False
     traffic: Traffic = field(default_factory=Traffic)
-    _entered: AbstractContextManager[object] | None = None
+    # Each `with` that is open on it, by thread.
+    _entered: dict[int, AbstractContextManager[object]] = field(default_factory=dict)
 
     def __enter__(self) -> Self:
-        if current_scope().explicit or self._entered:
+        """Other threads join the scope, and share its budget, by entering it too."""
+        if current_scope().explicit:
             raise RuntimeError("tg.execution scopes do not nest; leave the outer one first")
+        self._entered[threading.get_ident()] = entered = self.activated()
         self.memory.pool.is_open = True
-        self._entered = self.activated()
-        self._entered.__enter__()
+        entered.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        entered, self._entered = self._entered, None
-        assert entered is not None
-        entered.__exit__(None, None, None)
-        self.retire()
+        self._entered.pop(threading.get_ident()).__exit__(None, None, None)
+        if not self._entered:
+            self.retire()
 
     @contextmanager
     def activated(self) -> Iterator[Self]:
         """Run under this scope, whatever the current one is."""
-        scope_token, traffic_token = _current.set(self), traffic.set(self.traffic)
+        scope_token, traffic_token = active_scope.set(self), traffic.set(self.traffic)
         try:
             yield self
         finally:
             traffic.reset(traffic_token)
-            _current.reset(scope_token)
+            active_scope.reset(scope_token)
 
     def drain(self) -> None:
         with lock:
@@ -101,7 +102,7 @@ class ExecutionScope:
         }
 
 
-_current: ContextVar[ExecutionScope | None] = ContextVar("scope", default=None)
+active_scope: ContextVar[ExecutionScope | None] = ContextVar("scope", default=None)
 _offload_threshold: ContextVar[int | None] = ContextVar("offload_threshold", default=None)
 
 
@@ -140,14 +141,12 @@ def execution(
 
 
 def current_scope() -> ExecutionScope:
-    return _current.get() or _default_scope(os.environ.get("TIGA_GRAPH_RAM_BUDGET"))
+    return active_scope.get() or _default_scope(setting("TIGA_GRAPH_RAM_BUDGET"))
 
 
 @cache
-def _default_scope(setting: str | None) -> ExecutionScope:
-    budget = (
-        max(_environment_budget(setting), _SMALLEST_IMPLIED_BUDGET) if setting else auto_budget()
-    )
+def _default_scope(text: str) -> ExecutionScope:
+    budget = max(_environment_budget(text), _SMALLEST_IMPLIED_BUDGET) if text else auto_budget()
     return ExecutionScope(BufferManager({"ram": budget}), traffic=traffic.get())
 
 
@@ -161,7 +160,7 @@ def ram_budget(budget: int | str | None) -> Iterator[ExecutionScope]:
     limits = outer.memory.limits | {"ram": parse_budget(budget)}
     manager = BufferManager(limits, spill_dir=outer.memory.spill_dir)
     outer.drain()
-    with replace(outer, memory=manager, _entered=None).activated() as inner:
+    with replace(outer, memory=manager, _entered={}).activated() as inner:
         try:
             yield inner
         finally:
@@ -192,26 +191,15 @@ def offload_threshold() -> int | None:
     """The CSR size above which the user wants graphs on disk, if they have said."""
     if (threshold := _offload_threshold.get()) is not None:
         return threshold
-    setting = os.environ.get("TIGA_GRAPH_RAM_BUDGET")
-    return _environment_budget(setting) if setting else None
+    text = setting("TIGA_GRAPH_RAM_BUDGET")
+    return _environment_budget(text) if text else None
 
 
-def _environment_budget(setting: str) -> int:
+def _environment_budget(text: str) -> int:
     try:
-        return parse_budget(setting)
+        return parse_budget(text)
     except ValueError as error:
         raise ValueError(f"TIGA_GRAPH_RAM_BUDGET: {error}") from None
-
-
-def positive_integer(value: object, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}")
-    return int(value)
-
-
-def environment_integer(name: str, default: int) -> int:
-    text = os.environ.get(name, "").strip()
-    return positive_integer(int(text) if text.isdecimal() else text, name) if text else default
 
 
 def _peak_rss() -> int:

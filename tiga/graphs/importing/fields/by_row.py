@@ -20,11 +20,11 @@ from tiga.graphs.importing.readers.tables import Table, Wanted
 from tiga.graphs.importing.request import Request
 from tiga.graphs.importing.sniffing.evidence import Kind
 from tiga.graphs.importing.text.lines import open_lines
+from tiga.paging.execution.realize import realize
 from tiga.storage.formats.gfg import StoreWriter
 from tiga.storage.rows import spans
 from tiga.tensors.creation import adopt, open_array
 from tiga.tensors.tensor import Tensor
-from tiga.tensors.values import realize
 
 
 def write_node_fields(

@@ -1,0 +1,145 @@
+"""The planner by itself: sizes in, plan out."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tiga.compiler.ir import argument
+from tiga.compiler.kernel import EDGE, SRC, Fold, Kernel
+from tiga.compiler.ops.elementwise import mul
+from tiga.compiler.ops.reductions import sum_
+from tiga.kernels.c.runner import CRunner
+from tiga.kernels.oracle import OracleRunner
+from tiga.paging.passes.drivers import DRIVERS
+from tiga.paging.passes.sources import STRATEGIES
+from tiga.paging.planning.planner import plan_pass
+from tiga.paging.planning.workload import (
+    GraphSizes,
+    Location,
+    Paging,
+    Place,
+    Room,
+    TileSizes,
+    Vector,
+    Workload,
+)
+from tiga.storage.budgets import GiB, KiB, MiB
+
+MEMORY, FILE, NEW, _, HELD = map(Location, Place)
+F32, I32, I64 = map(np.dtype, "fil")
+NEARBY, SCATTERED = ((128, 16.0),), ((128, 32768.0),)
+
+
+def summing(width, weighted=False):
+    x, w = argument((width,), F32, SRC), argument((width,), F32, EDGE)
+    fold = Fold.of(sum_, mul(x, w) if weighted else x)
+    return Kernel((x, w) if weighted else (x,), fold.state, folds=(fold,))
+
+
+KERNELS = {width: summing(width) for width in (1, 16, 128)}
+
+
+def workload(nodes=1 << 20, degree=16, width=128, x=FILE, graph=FILE, result=NEW, **others):
+    copy = NEW if others.get("on_device") else None
+    sizes = GraphSizes(nodes, nodes * degree, Vector(I64, graph, copy), Vector(I32, graph, copy))
+    usual = {"locality": SCATTERED, "threads": 2, "paging": Paging(100_000)}
+    backend = OracleRunner if others.get("on_device") else CRunner
+    return Workload(KERNELS[width], backend, nodes, (x,), (result,), sizes, **usual | others)
+
+
+def plan(budget, **sizes):
+    return plan_pass(workload(**sizes), Room(budget, budget), STRATEGIES, DRIVERS)
+
+
+def test_what_is_all_in_memory_is_one_page_without_buffers():
+    found = plan(4 * GiB, x=MEMORY, graph=MEMORY)
+    assert (found.driver, found.size, found.buffers) == ("one page", (1 << 20, 1 << 24, 1), ())
+    assert found.result_bytes == 512 * MiB
+
+
+def test_a_page_height_that_the_user_insists_on_holds_in_memory_too():
+    found = plan(4 * GiB, x=MEMORY, graph=MEMORY, paging=Paging(1000, insists=True))
+    assert (found.driver, found.size.rows, found.size.slots) == ("in turn", 1000, 1)
+
+
+@pytest.mark.parametrize(
+    ("budget", "locality", "strategy"),
+    [
+        (GiB, SCATTERED, "resident sources"),
+        (64 * MiB, NEARBY, "coalesced source reads"),
+        (64 * MiB, SCATTERED, "source blocks"),
+    ],
+)
+def test_the_strategy_follows_the_budget_and_the_locality(budget, locality, strategy):
+    assert plan(budget, locality=locality).strategy == strategy
+
+
+def test_source_blocks_cost_all_the_sources_for_each_stripe():
+    small, large = plan(64 * MiB), plan(128 * MiB)
+    assert small.source_bytes == -(-(1 << 20) // small.size.rows) * 512 * MiB
+    assert small.source_bytes > 1.7 * large.source_bytes
+
+
+def test_the_advice_names_a_budget_that_keeps_the_sources_resident():
+    found = plan(64 * MiB, deterministic=True)
+    assert (found.strategy, "deterministic" in found.reason) == ("coalesced source reads", True)
+    advised = int(found.advice.split()[4].removesuffix("MiB")) * MiB
+    assert 512 * MiB < advised < 600 * MiB
+    assert plan(advised, deterministic=True).strategy == "resident sources"
+
+
+def test_a_held_result_comes_before_resident_sources():
+    assert plan(700 * MiB).strategy == "resident sources"
+    assert plan(700 * MiB, result=HELD).strategy == "source blocks"
+
+
+def test_a_block_that_two_inputs_view_is_counted_once():
+    view = Location(Place.IN_MEMORY, (1, 40 * MiB))
+    work = workload(nodes=1000, graph=MEMORY)._replace(
+        kernel=summing(128, True), inputs=(view, view)
+    )
+    found = plan_pass(work, Room(100 * MiB), STRATEGIES, DRIVERS)
+    assert (found.driver, found.footprint - found.nbytes) == ("one page", 40 * MiB)
+
+
+@pytest.mark.parametrize(("threads", "driver"), [(1, "in turn"), (4, "side by side")])
+def test_pages_from_a_file_go_side_by_side_if_there_are_threads(threads, driver):
+    assert plan(GiB, width=16, x=MEMORY, threads=threads).driver == driver
+
+
+@pytest.mark.parametrize("budget", [24 * MiB, 32 * MiB, GiB])
+def test_tiles_are_read_in_the_longest_pieces_that_fit(budget):
+    found = plan(budget, width=1, x=MEMORY, tiles=TileSizes(9, 1 << 17, 1 << 22, FILE))
+    assert (found.layout, found.driver, found.size.slots) == ("tile", "side by side", 3)
+    assert min(budget // 8, 8 * MiB) <= 4 * found.size.edges <= min(budget // 4, 8 * MiB)
+
+
+def test_a_budget_too_small_for_any_plan_says_what_would_do():
+    with pytest.raises(MemoryError, match="the smallest plan") as error:
+        plan(4 * KiB)
+    assert "the source fields stay in memory" in error.value.advice
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    st.integers(17, 34),
+    st.integers(0, 31),
+    st.sampled_from([0, 1, 16, 1000]),
+    st.sampled_from(list(KERNELS)),
+    st.sampled_from([MEMORY, FILE, Location(Place.ELSEWHERE, read_scratch=4096)]),
+    st.sampled_from([MEMORY, FILE]),
+    st.sampled_from([NEARBY, SCATTERED]),
+    st.booleans(),
+)
+def test_every_plan_fits_its_room(budget, scale, degree, width, x, graph, locality, on_device):
+    work = workload(1 << scale, degree, width, x, graph, locality=locality, on_device=on_device)
+    room = Room(1 << budget, 1 << budget, 8 * GiB)
+    try:
+        found = plan_pass(work, room, STRATEGIES, DRIVERS)
+    except MemoryError:
+        assert budget < 21
+        return
+    assert found.footprint <= room.kernel_tier
+    assert found == plan_pass(work, room, STRATEGIES, DRIVERS)
+    assert found.size.rows >= 1 and found.size.edges >= min(work.edges, 128)

@@ -1,0 +1,1 @@
+"""Running one pass of a kernel. Start at `kernel_pass`: it surveys, plans, binds and runs."""

@@ -1,0 +1,57 @@
+"""A plan with what it needs to run: a compiled kernel, a tier, and a relation."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from tiga.paging.outputs import Output
+from tiga.paging.passes.loop_cache import LoopCache
+from tiga.paging.passes.memory import PassMemory
+from tiga.paging.passes.reports import PassReport
+from tiga.paging.passes.sources.base import SourceStrategy
+from tiga.paging.planning.plan import PassPlan
+from tiga.paging.planning.planner import Driver
+from tiga.paging.topology.relations import Relation
+from tiga.storage.memory.buffers import Tier
+from tiga.storage.rows import RowSource
+
+
+class BoundPass(Driver):
+    """A driver is a subclass: `pages` is its part of the planning, and `run` obeys the plan."""
+
+    suits_any_inputs: ClassVar[bool] = False  # so the plan holds wherever later inputs may lie
+
+    def __init__(
+        self,
+        plan: PassPlan,
+        strategy: type[SourceStrategy],
+        tier: Tier,
+        relation: Relation | None,
+        loop: LoopCache | None,
+        report: PassReport | None,
+    ) -> None:
+        self.plan, self.strategy, self.relation, self.loop = plan, strategy, relation, loop
+        self.tier = tier
+        self.runner = plan.work.backend(plan.work.kernel, plan.layout, plan.index_dtype)
+        self.report = report or PassReport(plan, self.runner.build)
+        self.report.plan = plan
+
+    @abstractmethod
+    def run(self, inputs: Sequence[RowSource], outputs: Sequence[Output]) -> None: ...
+
+    @abstractmethod
+    def count(self, inputs: Sequence[RowSource]) -> None:
+        """Put in the report the pages and bytes that `run` would count."""
+
+    def write_totals(self, memory: PassMemory) -> None:
+        kernel = self.runner.kernel
+        first = len(kernel.inputs) + len(kernel.row_outputs) + len(kernel.edge_outputs)
+        totals = zip(kernel.totals, self.runner.totals(), strict=True)
+        for name, (total, value) in enumerate(totals, first):
+            with np.errstate(all="ignore"):
+                reduced = total.reduce.ufunc.reduce(value, total.axes, value.dtype)
+                memory.stores[name].write(0, np.asarray(reduced).astype(total.value.dtype))

@@ -1,0 +1,197 @@
+"""The planner: of the plans that fit, it takes the one that reads the least."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from tiga.compiler.kernel import DST, EDGE, PARAM, SRC
+from tiga.dtypes import NumpyDType
+from tiga.kernels.runner import Layout
+from tiga.paging.planning.draft import Draft, NoRoomError, Offer, PageCost
+from tiga.paging.planning.plan import PageSize, PassPlan
+from tiga.paging.planning.workload import Operand, Room, Workload
+from tiga.storage import shares
+from tiga.storage.budgets import KiB, MiB, format_bytes
+
+RESIDENT = "resident sources"
+OFFSET_BYTES = 17  # for each row: the window that offsets are read into, its check, the page's copy
+
+
+class Strategy(ABC):
+    """A way to bring source fields to the edges. These are the parts that the planner needs."""
+
+    name: ClassVar[str]
+    keeps_sources: ClassVar[bool] = False  # whole in memory, so that its pages are independent
+    reorders_edges: ClassVar[bool] = False
+    result_share: ClassVar[shares.Share] = shares.RESULT
+    suits: ClassVar[str] = ""  # what kind of graph it is the best for
+
+    @classmethod
+    def applies(cls, work: Workload) -> bool:
+        return True
+
+    @classmethod
+    def layout_for(cls, work: Workload) -> tuple[Layout, NumpyDType]:
+        """How its pages list their edges, and the type of the columns."""
+        assert work.graph
+        return Layout.CSR, work.graph.columns.dtype
+
+    @classmethod
+    @abstractmethod
+    def buffers(cls, draft: Draft) -> None:
+        """Add the memory that it needs."""
+
+    @classmethod
+    @abstractmethod
+    def topology(cls, draft: Draft) -> list[Operand]:
+        """Add the buffers that pages are cut with, and return the graph's arrays that stream."""
+
+    @classmethod
+    def fewest_rows(cls, work: Workload) -> int:
+        """For which keeping other arrays in memory must leave room."""
+        return 2
+
+    @classmethod
+    def pages(cls, draft: Draft, offer: Offer) -> PageSize | None:
+        """The size of its pages, or None if it cannot take up the driver's offer."""
+        return draft.pages(offer)
+
+    @classmethod
+    @abstractmethod
+    def cost(cls, draft: Draft, size: PageSize) -> int:
+        """The bytes that it would read of the source fields."""
+
+
+class Driver(ABC):
+    """A way to take pages through the kernel. This is the part that the planner needs."""
+
+    name: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def pages(cls, draft: Draft, strategy: type[Strategy]) -> PageSize | None:
+        """Complete the draft, and size its pages. None if this driver does not suit the pass."""
+
+
+def plan_pass(
+    work: Workload,
+    room: Room,
+    strategies: Sequence[type[Strategy]],
+    drivers: Sequence[type[Driver]],
+) -> PassPlan:
+    """Each strategy gets the first driver that suits it. Of equal plans, the earlier one wins."""
+    shortfall = sources_shortfall(work, room)
+    plans: list[tuple[PassPlan, type[Strategy]]] = []
+    failures = []
+    for strategy in strategies:
+        if strategy.keeps_sources == (not shortfall) and strategy.applies(work):
+            try:
+                plans.append((_plan_with(strategy, drivers, work, room), strategy))
+            except NoRoomError as failure:
+                failures.append(failure)
+    plans.sort(key=lambda each: (each[0].strategy != work.tuning.strategy, each[0].source_bytes))
+    if not plans:
+        smallest = min(failures, key=lambda failure: failure.nbytes)
+        if shortfall and not smallest.on_host:
+            enough = _enough(work, room, shortfall)
+            smallest.advice = f"Raise the budget; with {enough} the source fields stay in memory"
+        raise smallest
+    if not shortfall:
+        return plans[0][0]
+    return _best_allowed(plans, _enough(work, room, shortfall))
+
+
+def sources_shortfall(work: Workload, room: Room) -> int:
+    """How much more room would let the source fields stay in memory; 0 if they can."""
+    if not (sources := work.operands(SRC)) or not any(x.nbytes for x in sources):
+        return 0
+    if work.tuning.strategy:
+        return int(work.tuning.strategy != RESIDENT)
+    draft = Draft(work, room, Layout.CSR, sources[0].dtype)
+    for x in (*work.operands(PARAM), *sources):
+        draft.load(x)
+    least = unpinned_cost(work).least(work)
+    if copied := sum(x.nbytes for x in sources if x.name not in draft.in_memory):
+        least = max(2 * least, shares.LEFT_FOR_PAGES(draft.left + copied))
+    return max(least - draft.left, 0)
+
+
+def unpinned_cost(work: Workload) -> PageCost:
+    """Of a page whose arrays all go through buffers."""
+    streams = work.operands(DST, EDGE)
+    if work.graph and work.kernel.reads_sources:
+        streams.append(work.vector("columns"))
+    row, edge = (sum(x.row_bytes for x in streams if x.role == role) for role in (DST, EDGE))
+    fixed = sum(x.location.read_scratch for x in streams)
+    if work.graph:
+        row, fixed = row + OFFSET_BYTES, fixed + work.graph.offsets.location.read_scratch
+    return PageCost(row, edge, 0 if work.on_device else fixed)
+
+
+def _plan_with(
+    strategy: type[Strategy], drivers: Sequence[type[Driver]], work: Workload, room: Room
+) -> PassPlan:
+    for driver in drivers:
+        draft = Draft(work, room, *strategy.layout_for(work))
+        if size := driver.pages(draft, strategy):
+            break
+    assert size, "the last drivers suit any pass"
+    buffers = [each for each in draft.buffers if not draft.is_apart(each.on_host)]
+    nbytes = sum(each.nbytes(size) for each in buffers) + draft.result_bytes
+    nbytes += draft.allowance.nbytes
+    sources = _source_fields(work)
+    return PassPlan(
+        work,
+        strategy.name,
+        driver.name,
+        draft.layout,
+        draft.index_dtype,
+        size,
+        frozenset(draft.in_memory),
+        frozenset(draft.on_host),
+        frozenset(draft.copied),
+        tuple(draft.streams),
+        tuple(draft.buffers),
+        draft.allowance,
+        draft.staging,
+        nbytes,
+        draft.result_bytes,
+        footprint=nbytes + sum(pinned for _, pinned in draft.pinned),
+        source_bytes=strategy.cost(draft, size),
+        reason=f"{sources} fit" if work.kernel.reads_sources else "there are no source fields",
+    )
+
+
+def _best_allowed(plans: Sequence[tuple[PassPlan, type[Strategy]]], enough: str) -> PassPlan:
+    """Of plans whose sources are not resident, best first: the first that the reducer allows."""
+    (plan, best), work = plans[0], plans[0][0].work
+    too_large = f"{_source_fields(work)} do not fit"
+    if not best.reorders_edges or may_reorder(work):
+        return replace(plan, reason=f"{too_large}, and {best.suits}")
+    why = "deterministic" if work.deterministic else "not associative and commutative"
+    reason = f"{too_large}, and the reducer is {why}, which rules out {best.name}"
+    tier = "device" if work.on_device else "RAM"
+    advice = f"A {tier} budget of {enough} would keep the source fields in memory"
+    for plan, strategy in plans:
+        if not strategy.reorders_edges:
+            return replace(plan, reason=reason, advice=advice)
+    raise MemoryError(f"{reason}, the only plan that fits. {advice}")
+
+
+def may_reorder(work: Workload) -> bool:
+    return work.kernel.takes_edges_in_any_order and not work.deterministic
+
+
+def _source_fields(work: Workload) -> str:
+    return f"the source fields ({format_bytes(sum(x.nbytes for x in work.operands(SRC)))})"
+
+
+def _enough(work: Workload, room: Room, shortfall: int) -> str:
+    """A budget under which the source fields would stay in memory, as `tg.execution` takes it."""
+    needed = room.limit + shortfall
+    needed += min(needed // 6, shares.LEFT_FOR_PAGES.most)  # that share grows with the budget
+    needed += needed // 16  # and so does the scratch of their readers
+    return f"{-(-needed // MiB)}MiB" if needed > 8 * MiB else f"{-(-needed // KiB)}KiB"

@@ -1,0 +1,27 @@
+"""Settings from the environment, and the check of a setting that is a count."""
+
+from __future__ import annotations
+
+import ctypes
+from numbers import Integral
+
+# Each call reads several settings, and `os.environ` takes five times as long to find one missing.
+_getenv = ctypes.PyDLL(None).getenv
+_getenv.restype = ctypes.c_char_p
+
+
+def setting(name: str) -> str:
+    """An environment variable as it is now; empty if it is not set."""
+    value: bytes = _getenv(name.encode()) or b""
+    return value.decode(errors="surrogateescape")
+
+
+def integer_setting(name: str) -> int | None:
+    text = setting(name).strip()
+    return positive_integer(int(text) if text.isdecimal() else text, name) if text else None
+
+
+def positive_integer(value: object, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return int(value)

@@ -1,0 +1,76 @@
+"""How a budget is divided. Each share is a part of the memory that is still available.
+
+Call one with that many bytes to get its own: `PAGES(available)`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tiga.storage.budgets import UNLIMITED, KiB, MiB
+
+
+class Share(NamedTuple):
+    part: float
+    most: int = UNLIMITED  # bytes, beyond which more gains nothing
+
+    def __call__(self, available: int) -> int:
+        return min(int(available * self.part), self.most)
+
+
+ALL = Share(1)
+
+# Values.
+
+RESULT = Share(1 / 2)  # a larger one goes to disk, and leaves room for the work that makes it
+RESULT_BESIDE_STRIPE = Share(1 / 16)  # what it takes from a stripe means more passes over sources
+EDGE_SCRATCH = Share(1 / 2, MiB)  # the engine's own edge values are read once, in order
+REUSED_VALUE = Share(1 / 4)  # a value in use again returns to memory if several such would fit
+LAYOUT = Share(1 / 8)  # each array of a transpose or of tiles, beside a graph that is in memory
+LAYOUT_OF_FILE = Share(1 / 8, MiB)  # beside a graph on disk, only one too small to be worth a file
+NODE_TABLE = Share(1 / 2)  # an array with an entry for each node, which is updated at random
+DEGREE_COUNTS = Share(3 / 4)  # the same, where the way without it is a sort of all the edges
+CHECKPOINTS = Share(1 / 2)  # of a loop that runs backwards; the step itself needs the rest
+LOOP_CEILING = Share(63 / 64)  # of the whole budget, up to which a loop keeps parts of files
+POOL_SLACK = Share(1 / 8, 64 * MiB)  # of the whole budget: idle buffers above the peak so far
+DEVICE_HEADROOM = Share(1 / 8, 512 * MiB)  # left on a GPU for code and for libraries' scratch
+
+# Passes.
+
+ONE_PAGE = Share(1 / 2)  # a pass that needs no more than this is not cut into pages
+COPIED_INPUT = Share(1 / 64, 256 * KiB)  # copying an input this small costs less than paging it
+PAGES = Share(1 / 2)  # all pages in memory at once; the rest keeps other values from being evicted
+LARGE_PAGES = Share(3 / 4)  # the same where longer is better, or where fixed costs are high
+STRIPE = Share(15 / 16)  # each stripe reads all the sources, so it takes nearly everything
+LEFT_FOR_PAGES = Share(1 / 8, 8 * MiB)  # what keeping whole arrays in memory must leave
+SOURCE_BLOCK = Share(1 / 10)  # there are two, so that one is read while the other is used
+BUCKET_COUNTS = Share(1 / 16)  # the threads' counters, while edges are grouped by source block
+KERNEL_SCRATCH = Share(1 / 4)  # C kernels run on fewer threads if their scratch would take more
+KERNEL_BATCH = Share(1 / 8, 32 * MiB)  # for the other back ends, which adapt to what they get
+STAGING = Share(1 / 4)  # pinned RAM through which pages reach a GPU
+WIDEST_ROW = Share(1 / 512, 1 << 14)  # in elements: a few rows of every input must fit in a page
+
+# Cached tiles, as parts of what the source fields leave.
+
+TILE_BUILDER = Share(1 / 2)  # one thread's buffers, which bound the length of a stripe
+TILE_BUILDERS = Share(3 / 4)  # each thread builds stripes of its own if they all fit in this
+NEW_STRIPE_OF_TILES = Share(1 / 4)  # a stripe's rows and states, so that several fit side by side
+STRIPE_OF_TILES = Share(1 / 3)  # the same for a later pass, whose rows may be a little wider
+
+# Routines.
+
+STREAM_BUFFER = Share(1 / 8, 4 * MiB)  # one of the few buffers of work that streams
+SPAN_BUFFER = Share(
+    1 / 32, 256 * KiB
+)  # for reads that cover more than they keep; each view has one
+SPOOL = Share(1 / 32, MiB)  # rows of unknown number wait in RAM, so that a few need no file
+SORT = Share(1 / 2)  # the rest is for what feeds the sort and what takes its output
+TWO_SORTS = Share(1 / 3)  # each of two, where one feeds the other
+SAMPLE = Share(1 / 2)  # of an index, to estimate what reading by it costs
+TRANSPOSE_TILE = Share(1 / 2, 64 * MiB)  # large, so that runs are long in both layouts
+MATMUL_BLOCKS = Share(1 / 4, 48 * MiB)  # the rest is for the result, and for BLAS's own panels
+LEFT_BY_OPERAND = Share(1 / 2, 48 * MiB)  # what using a matrix in place must leave for those blocks
+GATHERED_TABLE = Share(1 / 2)  # rows are taken in memory from a table up to this size
+LEFT_BY_TABLE = Share(1 / 4)  # what using a larger one in place must leave to work with
+DEVICE_ROUTINE = Share(3 / 4)  # operands and result; Torch needs some scratch besides
+READER_SCRATCH = Share(1 / 32)  # of all threads that fill one array: malloc may keep it
