@@ -1,5 +1,6 @@
 import gzip
 import inspect
+import io
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import tiga as tg
+from tiga.cli.arguments import Parser, add_memory
 from tiga.storage.formats.gfg import Store
 
 
@@ -33,6 +35,8 @@ def edges(path):
         ("--no-relabel --num-nodes 9", 9, [(1, 2), (2, 5)]),
         ("--nodes nodes.txt", 4, [(1, 2), (2, 5)]),
         ("--header", 2, [(2, 5)]),
+        ("--undirected --simple --format edges --memory 1G", 3, [(1, 2), (2, 1), (2, 5), (5, 2)]),
+        ("--bipartite --memory 1.5gb", 4, [("src:1", "dst:2"), ("src:2", "dst:5")]),
         ("--columns 2,0", 4, [(7, 1), (8, 2)]),
     ],
 )
@@ -49,6 +53,52 @@ def test_several_sources_with_named_columns(tiga):
     tiga("import a.csv b.csv g.gfg --columns from,to,cost --weight-dtype float32")
     assert edges("g.gfg") == [("a", "b"), ("b", "c")]
     assert Store("g.gfg").fields["edge"]["weight"].dtype == "float32"
+
+
+def test_fields(tiga):
+    Path("e.csv").write_text('src,dst,"a, b",c\n0,1,5,NA\n')
+    Path("n.csv").write_text("age,key\n30,1\n40,0\n")
+    Path("x.csv").write_text("0.5\n1.5\n")
+    flags = "--nodes n.csv --node-id key --node-columns all --node-fields x=x.csv --missing x"
+    out = tiga(f"import e.csv g.gfg --edge-columns all {flags}").out
+    graph = tg.load("g.gfg")
+    assert {name: each.tolist() for name, each in graph.fields("node").items()} == {
+        "age": [40, 30],
+        "x": [0.5, 1.5],
+    }
+    assert graph.categories("c").tolist() == ["NA"]
+    assert "'a, b': int64" in out
+
+
+def test_the_account_of_standard_input(tiga, monkeypatch):
+    text = b",user,friend\n0,a,b\n1,a,b\n2,b,b\n"
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text)))
+    lines = [" ".join(line.split()) for line in tiga("import - g.gfg").out.splitlines()]
+    assert edges("g.gfg") == [("a", "b"), ("a", "b"), ("b", "b")]
+    assert {"read standard input", "left out column 0 (an index)", "loops 1", "duplicates 1"} < {
+        *lines
+    }
+
+
+def test_advice_is_given_as_flags(tiga):
+    Path("e.csv").write_text("src,dst,From Node,To Node\n1,2,3,4\n")
+    assert "--columns src,dst or --columns 'From Node,To Node'" in tiga("import e.csv g.gfg", 1).err
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("1GB", 10**9),
+        ("1G", 2**30),
+        ("1GiB", 2**30),
+        ("1.5m", 3 << 19),
+        ("500 kB", 500_000),
+        ("9", 9),
+    ],
+)
+def test_sizes(text, size):
+    add_memory(parser := Parser())
+    assert parser.parse_args(["--memory", text]).memory == size
 
 
 def test_every_option_of_import_edges_has_a_flag(tiga, capsys):

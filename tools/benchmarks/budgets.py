@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 import tiga as tg
+from benchmarks import importing
 from benchmarks.analytics import budget
 from benchmarks.graphs import Workload
 from benchmarks.harness import peak_rss
@@ -27,6 +28,31 @@ def import_and_pagerank(workload, size):
     )
     with budget(workload, size):
         np.testing.assert_allclose(tg.algorithms.pagerank(graph).sum().item(), 1, 1e-5)
+
+
+def _import(source, workload, size, **options):
+    target = workload.path("-budgeted.gfg")
+    return tg.import_edges(source, target, memory=size, overwrite=True, progress=False, **options)
+
+
+def import_text_ids(workload, size):
+    assert _import(importing.named_text(workload), workload, size).num_edges == workload.edges
+
+
+def import_huge_ids(workload, size):
+    assert _import(importing.huge_ids(workload), workload, size).num_edges == workload.edges
+
+
+def import_attributes_and_append(workload, size):
+    path = importing.parquet(workload)
+    store = _import(path, workload, size, edge_columns="all").store
+    assert _import([store.path, path], workload, size).num_edges == 2 * workload.edges
+
+
+def import_wide_nodes(workload, size):
+    nodes = importing.wide_nodes(workload)
+    graph = _import(workload.text(), workload, size, nodes=nodes, node_columns="all")
+    assert graph.fields("node")["f"].shape == (workload.nodes, importing.WIDTH)
 
 
 def attention(workload, size):
@@ -70,11 +96,21 @@ def _measure(job, workload, size):
     return time.perf_counter() - started, peak_rss()
 
 
-def run(folder, shrink):
-    jobs = [
-        (import_and_pagerank, 22, 1 << 26, "128MiB", Workload.text, lambda workload: None),
-        (attention, 15, 0, "256MiB", _write_attention_inputs, _check_attention),
-    ]
+def _unchecked(workload):
+    """For a job that checks itself."""
+
+
+JOBS = [
+    (import_and_pagerank, 22, 1 << 26, "128MiB", Workload.text, _unchecked),
+    (import_text_ids, 22, 22_000_000, "64MiB", importing.named_text, _unchecked),
+    (import_huge_ids, 14, 14_000, "64MiB", importing.huge_ids, _unchecked),
+    (import_attributes_and_append, 22, 1 << 23, "64MiB", importing.parquet, _unchecked),
+    (import_wide_nodes, 20, 1 << 20, "64MiB", importing.wide_nodes, _unchecked),
+    (attention, 15, 0, "256MiB", _write_attention_inputs, _check_attention),
+]
+
+
+def run(folder, shrink, jobs=JOBS):
     print("| Job | Budget | Peak MiB | On ten edges | Difference | Seconds |\n" + "|---" * 6 + "|")
     for job, scale, edges, size, prepare, check in jobs:
         peaks = []

@@ -11,6 +11,7 @@ from benchmarks.graphs import Workload
 from benchmarks.harness import Row
 
 ATTRIBUTES = ["amount", "at", "kind"]
+WIDTH = 128
 KINDS = ["transfer", "payment", "refund", "fee"]
 
 
@@ -62,6 +63,30 @@ def parquet(workload):
         }
 
     return _write_once(workload, "-attributes.parquet", pq.ParquetWriter, columns)
+
+
+def huge_ids(workload):
+    """The edges as text, with ids of 20 kB."""
+    path = workload.path("-huge.txt")
+    if not path.exists():
+        with path.open("w") as file:
+            for src, dst in workload.chunks():
+                file.writelines(f"n{a:020000} n{b:020000}\n" for a, b in zip(src, dst, strict=True))
+    return path
+
+
+def wide_nodes(workload):
+    """A table of nodes in no order, with `WIDTH` columns of floats in a single row group."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    workload.text()
+    path, random = workload.path("-nodes.parquet"), np.random.default_rng(0)
+    if not path.exists():
+        columns = {f"f{k}": random.random(workload.nodes, np.float32) for k in range(WIDTH)}
+        table = pa.table({"id": random.permutation(workload.nodes), **columns})
+        pq.write_table(table, path, row_group_size=workload.nodes)
+    return path
 
 
 def _fingerprint(src, dst, amount=0):

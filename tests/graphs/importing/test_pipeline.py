@@ -1,11 +1,16 @@
+import itertools
+import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
 from tests.graphs.importing.support import assert_has_edges, bytes_of, edges_of
+from tests.storage.processes import in_fork
 from tiga.graphs.importing import import_edges
+from tiga.graphs.importing.numbering import dictionary
 from tiga.storage.budgets import MiB
 from tiga.storage.formats.gfg import Store
 from tiga.storage.memory.scope import execution
@@ -153,3 +158,51 @@ def test_a_dictionary_larger_than_the_budget_keeps_the_rss_rule(tmp_path):
         return peak
 
     assert peak_rss(700_001) - peak_rss(10) <= 1.1 * 64 * MiB  # 73 MiB of distinct ids
+
+
+def test_a_kill_while_appending_leaves_the_old_store_or_the_new(saved, tmp_path):
+    """The process dies before each call that makes something last, in turn."""
+    path, more = tmp_path / "g.gfg", saved("b c\n")
+    states = [[("a", "b")], [("a", "b"), ("b", "c")]]
+
+    def append_until(calls):
+        def dying(call):
+            return lambda *a, **k: os._exit(9) if next(count) == calls else call(*a, **k)
+
+        count = itertools.count()
+        os.fsync = dying(lambda _: None)
+        os.rename, os.replace, os.unlink = map(dying, (os.rename, os.replace, os.unlink))
+        with execution(spill_dir=tmp_path / "scratch"):
+            import_edges([path, more], path, overwrite=True)
+
+    seen = []
+    for calls in itertools.count(0, 3):
+        if not seen or seen[-1]:
+            import_edges([(["a"], ["b"])], path, relabel=True, overwrite=True)
+        status = in_fork(partial(append_until, calls))
+        seen.append(states.index(edges_of(Store(path))))
+        if not status:
+            break
+    assert seen == sorted(seen) and (seen[0], seen[-1]) == (0, 1)
+
+
+@pytest.mark.parametrize("memory", ["1MiB", "1GiB"])
+def test_loops_and_duplicates_are_counted(memory, imported):
+    rng = np.random.default_rng(0)
+    src, dst = rng.integers(0, 3000, 60_000), rng.zipf(1.5, 60_000) % 3000
+    account = imported([(src, dst)], memory=memory).account
+    assert account["loops"] == (src == dst).sum()
+    assert account["duplicates"] == len(src) - len(np.unique(src * 3000 + dst))
+
+
+def test_buckets_of_ids_on_several_threads(imported, monkeypatch):
+    monkeypatch.setenv("TIGA_NUM_THREADS", "3")
+    for name, value in {
+        "_IDS_IN_A_BUCKET": 5000,
+        "_SHORTEST_SEGMENT": 100,
+        "_BUDGET_PER_THREAD": 1,
+    }.items():
+        monkeypatch.setattr(dictionary, name, value)
+    rng = np.random.default_rng(0)
+    src, dst = rng.choice(IDS["strings"](rng, 40_000), (2, 30_000))
+    assert_has_edges(imported([(src, dst)], relabel=True, memory="2MiB"), src, dst)

@@ -62,6 +62,7 @@ class Chunk:
         step = max(nbytes // (EDGE_BYTES + _COPIES * size), 1)
         if 0 < len(self) <= step:
             return iter([self])
+        step = -(-len(self) // max(-(-len(self) // step), 1)) or 1  # parts of one size
         return (self._part(begin, end) for begin, end in spans(len(self), step))
 
     def _part(self, begin: int, end: int) -> Chunk:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 
 from tiga.dtypes import Array, as_dtype, float64
 from tiga.graphs.graph import Graph
+from tiga.graphs.importing.ahead import ahead
 from tiga.graphs.importing.chunks import Chunk
 from tiga.graphs.importing.csr import DestinationSort, Edges, EdgeTape, write_edges
 from tiga.graphs.importing.fields.by_row import write_node_fields
@@ -186,17 +188,19 @@ def _sorted_from(spool: Spool, counts: tuple[int, int], simple: bool, job: Job) 
     room = available // (4 if is_mixed else 3)  # for each of the sorts that are at work at once
     edges: Edges = (chunk for _, chunk in spool.edges())
     if is_mixed:
-        edges = _directed_then_doubled(spool, counts[0], room, job)
+        edges = job.enter_context(closing(_directed_then_doubled(spool, counts[0], room, job)))
     elif spool.has_undirected:
-        edges = pairs.undirected(edges, columns, counts[0], room)
+        edges = job.enter_context(closing(pairs.undirected(edges, columns, counts[0], room)))
     if simple:
         rules = ["sum" if tape.has_numbers else "first" for tape in spool.fields.values()]
         keeps_loops = counts[0] != counts[1]
-        edges = pairs.simple(edges, columns, *counts, rules, keeps_loops, room)
+        merged = pairs.simple(edges, columns, *counts, rules, keeps_loops, room)
+        edges = job.enter_context(closing(merged))
         job.account.note("simple", "loops were dropped, and each pair's edges made one (as asked)")
     elif is_mixed or not spool.has_undirected:
         sort = DestinationSort(columns, room if is_mixed else available, job)
-        sort.add_all(edges)
+        with nullcontext(edges) if is_mixed else ahead(edges) as replayed:
+            sort.add_all(replayed)
         edges = sort.sorted()
     is_symmetric = spool.is_symmetric and counts[0] == counts[1]
     return _Sorted(edges, counts, spool.columns, is_symmetric)
@@ -204,7 +208,7 @@ def _sorted_from(spool: Spool, counts: tuple[int, int], simple: bool, job: Job) 
 
 def _directed_then_doubled(
     spool: Spool, count: int, room: int, job: Job
-) -> Iterator[Sequence[Array]]:
+) -> Generator[Sequence[Array]]:
     columns = [*spool.columns.values()]
     later = EdgeTape(columns, job)
     for is_undirected, chunk in spool.edges():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -57,7 +58,8 @@ class _Positions:
 
     def resolve(self, job: Job) -> None:
         if self.nodes and len(self.given[0]):
-            self.ends = [_gathered(self.nodes.rows, each, job) for each in self.given]
+            job.callback(self.ends.clear)
+            self.ends += (_gathered(self.nodes.rows, each, job) for each in self.given)
 
     def __iter__(self) -> Iterator[Array]:
         done = 0
@@ -76,6 +78,7 @@ class Spool:
     def __init__(self, literal: LiteralIds | None, reverse: bool, job: Job) -> None:
         self._literal, self._reverse, self._job = literal, reverse, job
         self._ids = IdTape(job)
+        self._rows: Iterator[Array] = iter(())  # of each batch of ids
         self._edge_runs: list[_EdgeRun] = []
         self.fields: dict[str, FieldTape] = {}
         self._node_runs: list[_NodeRun] = []
@@ -142,7 +145,8 @@ class Spool:
             self._rows, counts = self._ids.integers(), self._literal.counts
         else:
             numbering = fastest_numbering(self._ids, writer, self._job)
-            self._rows, counts = numbering.rows(), (numbering.count, numbering.count)
+            self._rows = self._job.enter_context(closing(numbering.rows()))
+            counts = numbering.count, numbering.count
         for run in self._node_runs:
             for rows in islice(self._rows, run.chunks):
                 if run.table:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -53,7 +53,10 @@ class Strings:
         return len(self.spans)
 
     def __getitem__(self, rows: slice | Array) -> Self:
-        return replace(self, spans=np.ascontiguousarray(self.spans[rows]))
+        if isinstance(rows, slice):
+            return replace(self, spans=np.ascontiguousarray(self.spans[rows]))
+        places = np.flatnonzero(rows) if rows.dtype == bool else rows
+        return replace(self, spans=self.spans.take(places, axis=0))
 
     @property
     def shape(self) -> Shape:
@@ -74,7 +77,7 @@ class Strings:
         text, ends = self.joined().tobytes(), np.cumsum(self.lengths).tolist()
         return [text[begin:end] for begin, end in zip([0, *ends], ends, strict=False)]
 
-    @property
+    @cached_property
     def lengths(self) -> Array:
         lengths: Array = self.spans[..., 1] - self.spans[..., 0]
         return lengths
@@ -86,6 +89,8 @@ class Strings:
 
     def without(self, missing: Array) -> Self:
         """The same, with those strings missing."""
+        if not missing.any():
+            return self
         return replace(self, spans=np.where(missing[..., None], np.int32(-1), self.spans))
 
     def joined(self, prefix: bytes = b"", out: Array | None = None) -> Array:

@@ -12,7 +12,7 @@ from tiga.graphs.importing.text.cells import Cells
 TIME = np.dtype("datetime64[us]")
 
 _TRUE, _FALSE = (b"true", b"True", b"TRUE"), (b"false", b"False", b"FALSE")
-_ISO_DATE = re.compile(rb"\d{4}-\d\d-\d\d")
+_ISO_DATE = re.compile(rb"\d{4}[-/]\d\d[-/]\d\d")
 
 
 def parsed(cells: Cells) -> Array | None:
@@ -39,9 +39,10 @@ def _times(cells: Cells) -> Array | None:
     except pa.ArrowInvalid:  # Arrow wants a zone on all or on none, and no nanoseconds
         pass
     for pattern, replacement in [
+        (r"^(\d{4})/(\d\d)/", r"\1-\2-"),
         (r"^(.{10})$", r"\1T00:00"),
         (r"(\.\d{6})\d+", r"\1"),
-        (r"(?: UTC)$", ""),
+        (" UTC$", ""),
         (r"^(.{10}[T ][\d:.]+)$", r"\1Z"),
     ]:
         texts = pc.replace_substring_regex(texts, pattern, replacement)

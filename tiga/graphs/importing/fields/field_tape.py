@@ -13,6 +13,7 @@ from tiga.graphs.importing.fields.cell_types import TIME, parsed
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.numbering.dictionary import DictionaryNumbering, as_texts
 from tiga.graphs.importing.numbering.id_tape import Extent
+from tiga.graphs.importing.numbering.string_table import StringTable
 from tiga.graphs.importing.strings import Strings
 from tiga.graphs.importing.tape import Tape
 from tiga.graphs.importing.text.cells import Cells
@@ -71,7 +72,7 @@ class FieldTape:
             if self._typed is not None and (self._typed == TIME) != (values.dtype == TIME):
                 raise self._mixed(locate(0))
             self._typed = _joined(self._typed, values.dtype)
-            self._append_values(values.reshape(-1), _Batch.WHOLE)
+            self._append_values(values.reshape(-1))
         if self._typed is not None and self._first_text:
             raise self._mixed(self._first_text)
 
@@ -125,12 +126,24 @@ class FieldTape:
                 self._append_cells(strings, present & ~marked, locate)
         else:
             self._first_text = self._first_text or locate(0)
-        self._has_gaps |= not present.all()
-        kept = strings[present]
-        self._texts.append(present, _Batch.GAPS)
-        self._texts.append(text := kept.joined())
-        self._texts.append(kept.lengths)
-        self._extent.add(len(kept), len(text))
+        if present.all():
+            self._append_distinct(strings)
+        else:
+            self._has_gaps = True
+            self._texts.append(present, _Batch.GAPS)
+            self._append_distinct(strings[present])
+
+    def _append_distinct(self, strings: Strings) -> None:
+        """Which of its distinct texts each string is, and then those. Often they are few."""
+        with self._job.manager.workspace(self._job.what) as workspace:
+            table = StringTable(workspace, len(strings), int(strings.lengths.sum()))
+            table.clear()
+            numbers = table.intern(strings)
+            distinct = table.strings(np.arange(table.size))
+            self._texts.append(numbers.astype(np.min_scalar_type(table.size)), _Batch.WHOLE)
+            self._texts.append(text := distinct.joined())
+            self._texts.append(distinct.lengths)
+        self._extent.add(len(distinct), len(text))
 
     def _append_cells(self, cells: Cells, present: Array, locate: Locate) -> None:
         values = np.empty(0, bool)
@@ -144,17 +157,17 @@ class FieldTape:
                 raise self._mixed(locate(0))
             values, self._parsed = found, _joined(before, found.dtype)
         if present.all():
-            self._append_values(values, _Batch.WHOLE)
+            self._append_values(values)
         else:
             self._has_gaps = True
             self._values.append(present, _Batch.GAPS)
-            self._append_values(values, _Batch.WHOLE)
+            self._append_values(values)
 
-    def _append_values(self, values: Array, tag: _Batch) -> None:
+    def _append_values(self, values: Array) -> None:
         if values.dtype.kind == "i" and values.size and values.itemsize == 8:
             largest = max(-int(values.min()), int(values.max()))
             self._has_large_integers |= largest > EXACT_IN_A_FLOAT
-        self._values.append(values.view(np.int64) if values.dtype == TIME else values, tag)
+        self._values.append(values.view(np.int64) if values.dtype == TIME else values, _Batch.WHOLE)
 
     def _store_categories(self, writer: StoreWriter) -> int:
         """Replace the values by the codes of the texts."""
@@ -162,7 +175,7 @@ class FieldTape:
         def batches() -> Iterator[tuple[int, Array, Strings]]:
             arrays = self._texts.tagged()
             for tag, array in arrays:
-                parts = () if tag == _Batch.BLANK else (next(arrays)[1], next(arrays)[1])
+                parts = (next(arrays)[1], next(arrays)[1]) if tag == _Batch.WHOLE else ()
                 yield tag, array, Strings.packed(*parts) if parts else Strings.of([])
 
         def emit(texts: Strings) -> None:
@@ -179,10 +192,8 @@ class FieldTape:
                 f"{shown(self.name)} has more texts than int32 has codes; leave it out"
             )
         for (tag, array, _), codes in zip(batches(), numbering.rows(), strict=True):
-            if tag == _Batch.BLANK or not array.all():
-                self._values.append(array, tag)
-            if tag != _Batch.BLANK:
-                self._values.append(codes.astype(_CODES), _Batch.WHOLE)
+            is_codes = tag == _Batch.WHOLE
+            self._values.append(codes.astype(_CODES).take(array) if is_codes else array, tag)
         return numbering.count
 
     def _mixed(self, place: str) -> ValueError:

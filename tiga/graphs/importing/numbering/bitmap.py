@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +44,7 @@ class BitmapNumbering:
             writer.add_ids(ids.ids_of(offsets + (ids.lowest + begin * _WORD_BITS)))
             self.count += len(offsets)
 
-    def rows(self) -> Iterator[Array]:
+    def rows(self) -> Generator[Array]:
         for batch in self._ids.integers():
             routine(_SOURCE, "replace_by_ranks")(self._words, self._ids.lowest, batch, len(batch))
             yield batch

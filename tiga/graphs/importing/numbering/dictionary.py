@@ -9,13 +9,14 @@ string its row, and undoing the deal puts the rows in the order of the input.
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from tiga.dtypes import Array
+from tiga.graphs.importing.ahead import ahead
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.numbering.id_tape import Extent
 from tiga.graphs.importing.numbering.string_runs import STRING_BYTES, Run, rank_runs
@@ -90,7 +91,7 @@ class DictionaryNumbering:
         self.count = rank_runs([epoch.run for epoch in epochs], emit_in_pieces, job)
         self._renumber(epochs)
 
-    def rows(self) -> Iterator[Array]:
+    def rows(self) -> Generator[Array]:
         """The rows of each batch."""
         most = max(int(stripe.batches.sum()) for stripe in self._stripes)
         with self._job.manager.workspace(self._job.what) as workspace:
@@ -126,6 +127,7 @@ class DictionaryNumbering:
         with (
             job.manager.workspace(job.what) as workspace,
             job.bar("grouping ids", extent.count, " ids") as bar,
+            ahead(batches) as batches,
         ):
             text, dealt_text = (workspace.array(room + _SPARE_BYTES, np.uint8) for _ in range(2))
             lengths, dealt_lengths = (workspace.array(most, np.int32) for _ in range(2))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import replace
 from typing import Protocol
 
@@ -28,7 +28,7 @@ class Numbering(Protocol):
 
     count: int
 
-    def rows(self) -> Iterator[Array]:
+    def rows(self) -> Generator[Array]:
         """The rows of each batch on the tape."""
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 import numpy as np
@@ -65,7 +65,7 @@ class SortedNumbering:
             firsts = (np.arange(begin, end) << self._shift) + ids.lowest  # wraps, and wraps back
             self._starts[begin:end] = self._sorted.searchsorted(firsts)
 
-    def rows(self) -> Iterator[Array]:
+    def rows(self) -> Generator[Array]:
         replace_by_positions = routine(_SOURCE, "replace_by_positions")
         for batch in self._ids.integers():
             replace_by_positions(self._sorted, self._starts, self._shift, batch, len(batch))

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from tiga.graphs.importing.ahead import ahead
 from tiga.graphs.importing.chunks import EDGE_BYTES, shown
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.readers.arrow import ArrowTable, arrow_errors
@@ -22,7 +23,7 @@ from tiga.storage.budgets import KiB, MiB
 
 _READ_BYTES = 64 * KiB
 _OPEN_COLUMN_BYTES = 4 * MiB  # a page and a dictionary of the usual size, packed and unpacked
-_MOST_TEXT_ROWS = 1 << 14  # lengths may be uneven, and only their sum is known
+_MOST_TEXT_ROWS = 1 << 15  # lengths may be uneven, and only their sum is known
 _SAMPLE_BYTES = 256 * KiB
 
 
@@ -84,9 +85,10 @@ class _Parquet(ArrowTable):
                     room -= min(2 * self._stored_bytes(group, at), _OPEN_COLUMN_BYTES)
                     reader = self._column(group, at, step)
                     readers.append(reader if room >= 0 else self._through_scratch(reader))
-                for arrays in zip(*readers, strict=True):
-                    yield arrays
-                    bar.update(len(arrays[0]))
+                with ahead(zip(*readers, strict=True)) as batches:
+                    for arrays in batches:
+                        yield arrays
+                        bar.update(len(arrays[0]))
 
     def _column(self, group: int, at: int, step: int) -> Iterator[Any]:
         batches = self._file.reader.iter_batches(step, [group], self._leaves[at], use_threads=False)

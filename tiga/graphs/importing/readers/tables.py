@@ -25,7 +25,7 @@ from tiga.graphs.importing.chunks import (
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.request import Request
 from tiga.graphs.importing.sniffing.evidence import Sample
-from tiga.graphs.importing.sniffing.headers import MANY_ROWS, undecided
+from tiga.graphs.importing.sniffing.headers import MANY_ROWS, refuse_a_line_of_counts, undecided
 from tiga.graphs.importing.sniffing.layout import DIRECTED, UNDIRECTED, Layout, decide
 from tiga.graphs.importing.strings import Strings
 
@@ -90,7 +90,9 @@ class TableReader:
         direction = [] if layout.direction_column is None else [layout.direction_column]
         columns = [*layout.fields.values(), *direction]
         wanted = Wanted(layout.ids, layout.weight, columns, layout.weight_may_be_missing)
+        rows = 0
         for batch in table.read(wanted):
+            rows += len(batch.ids[0])
             fields = dict(zip(layout.fields, batch.fields, strict=False))
             if batch.weight is not None:
                 dtype, nan = self.request.weight_dtype, layout.weight_may_be_missing
@@ -100,6 +102,8 @@ class TableReader:
             if self._doubt and self._doubt.is_settled_by(chunk):
                 self._doubt = None
             yield from _by_direction(chunk, batch.fields[-1]) if direction else [chunk]
+        if self.request.header is None and len(layout.ids) == 2:
+            refuse_a_line_of_counts(sample, rows)
 
     def finish(self) -> None:
         if self._doubt:

@@ -14,7 +14,14 @@ from tiga.graphs.importing.chunks import WEIGHT, shown
 from tiga.graphs.importing.request import Request
 from tiga.graphs.importing.sniffing import names
 from tiga.graphs.importing.sniffing.evidence import Column, Sample
-from tiga.graphs.importing.sniffing.headers import Header, Row, decoded, find_header, mostly_numbers
+from tiga.graphs.importing.sniffing.headers import (
+    MOST_COLUMNS,
+    Header,
+    Row,
+    decoded,
+    find_header,
+    mostly_numbers,
+)
 from tiga.graphs.importing.text.cells import Quoted, Spelling
 from tiga.graphs.importing.text.dialect import (
     BLANKS,
@@ -71,9 +78,16 @@ def sniff(name: str, head: Head, request: Request, earlier: Sample | None = None
             row for row in _rows(later, delimiter) if not re.match(rb"[#%]+( |$)", row.line.text)
         ]
     width = _width(body, titles, delimiter, request)
+    if width > MOST_COLUMNS and (request.attributes == "all" or not request.id_columns):
+        raise ValueError(
+            f"{name} has {width} columns, and the limit for fields is {MOST_COLUMNS}; "
+            "save them as .npy, or as a list column of Parquet"
+        )
     if _has_row_names(titles, body, width):
         titles = ["", *titles]
-    elif delimiter == BLANKS and len(titles) != width:  # where a name may have spaces in it
+    elif delimiter == BLANKS and len(titles) != min(
+        width, MOST_COLUMNS
+    ):  # where a name may have spaces in it
         titles = []
 
     dialect = Dialect(delimiter, width, _spelling(body, delimiter, request), marked=marked)
@@ -206,8 +220,8 @@ def _has_row_names(titles: Sequence[str], body: Sequence[Row], width: int) -> bo
 
 
 def _spelling(body: Sequence[Row], delimiter: bytes, request: Request) -> Spelling:
-    fields = [each for row in body[:_LINES_FOR_THE_DELIMITER] for each in row.fields]
-    later = (each for row in body for each in row.fields[request.id_columns :])
+    fields = [each for row in body[:_LINES_FOR_THE_DELIMITER] for each in row.fields[:MOST_COLUMNS]]
+    later = (each for row in body for each in row.fields[request.id_columns : MOST_COLUMNS])
     decimal = next(filter(None, map(decimal_mark, later)), b"," if delimiter == b";" else b".")
     markers = Spelling().markers
     texts = [each for each in fields if each and not is_number(each) and each not in markers]
@@ -284,7 +298,7 @@ def _with_attributes(name: str, lines: Sequence[Line], dialect: Dialect) -> list
 def _columns(titles: Sequence[str], body: Sequence[Row], width: int) -> list[Column]:
     rows = [decoded(row.fields) for row in body]
     columns = []
-    for at in range(width):
+    for at in range(min(width, MOST_COLUMNS)):
         title = None if not titles else titles[at] if at < len(titles) else ""
         values = [row[at] if at < len(row) else "" for row in rows]
         # pandas and R leave the index unnamed, and pandas calls it "Unnamed: 0" the next time.

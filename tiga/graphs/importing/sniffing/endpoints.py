@@ -227,6 +227,11 @@ def _ambiguous(sample: Sample, pairs: Sequence[Pair], cause: str = "") -> ValueE
         is_named = all(each.name and sample.names.count(each.name) == 1 for each in pair)
         return f"columns={tuple(each.name if is_named else each.position for each in pair)}"
 
+    apart: list[Pair] = []  # src with dst and from with to, but not src with to
+    for pair in pairs:
+        if all(each is not other for each in pair for taken in apart for other in taken):
+            apart.append(pair)
+    pairs = apart if len(apart) > 1 else pairs
     if (
         not cause
         and any(b.position - a.position == 2 for a, b in pairs)

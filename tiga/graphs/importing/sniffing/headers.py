@@ -18,6 +18,7 @@ from tiga.graphs.importing.text.lines import Line
 _MOST_TITLE_LINES = 8
 _MOST_COMPARED = 16  # columns
 MANY_ROWS = 50
+MOST_COLUMNS = 1 << 14  # later ones are not looked at, and cannot be chosen
 _NUMBERED = "it numbers the columns, as pandas does"
 
 
@@ -35,7 +36,7 @@ class Header(NamedTuple):
 
 
 def decoded(fields: Sequence[bytes]) -> list[str]:
-    return [field.decode(errors="replace") for field in fields]
+    return [field.decode(errors="replace") for field in fields[:MOST_COLUMNS]]
 
 
 def mostly_numbers(rows: Sequence[Row], at: int) -> bool:
@@ -47,6 +48,18 @@ def undecided(place: str, row: str, why: str) -> ValueError:
         f"{place}: {row} may be a header or an edge, since its words {why}; "
         "pass header=True or header=False"
     )
+
+
+def refuse_a_line_of_counts(sample: Sample, rows: int) -> None:
+    """`NODES EDGES` on the first line looks like an edge, until all `rows` have been counted."""
+    if sample.has_header or len(sample.columns) != 2 or rows <= FEWEST_TELLING_ROWS:
+        return
+    src, dst = (each.integers for each in sample.columns)
+    if len(src) == len(dst) == sample.size and max(*src, *dst[1:]) == src[0] < dst[0] == rows - 1:
+        raise ValueError(
+            f"{sample.name}: its first row, {src[0]} and {dst[0]}, may be an edge, or count the "
+            "nodes and the edges; pass header=True to skip it, or header=False"
+        )
 
 
 def find_header(name: str, rows: Sequence[Row], request: Request, earlier: Sample | None) -> Header:

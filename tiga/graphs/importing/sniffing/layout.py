@@ -131,8 +131,8 @@ def _objection_to_weight(sample: Sample, column: Column) -> str | None:
         return f"holds {column.kind.value}"
     if sample.dialect and sample.dialect.keys:
         return "has another name"
-    if names.is_id(column.title) or {"relation", "port"}.intersection(names.words(column.title)):
-        return "holds ids"
+    if names.is_code(column.title):
+        return "holds ids or codes"
     if column.title and any(
         column.position in each for each in names.series(sample.names).values()
     ):

@@ -18,6 +18,7 @@ def _set(words: str) -> frozenset[str]:
 _PAIRS = [
     (_set("source src from origin orig"), _set("target tgt trg destination dest dst to")),
     (_set("sender"), _set("receiver recipient")),
+    (_set("departure"), _set("arrival")),
     (_set("payer"), _set("payee")),
     (_set("caller"), _set("callee")),
     (_set("follower"), _set("followee followed following")),
@@ -26,7 +27,7 @@ _PAIRS = [
 ]
 # These may also name other things, or say nothing of the direction. The earlier is the source.
 _WEAK_PAIRS = [
-    *[("start", "end"), ("head", "tail"), ("parent", "child"), ("left", "right")],
+    *[("start", "end"), ("head", "tail"), ("h", "t"), ("parent", "child"), ("left", "right")],
     *[("1", "2"), ("a", "b"), ("u", "v"), ("i", "j"), ("row", "col")],
 ]
 _FILLERS = _set("node vertex id")
@@ -39,12 +40,15 @@ _TIMES = _set(
     "updated since when at"
 )
 _WEIGHTS = _set("weight weights w wt value amount cost count distance dist length score rating")
+_RELATIONS = _set("relation rel r predicate")
+_CODES = _set("relation rel predicate id type kind category port")
 _INDEXES = _set("id index idx row rowid no number num key")
 _THINGS = _set(
     "user friend person people name item product movie customer account author paper page link "
     "url member group team player airport city station gene protein drug disease entity relation "
     "predicate neighbor neighbour employee manager buyer seller winner loser voter candidate actor "
-    "word tag edge class category who whom"
+    "word tag edge class category who whom mentor mentee knows follows "
+    "likes cites by carrier airline"
 )
 _HEADER_WORDS = _THINGS.union(
     *(_FILLERS, _PROPERTIES, _TIMES, _WEIGHTS, _INDEXES, *(a | b for a, b in _PAIRS), *_WEAK_PAIRS)
@@ -125,14 +129,14 @@ def named_pairs(names: Sequence[str]) -> list[NamedPair]:
                 mixed = ("id" in words(names[source])) != ("id" in words(names[target]))
                 strength = Strength.UNLIKE if rest != other else max(alike, Strength(mixed))
                 pairs.append(NamedPair(Strength(strength + (mixed and bool(rest))), source, target))
-    is_triple = any({"relation", "rel", "predicate"}.intersection(each) for each in stems.values())
+    is_triple = any(_RELATIONS.intersection(each) for each in stems.values())
     for first, second in _WEAK_PAIRS:
         for a, rest in having(frozenset([first])):
             for b in (at for at, other in having(frozenset([second])) if other == rest):
                 of_nodes = not rest and all(
                     _FILLERS.intersection(words(names[at])) for at in (a, b)
                 )
-                if (of_nodes and first in ("1", "start")) or (is_triple and first == "head"):
+                if (of_nodes and first in ("1", "start")) or (is_triple and first in ("head", "h")):
                     pairs.append(NamedPair(Strength.PLAIN, a, b))
                 else:
                     pairs.append(NamedPair(Strength.WEAK, *sorted([a, b])))
@@ -211,6 +215,11 @@ def is_node_id(name: str) -> bool:
 
 def is_id(name: str) -> bool:
     return words(name)[-1:] == ("id",)
+
+
+def is_code(name: str) -> bool:
+    """Whether its numbers would stand for things, and measure nothing."""
+    return bool(_CODES.intersection(words(name)[-1:]))
 
 
 def is_index(name: str) -> bool:

@@ -26,10 +26,10 @@ SAMPLE_ROWS = 1000
 BOM = b"\xef\xbb\xbf"
 LINE = re.compile(rb"([^\r\n]*+)(?:\r\n?|\n)")
 
-_BLOCK_COST = 16  # a block, its copies, and what is parsed from it if all its lines are short
+_BLOCK_COST = 16  # two blocks, their copies, and what is parsed from them if all lines are short
 _BLOCKS_SHARE = 2  # of a reader's memory; the decompressor has the rest
 _SAMPLE_BYTES = 128 * KiB
-_FEWEST_SAMPLED = 3
+_FEWEST_SAMPLED = 2
 _MOST_COMMENTS = 200
 _BLANK_LINES = re.compile(rb"(?:[\r\n]++|[ \t,;|]++[\r\n])*+")
 _BLANKS_AND_COMMENTS = re.compile(rb"(?:[\r\n]++|[ \t,;|]*+(?:[#%][^\r\n]*+)?[\r\n])*+")
@@ -91,8 +91,10 @@ class Lines:
         block_bytes: int,
         threads: int = 1,
         plain_name: str = "",
+        is_file: bool = False,
     ) -> None:
         self.name, self.block_bytes, self.threads = name, block_bytes, threads
+        self.is_file = is_file  # and no pipe, whose reads may wait for ever
         self.suffix = Path(plain_name).suffix.lower()  # without that of the compression
         self._blocks, self._tape = self._cut(read), tape
         self.head = self._read_head()
@@ -196,5 +198,5 @@ def open_lines(path: Path, job: Job) -> Iterator[Lines]:
             return data
 
         name = "standard input" if is_stdin else str(path)
-        yield Lines(name, read, tape, block_bytes, threads, plain_name)
+        yield Lines(name, read, tape, block_bytes, threads, plain_name, is_file=bool(size))
     tape.close()

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
-from itertools import islice
+from itertools import chain, cycle, islice
 from typing import NamedTuple
 
 import numpy as np
 
 from tiga.dtypes import Array
+from tiga.graphs.importing.ahead import ahead
 from tiga.graphs.importing.chunks import INT64_RANGE, Ids, Locate, refuse_any, shown
 from tiga.graphs.importing.strings import Strings
 from tiga.graphs.importing.text.cells import Cells
@@ -46,15 +48,12 @@ class Rows(NamedTuple):
 def read_rows(
     lines: Lines, start: Start, dialect: Dialect, selection: Selection, skipped: Counter[str]
 ) -> Iterator[Rows]:
-    """The rows from `start` on. The scanner takes a block on each thread."""
-    scanners = [Scanner(dialect, selection, lines.block_bytes) for _ in range(lines.threads)]
-    general = GeneralReader(lines.name, dialect, selection)
-    blocks, number = lines.blocks(start.offset), start.number
+    """The rows from `start` on."""
+    general, number = GeneralReader(lines.name, dialect, selection), start.number
     begun = b""  # a row whose quoted field goes on in the next block
-    while batch := list(islice(blocks, len(scanners))):
-        for scanner, block, found in zip(
-            scanners, batch, _scan_each(scanners, batch), strict=False
-        ):
+    batches = _scanned_batches(lines, start, dialect, selection)
+    with ahead(batches) if lines.is_file else nullcontext(batches) as scanned:
+        for scanner, block, found in chain.from_iterable(scanned):
             if len(begun) > MAX_LINE_BYTES:
                 general.parse(begun, 0, number, is_last=True)
             if not block:
@@ -77,14 +76,27 @@ def read_rows(
         general.parse(begun, 0, number, is_last=True)
 
 
-def _scan_each(scanners: list[Scanner], blocks: list[bytes]) -> list[Scanned | None]:
+def _scanned_batches(
+    lines: Lines, start: Start, dialect: Dialect, selection: Selection
+) -> Iterator[list[tuple[Scanner, bytes, Scanned | None]]]:
+    """A block for each thread. Two teams of scanners take turns, so a batch outlasts the next."""
+    new = partial(Scanner, dialect, selection, lines.block_bytes)
+    teams = cycle([[new() for _ in range(lines.threads)] for _ in range(2)])
+    blocks = lines.blocks(start.offset)
+    while batch := list(islice(blocks, lines.threads)):
+        yield _scan_each(next(teams), batch)
+
+
+def _scan_each(
+    scanners: list[Scanner], blocks: list[bytes]
+) -> list[tuple[Scanner, bytes, Scanned | None]]:
     results: list[Scanned | None] = [None] * len(blocks)
 
     def scan(index: int, _: int) -> None:
         results[index] = scanners[index].scan(blocks[index])
 
     run_tasks(scan, len(blocks), len(scanners))
-    return results
+    return list(zip(scanners, blocks, results, strict=False))
 
 
 class GeneralReader:

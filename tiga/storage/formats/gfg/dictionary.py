@@ -40,14 +40,17 @@ def write_dictionary(path: Path, batches: Iterable[list[bytes]]) -> None:
     row, previous = 0, b""
     _append(path, [])
     for ids in batches:
-        keys = [each[:KEY_BYTES] for each in ids]
-        rows = np.arange(row, row + len(keys), dtype="<u8").view("V8").tolist()
-        is_first = map(operator.ne, keys, [previous, *keys])
-        _append(path, list(compress(zip(keys, rows, strict=True), is_first)))
+        rows = np.arange(row, row + len(ids), dtype="<u8").view("V8").tolist()
+        if max(map(len, keys := ids)) < KEY_BYTES:
+            _append(path, zip(keys, rows, strict=True))
+        else:
+            keys = [each[:KEY_BYTES] for each in ids]
+            is_first = map(operator.ne, keys, [previous, *keys])
+            _append(path, compress(zip(keys, rows, strict=True), is_first))
         row, previous = row + len(keys), keys[-1]
 
 
-def _append(path: Path, entries: list[tuple[bytes, bytes]]) -> None:
+def _append(path: Path, entries: Iterable[tuple[bytes, bytes]]) -> None:
     import lmdb
 
     size = (path.stat().st_size if path.exists() else 0) + _ROOM_FOR_A_BATCH
@@ -59,10 +62,10 @@ def _append(path: Path, entries: list[tuple[bytes, bytes]]) -> None:
             ) as environment,
             environment.begin(write=True) as transaction,
         ):
-            _, added = transaction.cursor().putmulti(entries, append=True)
+            given, added = transaction.cursor().putmulti(entries, append=True)
     except lmdb.Error as error:
         raise OSError(f"could not write the id dictionary ({error}); is the disk full?") from error
-    if added != len(entries):  # LMDB drops keys that are out of order without a word
+    if added != given:  # LMDB drops keys that are out of order without a word
         raise ValueError("string ids must be given in ascending order of their bytes")
 
 

@@ -54,6 +54,8 @@ class Texts:
                 yield Texts(text, self.lengths[begin + low : begin + high])
 
     def tolist(self) -> list[bytes]:
+        if len(self) and self.text.all():  # a zero byte can part them, which is far faster
+            return np.insert(self.text, self.offsets()[1:-1], 0).tobytes().split(b"\0")
         text = self.text.tobytes()
         return [text[low:high] for low, high in itertools.pairwise(self.offsets().tolist())]
 
