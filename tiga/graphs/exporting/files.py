@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tiga.extras import require
 from tiga.graphs.exporting.arrow import write_parquet
 from tiga.graphs.exporting.delimited import Progress, write_csv
 from tiga.graphs.exporting.table import Table
@@ -49,8 +48,6 @@ def table_file(
     name = Path(path)
     if name.suffix.lower() not in suffixes:
         raise ValueError(f"{name} must end in {' or '.join(suffixes)}")
-    if name.suffix.lower() == ".parquet":
-        require("pyarrow", "writing Parquet")
     with staged_file(name, overwrite=overwrite) as new, NewFile(new) as file:
         yield TableFile(name, file)
 

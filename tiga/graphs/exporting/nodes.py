@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tiga.extras import require
 from tiga.graphs.arguments import elements
 from tiga.graphs.exporting.arrow import batch_reader
 from tiga.graphs.exporting.files import require_real
@@ -25,7 +24,6 @@ def to_arrow(graph: Graph, /, **values: Any) -> Any:
     A value has one row for each destination: a tensor, or a NumPy array of numbers or of `str`.
     The values are computed now, and read a batch at a time as the reader is consumed.
     """
-    require("pyarrow", "to_arrow")
     if not isinstance(graph, Graph):
         raise TypeError(f"to_arrow takes a tg.Graph, not {type(graph).__name__}")
     table = node_table(graph, (_column(graph, name, value) for name, value in values.items()))
