@@ -117,8 +117,8 @@ def test_a_field_name_is_never_a_path(tmp_path, path):
     ("options", "message"),
     [
         ({"columns": COLUMNS[:-1]}, "needs 6 values, but was given 5"),
-        ({"columns": COLUMNS + 1}, "source 4 is outside"),
-        ({"columns": COLUMNS - 1}, "source -1 is outside"),
+        ({"columns": COLUMNS + 1}, "has 4 at edge 1, outside"),
+        ({"columns": COLUMNS - 1}, "has -1 at edge 2, outside"),
         ({"offsets": [0, 3, 2, 5, 6]}, "-1 edges"),
         ({"fields": {("src", "x"): np.ones(3)}}, "src field 'x'"),
         ({"fields": {("vertex", "x"): np.ones(4)}}, "role"),
@@ -284,12 +284,12 @@ def test_a_member_of_another_store_is_found_though_its_checksums_came_along(tmp_
 @pytest.mark.parametrize(
     ("offsets", "columns", "message"),
     [
-        ([1, 2, 2, 5, 6], COLUMNS, "offset 0 is 1"),
-        ([0, 3, 2, 5, 6], COLUMNS, "offset 2 is 2"),
-        ([0, 2, 2, 5, 5], COLUMNS, "offset 4 is 5"),
-        ([0, 2**63 - 1, -2, 5, 6], COLUMNS, "offset 1"),
-        (OFFSETS, [1, 3, 0, 4, 2, 0], "edge 3 has source 4"),
-        (OFFSETS, [1, 3, -1, 1, 2, 0], "edge 2 has source -1"),
+        ([1, 2, 2, 5, 6], COLUMNS, "starts at 1"),
+        ([0, 3, 2, 5, 6], COLUMNS, "decreases at row 1"),
+        ([0, 2, 2, 5, 5], COLUMNS, "runs from 0 to 5"),
+        ([0, 2**63 - 1, -2, 5, 6], COLUMNS, "decreases at row 1"),
+        (OFFSETS, [1, 3, 0, 4, 2, 0], "has 4 at edge 3"),
+        (OFFSETS, [1, 3, -1, 1, 2, 0], "has -1 at edge 2"),
     ],
 )
 def test_stores_without_checksums_are_verified_by_their_structure(path, offsets, columns, message):

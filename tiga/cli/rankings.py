@@ -7,6 +7,7 @@ import numpy as np
 import tiga as tg
 from tiga.cli.results import chunks
 from tiga.dtypes import Array
+from tiga.storage import shares
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import spans
 
@@ -29,7 +30,7 @@ def largest_components(labels: tg.Tensor, count: int) -> tuple[Array, Array]:
     """Counts as many labels at once as the budget allows."""
     memory, num_rows = current_scope().memory, labels.shape[0]
     rows = sizes = np.empty(0, np.int64)
-    for first, last in spans(num_rows, max(memory.available() // 4 // 8, 1)):
+    for first, last in spans(num_rows, max(shares.NODE_TABLE(memory.available()) // 8, 1)):
         with memory.workspace("counting the components") as work:
             tally = work.array(last - first, np.int64)
             tally[:] = 0

@@ -21,6 +21,7 @@ from tiga.paging.topology.building import (
 )
 from tiga.paging.topology.pages import degree_chunks, edge_chunks
 from tiga.paging.topology.relations import INT64, Relation
+from tiga.storage import shares
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, spans
@@ -45,7 +46,7 @@ class Recipe:
         return (self.num_dst + 1 + self.num_edges) * self.dtype.itemsize
 
     def in_memory(self) -> Relation:
-        room = current_scope().memory.available() // 2
+        room = shares.RESULT(current_scope().memory.available())
         builder = RelationBuilder(self.num_src, self.num_dst, self.num_edges, self.dtype, room)
         self.write(builder)
         return builder.relation

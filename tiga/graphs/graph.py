@@ -16,7 +16,7 @@ from tiga.dtypes import CPU, Array, Device, DType, as_dtype, int64
 from tiga.graphs import arguments, explicit, statistics, stores
 from tiga.graphs.attributes import Attributes, check_role
 from tiga.graphs.explicit import Recipe
-from tiga.graphs.exporting.matrices import to_scipy
+from tiga.graphs.matrices import to_scipy
 from tiga.graphs.reshaping import edges, subgraphs
 from tiga.graphs.reshaping.fields import with_fields
 from tiga.graphs.reshaping.streams import Contents

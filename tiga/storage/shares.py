@@ -74,3 +74,8 @@ GATHERED_TABLE = Share(1 / 2)  # rows are taken in memory from a table up to thi
 LEFT_BY_TABLE = Share(1 / 4)  # what using a larger one in place must leave to work with
 DEVICE_ROUTINE = Share(3 / 4)  # operands and result; Torch needs some scratch besides
 READER_SCRATCH = Share(1 / 32)  # of all threads that fill one array: malloc may keep it
+
+# Reshaping and exporting.
+
+EDGE_PAGE = Share(1 / 16, 12 * MiB)  # edges and their temporaries, beside two sorts and their work
+OUTPUT_BATCHES = Share(1 / 2)  # rows on their way to a file, with what a formatter makes of them

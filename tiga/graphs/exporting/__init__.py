@@ -1,1 +1,1 @@
-"""The way out: edges and results as CSV, Parquet, Matrix Market, Arrow and SciPy."""
+"""The way out: edges and results as CSV, Parquet, Matrix Market and Arrow."""

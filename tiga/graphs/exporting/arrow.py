@@ -10,6 +10,7 @@ import numpy as np
 
 from tiga.graphs.exporting.delimited import Progress
 from tiga.graphs.exporting.table import Cells, Table, TextCells
+from tiga.storage import shares
 from tiga.storage.budgets import MiB
 from tiga.storage.files.handles import NewFile
 from tiga.storage.memory.scope import current_scope
@@ -50,7 +51,8 @@ def write_parquet(file: NewFile, table: Table, progress: Progress) -> None:
 
 
 def _batch_bytes() -> int:
-    return max(min(current_scope().memory.available() // 2 // _GROWTH, _LARGEST_BATCH), 1)
+    room = shares.OUTPUT_BATCHES(current_scope().memory.available())
+    return max(min(room // _GROWTH, _LARGEST_BATCH), 1)
 
 
 def _record_batch(table: Table, begin: int, end: int) -> Any:

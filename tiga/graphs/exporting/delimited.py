@@ -13,6 +13,7 @@ from tiga.dtypes import Array
 from tiga.graphs.exporting.table import Cells, Table, TextCells, require_distinct
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
+from tiga.storage import shares
 from tiga.storage.budgets import KiB, MiB
 from tiga.storage.files.handles import NewFile
 from tiga.storage.formats.gfg import Texts
@@ -45,7 +46,7 @@ def write_rows(
 ) -> int:
     """Each thread formats a batch, and then all are written in order."""
     memory, escaped = current_scope().memory, 0
-    room = memory.available() // 2
+    room = shares.OUTPUT_BATCHES(memory.available())
     threads = max(min(thread_count(), room // (_GROWTH * 256 * KiB)), 1)
     nbytes = max(min(room // threads // _GROWTH, 2 * MiB), 1)
     batches = table.batches(nbytes)

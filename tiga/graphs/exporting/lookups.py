@@ -17,6 +17,7 @@ from tiga.kernels.toolchain import routine
 from tiga.paging.routines.gathering import Taken, gather
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.topology.relations import INT32, INT64
+from tiga.storage import shares
 from tiga.storage.formats.gfg import NodeIds, TextColumn, Texts
 from tiga.storage.formats.gfg.ids import IntegerIds, StringIds
 from tiga.storage.formats.gfg.texts import BYTE, WINDOW, runs
@@ -61,7 +62,8 @@ class Lookups:
     def _load(self, index: RowSource, *sources: RowSource) -> bool:
         wanted = [each for each in sources if each not in self._loaded]
         nbytes = sum(each.nbytes for each in wanted)
-        if nbytes > min(self._work.manager.available() // 2, (index.size + WINDOW) * _SPARSE):
+        room = shares.GATHERED_TABLE(self._work.manager.available())
+        if nbytes > min(room, (index.size + WINDOW) * _SPARSE):
             return False
         self._loaded |= {each: self._work.load(each) for each in wanted}
         return True
@@ -98,7 +100,7 @@ def _joined(column: TextColumn, codes: RowSource, work: Workspace) -> TextColumn
     """
     memory, what = work.manager, "looking up texts"
     width = int(np.clip(column.text.size // max(len(column), 1) // 8 * 8 + 8, 16, 1024))
-    room, batch = memory.available() // 3, page_bytes(memory)
+    room, batch = shares.TWO_SORTS(memory.available()), page_bytes(memory)
     step = max(batch // (8 * width), 1)
     offsets, text = Spool(memory, INT64), Spool(memory, BYTE)
     offsets.append(np.zeros(1, INT64))

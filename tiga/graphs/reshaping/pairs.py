@@ -18,6 +18,7 @@ from tiga.graphs.reshaping.combining import combined
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.sorting.radix import Column, row_bytes
 from tiga.paging.topology.relations import INT64, index_dtype
+from tiga.storage import shares
 from tiga.storage.memory.blocks import Block, Spool
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import spans
@@ -230,7 +231,7 @@ class _Sorts(ExitStack):
     def __init__(self, columns: Sequence[Column], room: int | None) -> None:
         super().__init__()
         self._memory = current_scope().memory
-        self._room = self._memory.available() // 3 if room is None else room
+        self._room = shares.TWO_SORTS(self._memory.available()) if room is None else room
         self._temporaries = 128 + 12 * sum(map(row_bytes, columns))
         self.step = min(max(self._room // 4 // self._temporaries, 1), _LONGEST_STEP)
 

@@ -17,10 +17,10 @@ from tiga.paging.topology.building import is_in_memory
 from tiga.paging.topology.degrees import DegreeCounter
 from tiga.paging.topology.pages import Extent, cut
 from tiga.paging.topology.relations import INT64, Relation, index_dtype
+from tiga.storage import shares
 from tiga.storage.memory.blocks import Block, Spool
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import Formula, RowSource
-from tiga.storage.strided import page_bytes
 
 _ROW_TEMPORARIES = 48
 _EDGE_TEMPORARIES = 40
@@ -52,7 +52,7 @@ def edge_pages(relation: Relation, per_edge: Sequence[RowSource]) -> Generator[E
     """Each is valid until the next. A consumer may make a few temporaries of a page's size."""
     memory, sources = current_scope().memory, [relation.columns, *per_edge]
     edge_bytes = _EDGE_TEMPORARIES + 3 * sum(each.row_bytes for each in sources)
-    room = min(3 * page_bytes(memory), memory.available() // 16)
+    room = shares.EDGE_PAGE(memory.available())
     max_edges = min(max(room // edge_bytes, BLOCK_EDGES), relation.num_edges + BLOCK_EDGES)
     max_rows = min(max(room // 4 // _ROW_TEMPORARIES, 1), relation.num_dst)
     with memory.workspace("reading the edges") as work:
@@ -84,7 +84,7 @@ def edge_records(relation: Relation, per_edge: Sequence[RowSource]) -> Generator
 def finished(spool: Spool, in_memory: bool) -> Block:
     """What was collected. If it came from memory it goes back there, where there is room."""
     block = spool.finish()
-    if in_memory and block.nbytes <= block.tier.available() // 2:
+    if in_memory and block.nbytes <= shares.RESULT(block.tier.available()):
         block.restore()
         block.drop_spare_copy()
     return block

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from tiga.dtypes import Array, NumpyDType
+from tiga.storage.formats.csr import columns_fault, offsets_fault
 from tiga.storage.rows import Formula, RowSource, spans
 from tiga.storage.strided import span_buffer_bytes
 
@@ -51,32 +52,12 @@ class Relation:
         return ValueError(f"{self.name} is not valid CSR: {cause}")
 
     def check_offsets(self, offsets: Array, first_row: int) -> None:
-        last_row = first_row + len(offsets) - 1
-        if first_row == 0 and offsets[0] != 0:
-            raise self.invalid(f"row_ptr starts at {offsets[0]}, not at 0")
-        if len(falling := np.flatnonzero(offsets[1:] < offsets[:-1])):
-            raise self.invalid(f"row_ptr decreases at row {first_row + falling[0]}")
-        if (
-            offsets[0] < 0
-            or offsets[-1] > self.num_edges
-            or (last_row == self.num_dst and offsets[-1] != self.num_edges)
-        ):
-            raise self.invalid(
-                f"row_ptr runs from {offsets[0]} to {offsets[-1]} in rows {first_row} to "
-                f"{last_row}, but col_idx has {self.num_edges} entries"
-            )
+        if fault := offsets_fault(offsets, first_row, self.num_dst, self.num_edges):
+            raise self.invalid(fault)
 
     def check_columns(self, columns: Array, first_edge: int) -> None:
-        if self.trusted or not len(columns):
-            return
-        unsigned = columns.view(f"u{columns.itemsize}")  # negative ones become huge
-        limit = min(self.num_src, 1 << (8 * columns.itemsize - 1))
-        if int(unsigned.max()) >= limit:
-            edge = int(np.argmax(unsigned >= limit))
-            raise self.invalid(
-                f"col_idx has {columns[edge]} at edge {first_edge + edge}, "
-                f"outside the {self.num_src} sources"
-            )
+        if not self.trusted and (fault := columns_fault(columns, first_edge, self.num_src)):
+            raise self.invalid(fault)
 
 
 class Derived(Generic[T]):

@@ -11,6 +11,7 @@ import numpy as np
 from tiga.dtypes import Array
 from tiga.storage.files.handles import damaged
 from tiga.storage.files.io import StrPath
+from tiga.storage.formats.csr import columns_fault, offsets_fault
 from tiga.storage.formats.gfg.dictionary import Dictionary
 from tiga.storage.formats.gfg.ids import IntegerIds, NodeIds, StringIds
 from tiga.storage.formats.gfg.manifest import (
@@ -125,22 +126,12 @@ class Store:
 
     def scan_degrees(self, progress: Progress | None = None) -> DegreeStatistics:
         """The statistics as the offsets give them, which are checked on the way."""
-        tally, previous = DegreeTally(), 0
+        tally = DegreeTally()
         for begin, end in spans(self.num_dst + 1, _STEP):
-            offsets = self.offsets.rows(begin, end).astype(np.int64, copy=False)
-            degrees = np.diff(offsets, prepend=previous)
-            invalid = (offsets < 0) | (offsets > self.num_edges) | (degrees < 0)
-            invalid[0] |= begin == 0 and offsets[0] != 0
-            invalid[-1] |= end > self.num_dst and offsets[-1] != self.num_edges
-            if invalid.any():
-                at = int(invalid.argmax())
-                raise damaged(
-                    self.path / OFFSETS,
-                    f"offset {begin + at} is {offsets[at]}, "
-                    f"but offsets must rise from 0 to {self.num_edges}",
-                )
-            tally.add(degrees if begin else degrees[1:])
-            previous = int(offsets[-1])
+            offsets = self.offsets.rows(first := max(begin - 1, 0), end)
+            if fault := offsets_fault(offsets, first, self.num_dst, self.num_edges):
+                raise damaged(self.path / OFFSETS, fault)
+            tally.add(np.diff(offsets))
             if progress:
                 progress((end - begin) * self.offsets.dtype.itemsize)
         return tally.statistics
@@ -149,11 +140,6 @@ class Store:
         """The source of every edge, a checked chunk at a time."""
         for begin, end in spans(self.num_edges, _STEP):
             columns = self.columns.rows(begin, end)
-            for at in (int(columns.argmin()), int(columns.argmax())):
-                if not 0 <= int(columns[at]) < self.num_src:
-                    raise damaged(
-                        self.path / COLUMNS,
-                        f"edge {begin + at} has source {columns[at]}, "
-                        f"outside the {self.num_src} sources",
-                    )
+            if fault := columns_fault(columns, begin, self.num_src):
+                raise damaged(self.path / COLUMNS, fault)
             yield columns

@@ -17,6 +17,7 @@ from tiga.storage.files.atomic import staged
 from tiga.storage.files.checksums import BLOCK_BYTES
 from tiga.storage.files.handles import NewFile
 from tiga.storage.files.io import StrPath
+from tiga.storage.formats.csr import columns_fault
 from tiga.storage.formats.gfg.id_writers import (
     IntegerIdWriter,
     StringIdWriter,
@@ -260,9 +261,8 @@ class CsrWriter:
 
     def add_columns(self, columns: Array) -> None:
         require_integers(columns, "columns")
-        for source in (int(columns.min()), int(columns.max())) if len(columns) else ():
-            if not 0 <= source < self.num_src:
-                raise ValueError(f"source {source} is outside the {self.num_src} sources")
+        if fault := columns_fault(columns, self.columns.count, self.num_src):
+            raise ValueError(fault)
         self.columns.append(columns)
 
     def finish(self) -> dict[str, Seal]:
