@@ -9,6 +9,7 @@ import pytest
 import zarr
 
 from tests.graphs.importing.support import assert_has_edges, edges_of
+from tiga.graphs.importing.readers.parquet_pages import pages_of
 
 EDGES = np.random.default_rng(0).integers(0, 300, (2, 30_000))
 
@@ -66,6 +67,16 @@ def test_parquet_columns(imported, parquet):
 def test_parquet_refuses(columns, message, imported, parquet):
     with pytest.raises(ValueError, match=rf"edges\.parquet.*{message}"):
         imported(parquet(**columns))
+
+
+@pytest.mark.parametrize("checksums", [False, True])
+def test_the_sizes_of_parquet_s_pages(checksums, tmp_path):
+    table = pa.table({"a": [f"{k:01000}" for k in range(300)]})
+    pq.write_table(table, path := tmp_path / "a.parquet", write_page_checksum=checksums)
+    with pa.OSFile(str(path)) as file:
+        dictionary, first = pages_of(file, pq.read_metadata(path).row_group(0).column(0))
+    assert (dictionary.size, dictionary.values, first.values) == (300 * 1004, 300, 300)
+    assert 0 < dictionary.packed < dictionary.size
 
 
 def test_a_truncated_parquet_file(imported, parquet):

@@ -17,12 +17,14 @@ from tiga.graphs.importing.ahead import ahead
 from tiga.graphs.importing.chunks import EDGE_BYTES, shown
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.readers.arrow import ArrowTable, arrow_errors
+from tiga.graphs.importing.readers.parquet_pages import Pages, pages_of
 from tiga.graphs.importing.tape import Tape
 from tiga.graphs.importing.text.lines import SAMPLE_ROWS
 from tiga.storage.budgets import KiB, MiB
 
 _READ_BYTES = 64 * KiB
-_OPEN_COLUMN_BYTES = 4 * MiB  # a page and a dictionary of the usual size, packed and unpacked
+_LARGEST_SEARCHED = 2 * MiB  # of dictionaries, for their longest text
+_OPEN_COLUMN_BYTES = 4 * _READ_BYTES  # beside its pages
 _MOST_TEXT_ROWS = 1 << 15  # lengths may be uneven, and only their sum is known
 _SAMPLE_BYTES = 256 * KiB
 
@@ -41,6 +43,7 @@ class _Parquet(ArrowTable):
 
     def __init__(self, path: Path, file: Any, job: Job) -> None:
         self.name, self._title, self._job = str(path), f"reading {path.name}", job
+        self._bytes = file
         options = {"buffer_size": _READ_BYTES, "pre_buffer": False}
         self._file = pq.ParquetFile(file, page_checksum_verification=True, **options)
         self._metadata, self.schema = self._file.metadata, self._file.schema_arrow
@@ -64,6 +67,7 @@ class _Parquet(ArrowTable):
             is_coded = pa.types.is_dictionary(parts[-1].type)
             if len(parts[-1]) == count or sum(map(len, parts)) >= SAMPLE_ROWS or is_coded:
                 break
+        pa.default_memory_pool().release_unused()
         return pa.chunked_array(parts)
 
     def batches(self, columns: Sequence[int]) -> Iterator[Sequence[Any]]:
@@ -82,7 +86,8 @@ class _Parquet(ArrowTable):
                 room = job.reader_bytes * 3 // 4
                 readers = []
                 for at in columns:
-                    room -= min(2 * self._stored_bytes(group, at), _OPEN_COLUMN_BYTES)
+                    held = sum(self._pages(group, leaf).open_bytes for leaf in self._leaves[at])
+                    room -= held + _OPEN_COLUMN_BYTES
                     reader = self._column(group, at, step)
                     readers.append(reader if room >= 0 else self._through_scratch(reader))
                 with ahead(zip(*readers, strict=True)) as batches:
@@ -104,6 +109,7 @@ class _Parquet(ArrowTable):
             batch = pa.record_batch([array], ["values"])
             tape.append(np.frombuffer(batch.serialize(), np.uint8))
             schema = batch.schema
+        pa.default_memory_pool().release_unused()
 
         def read_back() -> Iterator[Any]:
             for message in tape:
@@ -131,7 +137,14 @@ class _Parquet(ArrowTable):
             total += item * max(chunk.num_values // metadata.num_rows, 1)
         return int(total)
 
+    def _pages(self, group: int, leaf: int) -> Pages:
+        return pages_of(self._bytes, self._metadata.row_group(group).column(leaf))
+
     def _longest_in_dictionary(self, group: int, leaf: int) -> int:
+        """Or, as a search takes two more copies of it, a few times the average of a large one."""
+        page = self._pages(group, leaf).dictionary
+        if page.size > _LARGEST_SEARCHED:
+            return 4 * page.size // max(page.values, 1)
         column = next(
             self._coded.reader.iter_batches(1, [group], [leaf], use_threads=False)
         ).column(0)
