@@ -89,7 +89,7 @@ def wide_nodes(workload):
     return path
 
 
-def _fingerprint(src, dst, amount=0):
+def fingerprint(src, dst, amount=0):
     """For each destination, a sum over its edges that hardly depends on their order."""
     return np.bincount(dst, src % 1009 + amount)
 
@@ -108,7 +108,7 @@ def our_import(workload, source, by_id=False, **options):
             rows = np.arange(graph.num_dst)
             ids = graph.ids_of(rows) if by_id else rows
             amount = graph.fields("edge")["amount"].to_numpy() if "edge_columns" in options else 0
-            return _fingerprint(ids[columns], ids.repeat(np.diff(offsets)), amount)
+            return fingerprint(ids[columns], ids.repeat(np.diff(offsets)), amount)
 
         return fetch
 
@@ -124,7 +124,7 @@ def duckdb_sort(workload):
             str(workload.text()), sep="\t", header=False, columns=types, auto_detect=False
         )
         edges.order("dst").write_parquet(target, compression="uncompressed")
-        return lambda: _fingerprint(**database.read_parquet(target).fetchnumpy())
+        return lambda: fingerprint(**database.read_parquet(target).fetchnumpy())
 
     return run
 
@@ -150,7 +150,7 @@ def duckdb_join_and_sort(workload, source, attributes=()):
             "JOIN ids a ON edges.src = a.id JOIN ids b ON edges.dst = b.id ORDER BY b.row"
         ).write_parquet(target, compression="uncompressed")
         checked = ["src", "dst", *attributes[:1]]
-        return lambda: _fingerprint(**database.read_parquet(target).select(*checked).fetchnumpy())
+        return lambda: fingerprint(**database.read_parquet(target).select(*checked).fetchnumpy())
 
     return run
 

@@ -5,8 +5,9 @@ from functools import partial
 import numpy as np
 
 import tiga as tg
-from benchmarks.analytics import _duckdb, _fingerprint, budget
+from benchmarks.analytics import budget, connect_duckdb
 from benchmarks.harness import Row
+from benchmarks.importing import fingerprint
 from tiga.cli.results import Result, result_writer
 
 MEMORY = "128MiB"
@@ -38,7 +39,7 @@ def _heavy_edges(graph):
         graph.ids_of(np.arange(graph.num_dst)),
         graph.fields("edge")["weight"].to_numpy() >= 50,
     )
-    return _fingerprint(ids[columns][heavy], ids.repeat(np.diff(offsets))[heavy])
+    return fingerprint(ids[columns][heavy], ids.repeat(np.diff(offsets))[heavy])
 
 
 def our_subgraph(workload):
@@ -61,7 +62,7 @@ def _ranks(workload):
 
 
 def _read_back(path):
-    ids, values = _duckdb().read_csv(str(path)).fetchnumpy().values()
+    ids, values = connect_duckdb().read_csv(str(path)).fetchnumpy().values()
     return values * len(values) + ids % 7
 
 
@@ -80,7 +81,7 @@ def our_csv(workload):
 def duckdb_csv(workload):
     import pyarrow as pa
 
-    path, database = workload.path("-duckdb.csv"), _duckdb()
+    path, database = workload.path("-duckdb.csv"), connect_duckdb()
     table = pa.table({"id": np.arange(workload.nodes), "value": _ranks(workload)})
     database.from_arrow(table).create("ranks")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,8 +10,8 @@ import numpy as np
 from tiga.dtypes import Array
 from tiga.graphs.importing.census import Census
 from tiga.graphs.importing.job import Job
+from tiga.graphs.importing.overlap import run_all
 from tiga.graphs.importing.tape import Tape
-from tiga.kernels.threads import run_tasks, thread_count
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.sorting.radix import Column, row_bytes
 from tiga.paging.topology.degrees import DegreeCounter
@@ -20,8 +20,6 @@ from tiga.storage.rows import spans
 
 Edges = Iterable[Sequence[Array]]  # chunks of [sources, destinations, *fields], by rows
 
-_MOST_WRITERS = 4
-_ROWS_WORTH_A_THREAD = 1 << 15
 _NARROW: Column = ((), np.dtype(np.int32))
 _WIDE: Column = ((), np.dtype(np.int64))
 
@@ -87,7 +85,6 @@ def write_edges(
     writer.begin(*counts)
     fields = [writer.field("edge", name, *column) for name, column in columns.items()]
     degrees, census = DegreeCounter(counts[1], writer.add_degrees), Census(*counts, job)
-    threads = min(thread_count(), _MOST_WRITERS)
     with job.bar("writing", None, " edges") as bar:
         for src, dst, *values in edges:
             tasks = [
@@ -96,11 +93,7 @@ def write_edges(
                 *(partial(field.append, each) for field, each in zip(fields, values, strict=True)),
                 partial(degrees.add, dst),
             ]
-            _run_all(tasks, min(threads, len(dst) // _ROWS_WORTH_A_THREAD + 1))
+            run_all(tasks, len(dst))
             bar.update(len(dst))
     degrees.finish()
     return census
-
-
-def _run_all(tasks: Sequence[Callable[[], None]], threads: int) -> None:
-    run_tasks(lambda index, _: tasks[index](), len(tasks), threads)

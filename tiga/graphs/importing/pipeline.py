@@ -13,12 +13,12 @@ import numpy as np
 
 from tiga.dtypes import Array, as_dtype, float64
 from tiga.graphs.graph import Graph
-from tiga.graphs.importing.ahead import ahead
 from tiga.graphs.importing.chunks import Chunk
 from tiga.graphs.importing.csr import DestinationSort, Edges, EdgeTape, write_edges
 from tiga.graphs.importing.fields.by_row import write_node_fields
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.numbering.relabel import LiteralIds
+from tiga.graphs.importing.overlap import ahead
 from tiga.graphs.importing.readers.sources import Source, Stream, is_networkx, is_path
 from tiga.graphs.importing.request import Request, Wanted, checked_request
 from tiga.graphs.importing.spool import Spool

@@ -11,12 +11,13 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 
 from tiga.dtypes import Array
-from tiga.graphs.importing.ahead import ahead
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.numbering.id_tape import Extent
 from tiga.graphs.importing.numbering.string_runs import STRING_BYTES, Run, rank_runs
@@ -27,6 +28,7 @@ from tiga.graphs.importing.numbering.string_table import (
     SOURCE,
     StringTable,
 )
+from tiga.graphs.importing.overlap import ahead, run_all
 from tiga.graphs.importing.strings import Strings
 from tiga.graphs.importing.tape import ScratchVector, Tape
 from tiga.kernels.threads import run_tasks, thread_count
@@ -40,7 +42,7 @@ _SPARE_BYTES = 16  # SHORT there
 _LONGEST_STRIPE = 1 << 21
 _IDS_IN_A_BUCKET = 1 << 20
 _SHORTEST_SEGMENT = 1 << 14  # of one bucket in a stripe; each costs a few calls and reads
-_DEALING_BYTES = 9  # for each string of a stripe, beside its text twice
+_DEALING_BYTES = 13  # for each string of a stripe, beside three copies of its text
 _BUDGET_PER_THREAD = 16 * MiB
 _MOST_THREADS = 4  # they share the job's memory for chunks
 
@@ -117,7 +119,7 @@ class DictionaryNumbering:
         available = job.manager.available()
         # A stripe of rows is read back beside the sort of the edges, so it takes a small share.
         most = min(
-            available // 2 // (_DEALING_BYTES + 2 * average), available // 64, _LONGEST_STRIPE
+            available * 3 // 4 // (_DEALING_BYTES + 3 * average), available // 64, _LONGEST_STRIPE
         )
         most = max(min(most, extent.count), extent.batch_count)
         room = max(min(most * average, MOST_TEXT // 2), extent.batch_bytes)
@@ -127,47 +129,29 @@ class DictionaryNumbering:
         with (
             job.manager.workspace(job.what) as workspace,
             job.bar("grouping ids", extent.count, " ids") as bar,
-            ahead(batches) as batches,
         ):
-            text, dealt_text = (workspace.array(room + _SPARE_BYTES, np.uint8) for _ in range(2))
-            lengths, dealt_lengths = (workspace.array(most, np.int32) for _ in range(2))
+            (dealt_text, dealt_lengths), *buffers = (
+                (workspace.array(room + _SPARE_BYTES, np.uint8), workspace.array(most, np.int32))
+                for _ in range(3)
+            )
             bucket_of = workspace.array(most, np.uint8)
-            counts: list[int] = []
-            count = size = 0
-
-            def dealt() -> _Stripe:
-                bounds = np.empty((buckets + 1, 2), np.int64)
-                routine(SOURCE, "deal")(
-                    *(
-                        text,
-                        lengths,
-                        count,
-                        buckets,
-                        seed,
-                        bucket_of,
-                        dealt_text,
-                        dealt_lengths,
-                        bounds,
+            with ahead(_in_stripes(batches, buffers)) as stripes:
+                for text, lengths, counts in stripes:
+                    count, bounds = len(lengths), np.empty((buckets + 1, 2), np.int64)
+                    routine(SOURCE, "deal")(
+                        *(text, lengths, count, buckets, seed),
+                        *(bucket_of, dealt_text, dealt_lengths, bounds),
                     )
-                )
-                bounds += len(self._lengths), len(self._text)
-                self._longest = max(self._longest, int(lengths[:count].max(initial=0)))
-                self._text.append(dealt_text[:size])
-                self._lengths.append(dealt_lengths[:count])
-                self._bucket_of.append(bucket_of[:count])
-                bar.update(count)
-                return _Stripe(bounds, np.array(counts, np.int32))
-
-            for batch in batches:
-                own = batch.lengths
-                if count + len(own) > most or size + (nbytes := int(own.sum())) > room:
-                    yield dealt()
-                    counts, count, size, nbytes = [], 0, 0, int(own.sum())
-                batch.joined(out=text[size : size + nbytes])
-                lengths[count : count + len(own)] = own
-                counts.append(len(own))
-                count, size = count + len(own), size + nbytes
-            yield dealt()
+                    bounds += len(self._lengths), len(self._text)
+                    self._longest = max(self._longest, int(lengths.max(initial=0)))
+                    writes = [
+                        partial(self._text.append, dealt_text[: len(text)]),
+                        partial(self._lengths.append, dealt_lengths[:count]),
+                        partial(self._bucket_of.append, bucket_of[:count]),
+                    ]
+                    run_all(writes, count)
+                    bar.update(count)
+                    yield _Stripe(bounds, np.array(counts, np.int32))
 
     def _number_buckets(self) -> list[_Epoch]:
         job, epochs = self._job, [list[_Epoch]() for _ in range(self._buckets)]
@@ -260,3 +244,21 @@ class DictionaryNumbering:
                     self._rows.write(begin, row_of.take(provisional))
 
             run_tasks(renumber, len(epochs), self._threads)
+
+
+def _in_stripes(
+    batches: Iterable[Strings], buffers: list[tuple[Array, Array]]
+) -> Iterator[tuple[Array, Array, list[int]]]:
+    """Whole batches end to end, in each buffer in turn: their text, lengths and counts."""
+    turns = cycle(buffers)
+    (text, lengths), counts, count, size = next(turns), list[int](), 0, 0
+    for batch in batches:
+        nbytes = int(batch.lengths.sum())
+        if count + len(batch) > len(lengths) or size + nbytes > len(text) - _SPARE_BYTES:
+            yield text[:size], lengths[:count], counts
+            (text, lengths), counts, count, size = next(turns), [], 0, 0
+        batch.joined(out=text[size : size + nbytes])
+        lengths[count : count + len(batch)] = batch.lengths
+        counts.append(len(batch))
+        count, size = count + len(batch), size + nbytes
+    yield text[:size], lengths[:count], counts

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from tiga.dtypes import Array
 from tiga.graphs.importing.job import Job
-from tiga.graphs.importing.numbering.string_table import StringTable
 from tiga.graphs.importing.strings import Strings
+from tiga.kernels.toolchain import routine
 from tiga.storage.budgets import KiB, MiB
 from tiga.storage.memory.scratch import ScratchFile
 
 STRING_BYTES = 64  # what a string costs in temporary arrays and objects, beside its text
+_SOURCE = Path(__file__).with_suffix(".c")
 _SMALLEST_WINDOW = 16 * KiB
 _LARGEST_BATCH = 8 * MiB
 
@@ -67,7 +69,7 @@ def rank_runs(runs: Sequence[Run], emit: Callable[[Strings], None], job: Job) ->
 
 
 def _merge(runs: Sequence[Run], emit: Callable[[Strings], None], batch_bytes: int, job: Job) -> int:
-    """Take from each run the strings up to a common one, and let a table sort that batch."""
+    """Take from each run the strings up to a common one, and merge that batch in memory."""
     readers = [_Reader(run, batch_bytes // len(runs)) for run in runs]
     entries = sum(reader.most_strings for reader in readers)
     text_bytes = sum(reader.most_text for reader in readers)
@@ -76,12 +78,11 @@ def _merge(runs: Sequence[Run], emit: Callable[[Strings], None], batch_bytes: in
         job.manager.workspace(job.what) as workspace,
         job.bar("sorting ids", sum(run.count for run in runs), " ids") as bar,
     ):
-        workspace.reserve(entries * STRING_BYTES + 2 * text_bytes)
-        table = StringTable(workspace, entries, text_bytes)
+        workspace.reserve(entries * STRING_BYTES + 3 * text_bytes)
         while readers := [reader for reader in readers if reader.read_ahead()]:
             bound = min(reader.window.item(-1) for reader in readers)
             parts = [(reader.run, part) for reader in readers if len(part := reader.take(bound))]
-            batch, ranks = _union([part for _, part in parts], table)
+            batch, ranks = _union([part for _, part in parts])
             for (run, part), each in zip(parts, ranks, strict=True):
                 run.ranks.append(total + each)
                 bar.update(len(part))
@@ -93,16 +94,19 @@ def _merge(runs: Sequence[Run], emit: Callable[[Strings], None], batch_bytes: in
     return total
 
 
-def _union(parts: list[Strings], table: StringTable) -> tuple[Strings, list[Array]]:
-    """The distinct strings of sorted parts, in order, and where each part's strings are in them."""
+def _union(parts: list[Strings]) -> tuple[Strings, list[Array]]:
+    """The distinct strings of sorted parts, in order, and where each part's are among them."""
     if len(parts) == 1:
         return parts[0], [np.arange(len(parts[0]))]
-    table.clear(sum(map(len, parts)))
-    numbers = [table.intern(part) for part in parts]
-    order = table.sort()
-    ranks = np.empty(len(order), np.int64)
-    ranks[order] = np.arange(len(order))
-    return table.strings(order), [ranks[each] for each in numbers]
+    bounds = np.cumsum([0, *map(len, parts)])
+    text = np.concatenate([part.text[part.spans[0, 0] : part.spans[-1, 1]] for part in parts])
+    strings = Strings.packed(text, np.concatenate([part.lengths for part in parts]))
+    ranks, distinct = np.empty(len(strings), np.int64), np.empty_like(strings.spans)
+    heap = np.empty((len(parts), 2), np.int64)
+    count = routine(_SOURCE, "merge")(
+        text, strings.spans, bounds, len(parts), heap, ranks, distinct
+    )
+    return Strings(text, distinct[:count]), np.split(ranks, bounds[1:-1])
 
 
 class _Reader:

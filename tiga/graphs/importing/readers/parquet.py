@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tiga.graphs.importing.ahead import ahead
 from tiga.graphs.importing.chunks import EDGE_BYTES, shown
 from tiga.graphs.importing.job import Job
+from tiga.graphs.importing.overlap import ahead
 from tiga.graphs.importing.readers.arrow import ArrowTable, arrow_errors
 from tiga.graphs.importing.readers.parquet_pages import Pages, pages_of
 from tiga.graphs.importing.tape import Tape

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tiga.dtypes import Array
-from tiga.graphs.importing.ahead import ahead
 from tiga.graphs.importing.chunks import INT64_RANGE, Ids, Locate, refuse_any, shown
+from tiga.graphs.importing.overlap import ahead
 from tiga.graphs.importing.strings import Strings
 from tiga.graphs.importing.text.cells import Cells
 from tiga.graphs.importing.text.dialect import (

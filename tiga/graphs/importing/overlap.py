@@ -1,15 +1,17 @@
-"""Letting one stage of an import work while the next does."""
+"""Letting the stages of an import work at the same time."""
 
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-from tiga.kernels.threads import thread_count
+from tiga.kernels.threads import run_tasks, thread_count
 
+_MOST_THREADS = 4
+_ROWS_WORTH_A_THREAD = 1 << 15
 _Item = TypeVar("_Item")
 
 
@@ -36,3 +38,9 @@ def ahead(items: Iterable[_Item]) -> Iterator[Iterator[_Item]]:
                 yield made[0]
 
         yield taken()
+
+
+def run_all(tasks: Sequence[Callable[[], object]], rows: int) -> None:
+    """Side by side, if each has enough `rows` to work on."""
+    threads = min(thread_count(), _MOST_THREADS) if rows >= _ROWS_WORTH_A_THREAD else 1
+    run_tasks(lambda index, _: tasks[index](), len(tasks), threads)
