@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 import numpy as np
@@ -44,9 +44,9 @@ class ChangedError(RuntimeError):
 class _Call:
     """The snapshots that were made, and those that were found intact, since Tiga was called."""
 
-    def __init__(self) -> None:
-        self.made: list[weakref.ref[_Guard]] = []
-        self.intact: set[weakref.ref[_Guard]] = set()
+    __slots__ = ("intact", "made")
+    made: list[weakref.ref[_Guard]]
+    intact: set[weakref.ref[_Guard]]
 
 
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
@@ -72,6 +72,7 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
 
 def _as_one_call(function: Callable[..., T], args: Any, kwargs: Any) -> T:
     token = _call.set(call := _Call())
+    call.made, call.intact = [], set()
     try:
         return function(*args, **kwargs)
     finally:
@@ -95,7 +96,7 @@ class _Guard:
         if (call := _call.get()) and (self._tensor is not None or memory.nbytes > _SMALL):
             call.made.append(weakref.ref(self))
         else:
-            self.contents = fingerprint(view, rows)
+            self.contents = (_hash if call else fingerprint)(view, rows)
 
     def check(self, is_read: bool = True) -> None:
         if self._tensor is None or self._tensor._version == self._version:
@@ -139,7 +140,7 @@ class _HostMemory(_Lent, InMemory):
     def view(self) -> Array | None:
         if self.guard:
             self.guard.check()
-        return self.array if self._is_usable else None
+        return self.array if self.resident else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return InMemory, (self.array,)
@@ -151,13 +152,19 @@ class _TorchMemory(_HostMemory):
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, self._address = tensor, tensor.data_ptr()
         self._array = array = tensor.numpy()
-        self.shape, self.dtype, self._is_usable = array.shape, array.dtype, array.flags.aligned
+        self.shape, self.dtype, self.resident = array.shape, array.dtype, array.flags.aligned
 
     @property
     def array(self) -> Array:  # type: ignore[override]
         if (address := self._tensor.data_ptr()) != self._address:
             self._array, self._address = self._tensor.numpy(), address
         return self._array
+
+    def view(self) -> Array | None:
+        if self.guard:
+            self.guard.check()
+        has_moved = self._tensor.data_ptr() != self._address
+        return None if not self.resident else self.array if has_moved else self._array
 
 
 class _DeviceMemory(_Lent, OnDevice):
@@ -227,6 +234,12 @@ def following(source: RowSource) -> RowSource:
     return _with_guard(source, None) if is_lent(source) else source
 
 
+def checker(source: RowSource) -> Callable[[], None]:
+    """`check_intact`, for a source that is checked again and again."""
+    guard = getattr(underlying(source), "guard", None)
+    return partial(guard.check, False) if guard else lambda: None
+
+
 def check_intact(source: RowSource) -> None:
     """Raise `ChangedError` now, if the source is a snapshot of what has changed."""
     memory = source if isinstance(source, _Lent) else underlying(source)
@@ -260,6 +273,9 @@ def _hash(source: RowSource, rows: Array | None) -> Hashable:
 
     if isinstance(source, Strided):
         source, rows = _in_memory_order(source), None
+    whole = source.array if isinstance(source, InMemory) and source.resident else None
+    if rows is None and whole is not None and whole.nbytes <= _HASHED_BY_A_THREAD:
+        return xxhash.xxh3_64_intdigest(whole.reshape(-1).view(np.uint8).data)
     with source.pin() as array:
         if array is None:
             digest, step = xxhash.xxh3_64(), _SMALL // source.dtype.itemsize

@@ -55,7 +55,7 @@ def as_dtype(value: Any) -> DType:
     """The element type that a Tiga, NumPy or Torch dtype, or its name, stands for."""
     if isinstance(value, DType):
         return value
-    name = _name_of(value) if isinstance(value, Hashable) else str(value)
+    name = _name_of(value) if type(value).__hash__ else str(value)  # type: ignore[truthy-function]
     if found := DTYPES.get(name.removeprefix("torch.")):
         return found
     raise TypeError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}")

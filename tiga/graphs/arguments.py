@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence, Sized
 from numbers import Integral
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from tiga.storage.rows import RowSource
 from tiga.storage.strided import underlying
 from tiga.tensors.creation import adopt
 from tiga.tensors.tensor import Tensor
+
+_NODE = attrgetter("node")
 
 
 def index(value: object, name: str) -> RowSource:
@@ -45,7 +48,7 @@ class CsrArrays:
         # A native tensor changes only by a tile's store, so its history need not be kept.
         is_borrowed = is_lent(self.offsets) or is_lent(self.columns)
         self._arrays, self._nodes = (arrays, nodes) if is_borrowed else ([], [])
-        self._writes = self._count_writes()
+        self._note_writes()
         self._latest: Relation | None = None
         self._compared_in: object = None
 
@@ -53,8 +56,8 @@ class CsrArrays:
         """`relation` if it has the present edges, or else one from which nothing is derived yet."""
         if (call := current_call()) is not None and call is self._compared_in:
             return self._latest or relation
-        nodes = [array.node for array in self._arrays]
-        if nodes != self._nodes or self._count_writes() != self._writes:
+        nodes, (offsets, columns) = list(map(_NODE, self._arrays)), self._memory
+        if nodes != self._nodes or offsets.writes + columns.writes != self._writes:
             for old, new in zip(self._nodes, nodes, strict=True):
                 if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
                     raise ValueError(
@@ -63,13 +66,15 @@ class CsrArrays:
                     )
             if nodes:
                 self.offsets, self.columns = map(readable, nodes)
-            self._nodes, self._writes = nodes, self._count_writes()
+            self._nodes = nodes
+            self._note_writes()
             self._latest = Relation(relation.num_src, self.offsets, self.columns)
         self._compared_in = call
         return self._latest or relation
 
-    def _count_writes(self) -> int:
-        return underlying(self.offsets).writes + underlying(self.columns).writes
+    def _note_writes(self) -> None:
+        self._memory = underlying(self.offsets), underlying(self.columns)
+        self._writes = sum(each.writes for each in self._memory)
 
 
 def common_device(**arrays: object) -> Device:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, cast
@@ -59,13 +59,15 @@ class Binding:
     node_params: Named
     # On a placed graph: what brings the other ranks' source rows, and what times the execution.
     with_ghosts: Callable[[Node, str], Node] | None = None
-    recorded: Callable[[], AbstractContextManager[None]] = nullcontext
+    recorded: Callable[[], AbstractContextManager[None]] | None = None
 
     @property
     def uses_torch(self) -> bool:
-        groups = (*self.fields.values(), self.edge_params, self.node_params)
-        dtypes = (getattr(value, "dtype", None) for group in groups for value in group.values())
-        return any(type(dtype).__module__ == "torch" for dtype in dtypes)  # a program's values too
+        for group in (*self.fields.values(), self.edge_params, self.node_params):
+            for value in group.values():  # by the dtype, which a program's values have too
+                if type(getattr(value, "dtype", None)).__module__ == "torch":
+                    return True
+        return False
 
     def messages(self, fields: Mapping[str, Named]) -> tuple[Any, ...]:
         """Call the edge function on these stand-ins for the fields."""
@@ -121,7 +123,10 @@ def bind(
     fields = {"src": src, "dst": dst, "edge": {} if edge is None else edge}
     for role, named in fields.items():
         _check_fields(graph, role, named)
-    fields, params = {role: _as_inputs(named) for role, named in fields.items()}, _as_inputs(params)
+        fields[role] = _as_inputs(named)
+    if not params:
+        return Binding(graph, program.reducer, fields, program.edge, program.node, {}, {})
+    params = _as_inputs(params)
     for_edge, for_node = _accepted(program.edge, 3, params), _accepted(program.node, 2, params)
     if unknown := params.keys() - for_edge.keys() - for_node.keys():
         raise TypeError(
@@ -153,7 +158,7 @@ def _bind_on_all_ranks(program: Any, placed: PlacedGraph, *arguments: Any) -> Bi
 
 
 def _check_fields(graph: Graph, role: str, named: Named) -> None:
-    if not isinstance(named, Mapping):
+    if not isinstance(named, dict | Mapping):
         raise TypeError(f"{role} maps names to fields, but is a {type(named).__name__}")
     for name, value in named.items():
         what = f"the {role} field {name!r}"
@@ -178,9 +183,9 @@ def _check_fields(graph: Graph, role: str, named: Named) -> None:
 
 
 def _is_on(value: Any, device: Device) -> bool:
-    return (device is CPU and getattr(value, "is_cpu", False) is True) or str(value.device) == str(
-        device
-    )
+    if device is CPU and (type(value) is np.ndarray or getattr(value, "is_cpu", False) is True):
+        return True
+    return (own := value.device) is device or str(own) == str(device)
 
 
 @lru_cache(maxsize=64)
@@ -190,12 +195,14 @@ def _is_supported(dtype: Any) -> bool:
 
 def _as_inputs(named: Named) -> Named:
     """A value of a `GraphProgram` decides in which form a call takes it."""
-    return {key: x.as_input() if hasattr(type(x), "as_input") else x for key, x in named.items()}
+    inputs = dict(named)
+    for key, x in named.items():
+        if hasattr(type(x), "as_input"):
+            inputs[key] = x.as_input()
+    return inputs
 
 
 def _accepted(method: Callable[..., Any], positional: int, params: Named) -> Named:
-    if not params:
-        return params
     is_bound = inspect.ismethod(method)
     names = _parameter_names(getattr(method, "__func__", method), positional + is_bound)
     return (

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from tiga.graphs.placed import LocalGraph
 from tiga.interop.traced import TracedArray
 from tiga.messages.binding import Binding, Named
 from tiga.messages.folding import Lifted
-from tiga.messages.recall import Made, recalled
+from tiga.messages.kernel_cache import Made, cached_kernel
 from tiga.messages.reducers import OnlineSoftmaxReducer, PlainReducer, Reducer
 from tiga.paging.topology.relations import runs
 from tiga.tensors.operands import parts_of
@@ -28,20 +27,25 @@ from tiga.tensors.tensor import Tensor, as_node, is_operand, wrap
 from tiga.tensors.tracing import Trace, UntraceableError
 
 
-@dataclass(frozen=True)
-class Captured:
+class Captured(NamedTuple):
     roots: Nodes
     is_tuple: bool
     message: Node
 
 
-def capture(binding: Binding, trace: Trace, traversal: Traversal, observer: object) -> Captured:
+Inputs = Mapping[str, Mapping[str, Node]]
+"""The nodes of a call's fields, by role and name."""
+
+
+def capture(
+    binding: Binding, inputs: Inputs, trace: Trace, traversal: Traversal, observer: object
+) -> Captured:
     values: dict[Node, Node] = {}  # of the placeholders
 
-    def stand_ins(role: str, fields: Named) -> dict[str, Tensor]:
+    def stand_ins(role: str, fields: Named, known: Mapping[str, Node]) -> dict[str, Tensor]:
         result = {}
         for name, field in fields.items():
-            outer = as_node(field)
+            outer = known.get(name) or as_node(field)
             if role == SRC and binding.with_ghosts:
                 outer = binding.with_ghosts(outer, name)
             result[name] = _stand_in(outer, role, values, isinstance(field, np.ndarray))
@@ -52,8 +56,10 @@ def capture(binding: Binding, trace: Trace, traversal: Traversal, observer: obje
     whole = graph._whole.relation if isinstance(graph, LocalGraph) else traversal.relation
     edges, nodes = whole.num_edges, whole.num_dst
     with trace.running("the edge function", edges):
-        fields = {role: stand_ins(role, named) for role, named in binding.fields.items()}
-        geometry = {role: stand_ins(role, named) for role, named in graph.geometry.items()}
+        fields = {
+            role: stand_ins(role, named, inputs[role]) for role, named in binding.fields.items()
+        }
+        geometry = {role: stand_ins(role, named, {}) for role, named in graph.geometry.items()}
         trace.has_its_fields = True
         fields["edge"] |= graph.derived_edge_fields(geometry)
         sent = binding.messages(fields)
@@ -63,7 +69,7 @@ def capture(binding: Binding, trace: Trace, traversal: Traversal, observer: obje
         make = partial(_kernel, lifted, list(values), graph.num_dst, trace.launch_sizes)
         if isinstance(reducer, PlainReducer):  # the others have more functions to trace
             rest = tuple(reducer.parts), trace.launch_sizes
-            kernel, sources = recalled(list(values), lifted.nodes, rest, make)
+            kernel, sources = cached_kernel(list(values), lifted.nodes, rest, make)
         else:
             kernel, sources = make()
     states = message.of(Pass(kernel, traversal, observer), [values.get(x, x) for x in sources])
@@ -77,7 +83,7 @@ def capture(binding: Binding, trace: Trace, traversal: Traversal, observer: obje
         if isinstance(aggregate, Tensor) and all(isinstance(x, TracedArray) for x in sent):
             aggregate = TracedArray(aggregate.node)
         dst = {
-            name: _stand_in(as_node(field), DST, rows, isinstance(field, np.ndarray))
+            name: _stand_in(inputs[DST][name], DST, rows, isinstance(field, np.ndarray))
             for name, field in binding.fields["dst"].items()
         }
         returned = binding.finish(dst, aggregate)

@@ -13,12 +13,12 @@ from typing import Any, Self
 from tiga.borrowed import uninterrupted
 from tiga.compiler.ir import ordered
 from tiga.compiler.message import Traversal
-from tiga.compiler.printing import outline
 from tiga.extras import require
 from tiga.graphs.graph import Graph
 from tiga.messages import reducers
 from tiga.messages.binding import Binding, Named, bind
-from tiga.messages.capture import Captured, capture
+from tiga.messages.capture import Captured
+from tiga.messages.templates import traced_call
 from tiga.messages.variants import AnalysisFinding, CompiledVariant, MachineSchedule, Observer
 from tiga.paging.execution.realize import realize
 from tiga.paging.execution.records import has_value, record
@@ -50,7 +50,7 @@ class MessagePassing:
     """Subclass it, set `reducer`, and write `edge` and perhaps `node`.
 
     Both are written as over whole arrays whose first axis is the edges, or the destinations.
-    They are traced on each call, and run as one kernel that holds nothing edge-sized.
+    They are traced, and run as one kernel that holds nothing edge-sized.
     If Torch has been imported, an instance is a `torch.nn.Module`.
     """
 
@@ -113,8 +113,12 @@ class MessagePassing:
         binding = bind(self, graph, src, dst, edge, ndata, params)
         paging = paging_options(page_rows, prefetch, prefetch_depth)
         captured, trace = self._trace(binding, graph, paging)
-        with binding.recorded():
-            results = _results(captured, trace, _returns_torch(binding, trace, captured), graph)
+        in_torch = _returns_torch(binding, trace, captured)
+        if binding.recorded is None:
+            results = _results(captured, trace, in_torch, graph)
+        else:
+            with binding.recorded():
+                results = _results(captured, trace, in_torch, graph)
         return results if captured.is_tuple else results[0]
 
     def prepare(
@@ -214,21 +218,15 @@ class MessagePassing:
         is_exact = bool(self.reducer.deterministic)
         traversal = Traversal(binding.graph.relation, False, is_exact, paging, graph.device)
         trace, observer = Trace(in_torch=binding.uses_torch, device=graph.device), Observer()
-        captured = capture(binding, trace, traversal, observer)
-        record(captured.message).scope = current_scope()
-        self._record(graph, captured, observer)
-        return captured, trace
-
-    def _record(self, graph: Graph, captured: Captured, observer: Observer) -> None:
-        message, history = captured.message, self._history
-        given = set(message.args)
-        expression = outline(captured.roots, lambda node: node in given or has_value(node))
+        captured, expression = traced_call(binding, trace, traversal, observer)
+        record(captured.message).scope, history = current_scope(), self._history
         name = f"{type(self).__name__} with {self.reducer.name}"
         history.last = CompiledVariant(
             name, graph.explain(), expression, observer, list(map(weakref.ref, captured.roots))
         )
-        history.variants[message.attr.kernel.key, graph.schema.realization] = history.last
+        history.variants[captured.message.attr.kernel.key, graph.schema.realization] = history.last
         history.calls += 1
+        return captured, trace
 
     @property
     def last_variant(self) -> CompiledVariant:
@@ -296,5 +294,5 @@ def _results(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> 
 def _returns_torch(binding: Binding, trace: Trace, captured: Captured) -> bool:
     if trace.in_torch or (binding.graph.from_torch and not any(binding.fields.values())):
         return True
-    leaves = {leaf for _, leaf in trace.captured.values()}
-    return bool(leaves) and not leaves.isdisjoint(ordered(captured.roots, has_value))
+    leaves = trace.captured and {leaf for _, leaf in trace.captured.values()}
+    return bool(leaves and not leaves.isdisjoint(ordered(captured.roots, has_value)))

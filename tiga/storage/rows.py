@@ -111,25 +111,21 @@ class Appender:
 class InMemory(RowSource):
     """An array that somebody else owns, with any strides. It is also a sink."""
 
-    lent = True
+    lent, resident = True, False
 
     def __init__(self, array: Array) -> None:
         self.array = array
         flags, is_native = array.flags, array.dtype.isnative
         self.shape = array.shape
         self.dtype = array.dtype if is_native else array.dtype.newbyteorder("=")
-        self._is_usable = flags.c_contiguous and flags.aligned and is_native
-
-    @property
-    def resident(self) -> bool:
-        return self._is_usable
+        self.resident = flags.c_contiguous and flags.aligned and is_native
 
     def pin(self) -> AbstractContextManager[Array | None]:
         return nullcontext(self.view())
 
     def view(self) -> Array | None:
         """What `pin` gives. Nothing can evict it, so there is nothing to give back."""
-        return self.array if self._is_usable else None
+        return self.array if self.resident else None
 
     def read(self, start: int, out: Array) -> None:
         for box, piece in pieces(self.shape, start, out):

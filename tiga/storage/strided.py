@@ -205,8 +205,7 @@ def copy_rows(source: RowSource, sink: RowSink, start: int = 0) -> None:
     memory = current_scope().memory
     with memory.workspace("copying a value") as work:
         work.reserve(source.read_scratch)
-        target = work.enter_context(sink.pin())
-        if target is not None:
+        if (target := work.pin_all([sink])[0]) is not None:
             source.read(0, target.reshape(-1)[start : start + source.size])
             return
         step = max(1, min(source.size, page_bytes(memory) // source.dtype.itemsize))

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tiga.borrowed import ChangedError, check_intact, is_lent, lend_torch, snapshot
+from tiga.borrowed import ChangedError, checker, is_lent, lend_torch, snapshot
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import indexing
 from tiga.dtypes import CPU, Array
@@ -44,7 +44,7 @@ class Borrowed(Tensor):
     def __init__(self, memory: RowSource, requires_grad: bool = False) -> None:
         super().__init__(source_leaf(memory, requires_grad))
         self._memory = memory
-        self._snapshot: RowSource | None = None
+        self._check: Callable[[], None] | None = None  # of the snapshot in use
 
     @property
     def latest(self) -> Node:
@@ -54,16 +54,18 @@ class Borrowed(Tensor):
     @property
     def node(self) -> Node:
         last = self.latest
-        if self._snapshot is None:
-            self._snapshot = snapshot(self._memory)
-            if value_of(last) is self._memory:
-                record(last).value = self._snapshot
-            return last
-        try:
-            check_intact(self._snapshot)
-        except ChangedError:
-            self._snapshot = snapshot(self._memory)
-            self._replace_leaf(self._snapshot)
+        if self._check is not None:
+            try:
+                self._check()
+                return last
+            except ChangedError:
+                pass
+        source = snapshot(self._memory)
+        if self._check is not None:
+            self._replace_leaf(source)
+        elif value_of(last) is self._memory:
+            record(last).value = source
+        self._check = checker(source)
         return self._node
 
     def _replace_leaf(self, source: RowSource) -> None:
@@ -115,7 +117,7 @@ class FromTorch(Borrowed):
         now = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
         is_copied = tensor.is_conj() or tensor.is_neg()
         if is_copied or now != (alias.data_ptr(), alias.shape, alias.stride(), alias.dtype):
-            self._memory, self._alias, self._snapshot = lend_torch(tensor), tensor.detach(), None
+            self._memory, self._alias, self._check = lend_torch(tensor), tensor.detach(), None
             self._replace_leaf(self._memory)
         return self._node
 

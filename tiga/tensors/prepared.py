@@ -99,7 +99,7 @@ class Prepared:
             self.results = tuple(map(as_tensor, self._sinks))
             for result in self.results:
                 record(result.latest).report = self.first_run
-        self._nbytes = bytes_in(nodes) or 0
+        self._job = Job(scope, bytes_in(nodes) or 0)
         self._running = threading.Lock()  # calls share the kernels' scratch
         with scope.activated():
             self._bound = BoundRegion(region, self.first_run, LoopCache(()), self._sinks)
@@ -122,7 +122,7 @@ class Prepared:
             refuse_recording()
         for sink in self._sinks:
             count_write(sink)
-        with self._running, Job(self._scope, self._nbytes):
+        with self._running, self._job:
             self._bound(list(self._inputs))
         return self.results
 

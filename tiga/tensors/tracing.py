@@ -61,8 +61,8 @@ class Trace:
     value_type: ClassVar[type]  # set by the layer that defines traced values
 
     def __post_init__(self) -> None:
-        self._began_recording = _torch_records_gradients()
-        self._outer_autocast = _autocast_dtype(self.device)
+        self.modes = _torch_records_gradients(), _autocast_dtype(self.device)
+        self._began_recording, self._outer_autocast = self.modes
 
     def stops_gradient(self, node: Node) -> bool:
         """Whether the traced code is under a `no_grad` that applies to `node`."""

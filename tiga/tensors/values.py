@@ -72,15 +72,15 @@ def _move(node: Node, block: BaseBlock) -> None:
 
 
 @uninterrupted
+@uninterrupted
 def copy_out(node: Node) -> Array:
-    with scope_of(node).activated() as scope:
+    with Job(scope := scope_of(node), 0):
         _keep_if_possible(node, scope.memory)
         array = scope.memory.lend(node.shape, node.dtype)
         realize([node], {node: InMemory(array)})
         return array
 
 
-@uninterrupted
 def copy_to_torch(node: Node) -> torch.Tensor:
     with scope_of(node).activated() as scope:
         _keep_if_possible(node, scope.memory)
@@ -91,7 +91,7 @@ def copy_to_torch(node: Node) -> torch.Tensor:
 
 def _keep_if_possible(node: Node, memory: BufferManager) -> None:
     tier = tier_of(node.device or CPU, memory)
-    if has_value(node) or memory.lru or node.nbytes <= shares.RESULT(tier.available()):
+    if memory.lru or has_value(node) or node.nbytes <= shares.RESULT(tier.available()):
         realize([node])
         _restore(value_of(node))
 

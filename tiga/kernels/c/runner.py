@@ -137,12 +137,9 @@ class CRunner(Runner):
         edges = 0 if offsets is None else offsets.item(-1) - offsets.item(0)
         is_narrow = offsets is not None and offsets.itemsize == 4
         values = [edges, page.resume, page.suspend, *tiling, is_narrow]
-        values += addresses_of((offsets, page.columns, page.positions))
-        values += (
-            ctypes.addressof(self._constants),
-            self._base + self._scratches * self._scratch_bytes,
-        )
-        values += addresses_of(arrays)
+        addresses = addresses_of([offsets, page.columns, page.positions, *arrays])
+        carry = self._base + self._scratches * self._scratch_bytes
+        values += *addresses[:3], ctypes.addressof(self._constants), carry, *addresses[3:]
         return (ctypes.c_int64 * len(values))(*values), (edges + rows) * self.kernel.cost
 
     def totals(self) -> list[Array]:

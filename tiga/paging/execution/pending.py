@@ -9,7 +9,7 @@ from tiga.compiler.ir import ARGUMENT, RESULT, Node
 from tiga.compiler.message import message, result
 from tiga.compiler.ops import views
 from tiga.paging.execution.program import Program, program_of, widest_row
-from tiga.paging.execution.records import Record, record, value_of
+from tiga.paging.execution.records import record, records_of, value_of
 from tiga.storage.memory.scope import ExecutionScope, current_scope
 
 
@@ -21,13 +21,12 @@ class Pending:
     """Hold the ledger's lock while making one: another thread may be finishing the same nodes."""
 
     def __init__(self, roots: Sequence[Node]) -> None:
-        self.expression = Expression(roots, value_of)
-        self.records: list[Record] = list(map(record, self.expression.nodes))
-        kept, more = self._also_wanted()
+        more = list(roots)
+        roots = []
         while more:
             roots = [*roots, *more]
             self.expression = Expression(roots, value_of)
-            self.records = list(map(record, self.expression.nodes))
+            self.records = records_of(self.expression.nodes)
             kept, more = self._also_wanted()
         self.scope: ExecutionScope = record(roots[0]).scope or current_scope()
         self.scopes, numbers = [None, self.scope], []

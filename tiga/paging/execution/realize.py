@@ -20,6 +20,7 @@ from tiga.paging.execution.program import Step
 from tiga.paging.execution.records import record, remember, value_of
 from tiga.paging.outputs import Output
 from tiga.paging.routines.views import in_reading_order
+from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.jobs import Job
 from tiga.storage.memory.ledger import lock
 from tiga.storage.memory.scope import ExecutionScope, current_scope
@@ -54,7 +55,7 @@ def readable(node: Node) -> RowSource:
 
 def _copy(value: RowSource, sink: RowSink, scope: ExecutionScope) -> None:
     with Job(scope, value.nbytes):
-        copy_rows(in_reading_order(value), sink)
+        copy_rows(value if isinstance(value, Block) else in_reading_order(value), sink)
 
 
 class _Realization(BoundProgram):

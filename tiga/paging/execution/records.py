@@ -6,7 +6,8 @@ as long as a tensor, or an expression that is still to be computed, refers to it
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from typing import Any
 from weakref import ref
 
@@ -37,6 +38,11 @@ def record(node: Node) -> Record:
     if (found := _records.get(ref(node))) is None:
         found = _records.setdefault(ref(node, _records.pop), Record())
     return found
+
+
+def records_of(nodes: Iterable[Node]) -> list[Record]:
+    """Only to be read: the nodes that have none share one."""
+    return list(map(_records.get, map(ref, nodes), repeat(_NOTHING)))
 
 
 def leaf(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import cast
 
 import numpy as np
@@ -33,6 +34,7 @@ from tiga.storage.rows import RowSource
 from tiga.storage.strided import copy_rows, underlying
 
 _EMPTY_SUMS = (reductions.sum_, reductions.matmul)
+_STATE, _READY = attrgetter("device.type", "resident"), {("cpu", True)}
 
 
 class KernelStep:
@@ -58,14 +60,15 @@ class KernelStep:
         """Put each input in a layout that can be read from start to end."""
         device = self._device
         for index, source in enumerate(inputs):
-            if device is not CPU or source.device is not CPU or not source.resident:
+            if device is not CPU or _STATE(source) not in _READY:
                 warm(source, device, self._memory)
                 if device not in (CPU, source.device):
                     source = packed_on(source, device)
                 inputs[index] = in_reading_order(source)
 
     def run(self, inputs: list[RowSource], outputs: Sequence[Output]) -> PassReport:
-        self.prepare(inputs)
+        if self._device is not CPU or not _READY.issuperset(map(_STATE, inputs)):
+            self.prepare(inputs)
         if (relation := self._transpose) is None:
             return self.kernel_pass.run(inputs, outputs)
         with self._memory.workspace("edge fields in transposed order") as work:

@@ -37,7 +37,15 @@ class PassMemory:
         self.buffers: dict[Hashable, list[Array]] = {}
         plan, kernel = self.plan, self.plan.work.kernel
         with lock:
-            self._pin()  # first, or an allocation might evict what the plan counts on
+            # Pins come first, or an allocation might evict what the plan counts on.
+            for name in plan.on_host:
+                self.whole[name] = work.host.load(sources[name])
+            names = sources.keys() & plan.in_memory - plan.on_host
+            for name, array in zip(
+                names, work.pin_all(map(sources.__getitem__, names)), strict=True
+            ):
+                if array is not None:
+                    self.whole[name] = array
             edge_results = range(len(kernel.row_outputs), len(outputs) - len(kernel.totals))
             for index, output in enumerate(outputs):
                 name = len(kernel.inputs) + index
@@ -59,18 +67,6 @@ class PassMemory:
         there = self.buffers["sent", name][slot][: len(rows)]
         self.work.read(InMemory(rows), 0, there)
         return there
-
-    def _pin(self) -> None:
-        names, stores = [], []
-        for name, store in self.stores.items():
-            if name in self.plan.on_host:
-                self.whole[name] = self.work.host.load(store)
-            elif name in self.plan.in_memory:
-                names.append(name)
-                stores.append(store)
-        for name, array in zip(names, self.work.pin_all(stores), strict=True):
-            if array is not None:
-                self.whole[name] = array
 
     def _allocate(self) -> None:
         plan, work = self.plan, self.work

@@ -37,13 +37,8 @@ class Relation:
     """Gives the transpose, where a formula or a store has it."""
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
-    @property
-    def num_dst(self) -> int:
-        return self.offsets.shape[0] - 1
-
-    @property
-    def num_edges(self) -> int:
-        return self.columns.shape[0]
+    def __post_init__(self) -> None:
+        self.num_dst, self.num_edges = self.offsets.shape[0] - 1, self.columns.shape[0]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_derived": {}}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
+from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -36,7 +36,7 @@ class BaseBlock(RowSource):
     """
 
     nbytes = 0
-    spilled_on_request = False
+    is_in_tier = spilled_on_request = False
 
     def __init__(
         self,
@@ -70,10 +70,6 @@ class BaseBlock(RowSource):
     def restore(self) -> None:
         """Come back into the tier."""
 
-    @property
-    def is_in_tier(self) -> bool:
-        return self._memory is not None
-
     def warm(self, share: shares.Share) -> None:
         """Restore it if it takes no more than that share of what is available."""
         if self._memory is None and self.nbytes <= share(self.tier.available()):
@@ -94,7 +90,7 @@ class BaseBlock(RowSource):
     def __exit__(self, *exception: object) -> None:
         tier, key = self.tier, id(self)
         with lock:
-            self._pins -= 1
+            self._pins, self.is_in_tier = self._pins - 1, self._memory is not None
             if self._pins:
                 return
             self._evicted_while_pinned.clear()
@@ -111,7 +107,7 @@ class BaseBlock(RowSource):
                 self._evicted_while_pinned.append(self._memory)
             self.tier.blocks.pop(id(self), None)
             self.tier.idle_bytes -= self.tier.idle.pop(id(self), 0)
-            self._memory = None
+            self._memory, self.is_in_tier = None, False
 
     __del__ = _drop_memory
 
@@ -161,7 +157,7 @@ class Block(BaseBlock):
         """Pickles as a reference to the user's file if there is one, else as its elements."""
         return (Window, (self.stored, self.shape)) if self.stored else (InMemory, (self.whole(),))
 
-    resident = BaseBlock.is_in_tier
+    resident: bool = property(attrgetter("is_in_tier"))  # type: ignore[assignment]
 
     @property
     def has_spill_file(self) -> bool:
@@ -171,21 +167,19 @@ class Block(BaseBlock):
         return self
 
     def read(self, start: int, out: Array) -> None:
-        with self._located() as place:
-            if isinstance(place, ScratchFile):
+        with self:
+            if isinstance(place := self._located(), ScratchFile):
                 place.read(start * self.dtype.itemsize, out)
             elif isinstance(place, RowSource):
                 place.read(start, out)
             else:
-                assert place is not None
                 out[...] = place.reshape(-1)[start : start + out.size].reshape(out.shape)
 
     def write(self, start: int, values: Array) -> None:
-        with self._located() as place:
-            if isinstance(place, ScratchFile):
+        with self:
+            if isinstance(place := self._located(), ScratchFile):
                 place.write(start * self.dtype.itemsize, np.ascontiguousarray(values, self.dtype))
             else:
-                assert isinstance(place, np.ndarray)
                 place.reshape(-1)[start : start + values.size].reshape(values.shape)[...] = values
                 self._file = None
 
@@ -224,14 +218,10 @@ class Block(BaseBlock):
         if self._memory:
             self._file = None
 
-    @contextmanager
-    def _located(self) -> Iterator[Array | ScratchFile | RowSource | None]:
-        """Where the contents are, kept there for the caller whatever other threads do."""
-        with self as array:
-            with lock:  # it may have been restored, and its file dropped, since it was pinned
-                if array is None:
-                    array = self._memory.array if self._memory else self._file or self.stored
-            yield array
+    def _located(self) -> Any:
+        """Where the contents are: an array, which a pin keeps valid, or a file."""
+        with lock:
+            return self._memory.array if self._memory else self._file or self.stored
 
 
 class Spool:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,6 +19,8 @@ from tiga.storage.memory.ledger import Ledger, Reservation, lock
 from tiga.storage.memory.pool import SMALLEST_POOLED, Pool, fresh_bytes
 from tiga.storage.memory.scratch import ScratchFile
 from tiga.storage.rows import InMemory, RowSink, RowSource
+
+T = TypeVar("T")
 
 _SMALLEST_POOLED_LOAN = MiB  # malloc reuses smaller ones, at less cost
 
@@ -144,22 +146,34 @@ class Buffer:
     __del__ = release
 
 
-class Workspace(ExitStack):
+class Workspace:
     """The buffers, reservations and pins of one job, all given back when the `with` ends."""
 
     def __init__(self, manager: Any, what: str) -> None:
-        super().__init__()
         self.manager: BufferManager = manager
         self.what = what
         self._pins: list[AbstractContextManager[Any]] = []
+        self._stack: ExitStack | None = None  # made on first use: a small pass only pins
 
-    def __exit__(self, *exception: Any) -> bool | None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        stack, self._stack = self._stack, None
         try:
             while self._pins:
                 self._pins.pop().__exit__(None, None, None)
         finally:
-            is_handled = super().__exit__(*exception)
-        return is_handled
+            if stack is not None:
+                stack.__exit__(*exception)
+
+    def enter_context(self, context: AbstractContextManager[T]) -> T:
+        self._stack = self._stack or ExitStack()
+        return self._stack.enter_context(context)
+
+    def callback(self, function: Callable[..., object], *args: object) -> None:
+        self._stack = self._stack or ExitStack()
+        self._stack.callback(function, *args)
 
     @property
     def host(self) -> Workspace:
@@ -183,7 +197,9 @@ class Workspace(ExitStack):
             if device is CPU and isinstance(store, InMemory):
                 arrays.append(store.view())
                 continue
-            pinning = store.pin() if device is CPU else self._pinning_on(device, store)
+            pinning: Any = store  # a block of this tier is its own pin
+            if getattr(store, "tier", None) is not self.manager:
+                pinning = store.pin() if device is CPU else self._pinning_on(device, store)
             arrays.append(pinning.__enter__())
             self._pins.append(pinning)
         return arrays

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
+from typing import Any
 
 from tiga.storage.budgets import MiB
 from tiga.storage.files.io import traffic
@@ -28,22 +29,25 @@ class Job:
         self._scope = scope
         self._claim = nbytes and 4 * nbytes + MiB  # for copies, indices and sort buffers
         self._unfinished = threading.Lock()  # unlike an Event, Ctrl-C cannot leave it locked
+        self._tokens: tuple[Token[Any], ...] = ()
 
     def __enter__(self) -> None:
-        scope, outer = self._scope, _running.get()
-        if self._claim and outer is None:
+        scope, job = self._scope, _running.get()
+        if self._claim and job is None:
             with lock:
+                job, earlier = self, _queue.copy()
                 self._unfinished.acquire()
-                earlier = _queue.copy()
                 _queue.append(self)
             if earlier:
-                self._wait_for([job for job in earlier if job._scope.memory is scope.memory])
-        self._tokens = active_scope.set(scope), traffic.set(scope.traffic), _running.set(self)
+                self._wait_for([each for each in earlier if each._scope.memory is scope.memory])
+        self._tokens = active_scope.set(scope), traffic.set(scope.traffic), _running.set(job)
 
     def __exit__(self, *exception: object) -> None:
         for token in self._tokens:
-            token.var.reset(token)  # type: ignore[arg-type]
-        self._leave()
+            token.var.reset(token)
+        if self in _queue:
+            _queue.remove(self)
+            self._unfinished.release()
 
     def _wait_for(self, earlier: list[Job]) -> None:
         try:
@@ -51,15 +55,10 @@ class Job:
                 with earlier.pop(0)._unfinished:
                     pass
         except BaseException:
-            self._leave()
+            self.__exit__()
             raise
 
     def _room(self) -> int:
         """A GPU's budget is apart from the RAM, so jobs take turns if there is one."""
         memory = self._scope.memory
         return 0 if "device" in memory.limits else memory.available()
-
-    def _leave(self) -> None:
-        if self in _queue:
-            _queue.remove(self)
-            self._unfinished.release()

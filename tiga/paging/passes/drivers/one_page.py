@@ -16,7 +16,7 @@ from tiga.paging.planning.plan import BufferSpec, PageSize
 from tiga.paging.planning.planner import Strategy
 from tiga.paging.planning.workload import Name, Operand, Place
 from tiga.paging.topology.device_copies import copy_on, degrees_of
-from tiga.paging.topology.relations import INT64, Relation
+from tiga.paging.topology.relations import INT64
 from tiga.paging.topology.validation import validate
 from tiga.storage import shares
 from tiga.storage.rows import RowSource
@@ -58,17 +58,32 @@ class OnePage(BoundPass):
     def run(self, inputs: Sequence[RowSource], outputs: Sequence[Output]) -> None:
         plan, runner, report, relation = self.plan, self.runner, self.report, self.relation
         started, sources = time.perf_counter(), dict[Name, RowSource](enumerate(inputs))
-        page = Page(plan.size.rows, [], [])
-        if relation:
-            sources |= self._graph(relation, page)
+        degrees = None
+        if relation and plan.work.on_device:
+            degrees, names = degrees_of(relation), [x for x in plan.in_memory if isinstance(x, str)]
+            sources |= {name: copy_on(relation, name, self.tier) for name in names}
+        elif relation:
+            sources["offsets"], sources["columns"] = relation.offsets, relation.columns
         with self.tier.workspace("a pass") as work:
             memory = PassMemory(report, work, sources, outputs)
             arrays: dict[Any, Any] = memory.whole
             if memory.buffers:
                 arrays = {name: each[0] for name, each in memory.buffers.items()} | arrays
+            offsets, columns = (
+                arrays.get("offsets"),
+                arrays.get("columns", arrays.get("first_sources")),
+            )
             if relation and not (relation.trusted or plan.work.on_device):
                 validate(relation, arrays["offsets"], arrays["columns"])
-            self._fill(page, arrays)
+            if (wide := arrays.get("wide offsets")) is not None:
+                wide[...], offsets = offsets, wide
+            shaped = []
+            for name, shape in plan.shapes:
+                shaped.append(arrays[name].reshape(shape))
+            page = Page(
+                plan.size.rows, shaped[: len(inputs)], shaped[len(inputs) :], offsets, columns
+            )
+            page.degrees = degrees
             runner.start(work, plan.allowance)
             loaded = time.perf_counter()
             if page.rows:
@@ -91,23 +106,6 @@ class OnePage(BoundPass):
         report.bytes_read = sum(x.nbytes for x in arrays if x.name in plan.copied)
         written = [x for x in arrays if x.is_result and x.role != PARAM]
         report.bytes_written = sum(x.nbytes for x in written if x.name not in plan.in_memory)
-
-    def _graph(self, relation: Relation, page: Page) -> dict[Name, RowSource]:
-        names = self.plan.in_memory
-        if self.plan.work.on_device:
-            page.degrees = degrees_of(relation)
-            return {x: copy_on(relation, x, self.tier) for x in names if isinstance(x, str)}
-        return {"offsets": relation.offsets, "columns": relation.columns}
-
-    def _fill(self, page: Page, arrays: dict[Any, Any]) -> None:
-        shaped, inputs = [], len(self.runner.kernel.inputs)
-        for name, shape in self.plan.shapes:
-            shaped.append(arrays[name].reshape(shape))
-        page.inputs, page.outputs = shaped[:inputs], shaped[inputs:]
-        page.offsets = arrays.get("offsets")
-        page.columns = arrays.get("columns", arrays.get("first_sources"))
-        if (wide := arrays.get("wide offsets")) is not None:
-            wide[...], page.offsets = page.offsets, wide
 
 
 def _graph_arrays(draft: Draft) -> list[Operand]:

@@ -1,7 +1,7 @@
 """Recognising an edge function that has traced to the same expression before.
 
-It is traced on each call, since it may read Python values that change. Turning the trace into a
-kernel costs more than the trace, and has to be done only once.
+One that may read Python values that change is traced on each call. Turning the trace into a kernel
+costs more than the trace, and has to be done only once.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ Made = tuple[Kernel, Sequence[Node]]
 """A kernel, and for each of its inputs the placeholder or the outer value that it stands for."""
 
 
-def recalled(
+def cached_kernel(
     placeholders: Sequence[Node], roots: Sequence[Node], rest: Hashable, make: Callable[[], Made]
 ) -> Made:
     """`make()`, which may depend only on the expression of `roots` and on `rest`."""
