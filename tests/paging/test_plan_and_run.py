@@ -16,7 +16,6 @@ from tests.paging.support import tune
 from tests.robustness.programs import Weighted
 from tiga.paging.execution.realize import realize
 from tiga.paging.passes import kernel_pass
-from tiga.paging.planning import planner
 
 PROGRAMS = [
     lambda: program(lambda src, dst, edge: src.x),
@@ -110,12 +109,8 @@ def stored(matrix, tmp_path):
 
 @pytest.mark.parametrize("budget", ["64MiB", "4MiB", "700KiB"])
 def test_a_loop_is_planned_twice_at_the_most(matrix, stored, budget, tmp_path, monkeypatch):
-    plans, plan_pass, expected = [], planner.plan_pass, np.ones(matrix.shape[0])
-    monkeypatch.setattr(
-        kernel_pass,
-        "_plan",
-        lambda *x: plans.append(x) or plan_pass(*x, kernel_pass.STRATEGIES, kernel_pass.DRIVERS),
-    )
+    plans, uncached, expected = [], kernel_pass._choose.__wrapped__, np.ones(matrix.shape[0])
+    monkeypatch.setattr(kernel_pass, "_choose", lambda *x: plans.append(x) or uncached(*x))
     with tg.execution(memory={"ram": budget}, eviction="lru", spill_dir=tmp_path):
         start, layer, fields = tg.from_numpy(expected), Weighted(), stored.fields("edge")
         found = tg.repeat(start, lambda x: layer(stored, {"x": x}, {}, fields), iterations=100)

@@ -12,6 +12,7 @@ import numpy as np
 
 from tiga.dtypes import Array
 from tiga.paging.topology.relations import INT64, Relation, index_dtype
+from tiga.storage import shares
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.scope import current_scope
@@ -37,7 +38,7 @@ class _Renumbering:
         self.sources, self.rows, self.edges = owned["src"], owned["dst"], owned["edge"]
         dtype = index_dtype(relation.num_src + 1)
         nbytes = INT64.itemsize * (len(self.rows) + 1) + dtype.itemsize * len(self.edges)
-        room = nbytes if nbytes <= memory.available() // 4 else 0  # in RAM whole, or not at all
+        room = nbytes if nbytes <= shares.SHARD(memory.available()) else 0
         self.offsets = Block.create(memory, (len(self.rows) + 1,), INT64, room=room)
         self.columns = Block.create(memory, (len(self.edges),), dtype, room=room)
         longest = max(len(self.edges), len(self.rows), 64)
@@ -49,7 +50,9 @@ class _Renumbering:
     def run(self, on_ghosts: Callable[[Array], None]) -> Relation:
         self._copy_offsets()
         ids, count = self.relation.num_src, len(self.sources)
-        words = max(1, min(-(-ids // 64), self.work.manager.available() // 2 // _WORD_BYTES))
+        words = max(
+            1, min(-(-ids // 64), shares.NODE_TABLE(self.work.manager.available()) // _WORD_BYTES)
+        )
         bitmap = _Bitmap(words, self.work)
         for first in range(0, max(ids, 1), 64 * words):
             bitmap.fill(first, self._reread() if first else self._copy_columns())

@@ -13,7 +13,7 @@ from tiga.tensors.functions import maximum, where
 from tiga.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
-    from tiga.solvers.operation import Contract
+    from tiga.compiler.implicit import Contract
 
 
 class SolveResult(NamedTuple):

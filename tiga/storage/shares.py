@@ -73,6 +73,12 @@ LEFT_BY_OPERAND = Share(1 / 2, 48 * MiB)  # what using a matrix in place must le
 GATHERED_TABLE = Share(1 / 2)  # rows are taken in memory from a table up to this size
 LEFT_BY_TABLE = Share(1 / 4)  # what using a larger one in place must leave to work with
 DEVICE_ROUTINE = Share(3 / 4)  # operands and result; Torch needs some scratch besides
+NEIGHBOURS = Share(1 / 3)  # a search's result, and a batch of it, beside the tree
+FOUND_EDGES = Share(1 / 4)  # those met while counting are kept, which saves a second search
+SHARD = Share(1 / 4)  # a rank's renumbered rows are in RAM whole, or not at all
+CONVERSION = Share(1 / 64)  # a buffer for values on their way to a file of another byte order
+ZARR_CHUNK = Share(1 / 32, MiB)  # its encoder makes several copies of it
+DECODED_CHUNKS = Share(1 / 2)  # all the Zarr chunks that a read has under way
 READER_SCRATCH = Share(1 / 32)  # of all threads that fill one array: malloc may keep it
 
 # Reshaping and exporting.

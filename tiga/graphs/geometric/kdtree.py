@@ -14,6 +14,7 @@ from tiga.graphs.geometric.cells import Cell
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
 from tiga.paging.topology.relations import INT64
+from tiga.storage import shares
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.pool import address_of
@@ -107,7 +108,7 @@ def nearest(points: Array, candidates: Array, k: int, exclude_self: bool, work: 
         return chosen[: end - begin].reshape(-1)
 
     columns = Block.create(
-        work.manager, (len(points) * k,), INT64, room=work.manager.available() // 3
+        work.manager, (len(points) * k,), INT64, room=shares.NEIGHBOURS(work.manager.available())
     )
     for begin, end in spans(len(points), batch):
         with work.manager.workspace(work.what) as scratch:
@@ -158,7 +159,7 @@ class Ball:
         """With memory to spare, it keeps the edges that it meets, so `rows` need not search."""
         tree, work, threads = self._tree, self._work, len(self._queries)
         share = _KEPT_EDGES * tree.count // threads
-        if 8 * share * threads <= work.manager.available() // 4:
+        if 8 * share * threads <= shares.FOUND_EDGES(work.manager.available()):
             self._starts = work.array(tree.count, np.int64)
         else:
             share = 0
@@ -212,7 +213,7 @@ def _is_extreme(points: Array) -> bool:
 
 
 def _batch(work: Workspace, item_bytes: int, most: int) -> int:
-    return max(1, min(most, work.manager.available() // 3 // item_bytes))
+    return max(1, min(most, shares.NEIGHBOURS(work.manager.available()) // item_bytes))
 
 
 def _for_each_thread(work: Workspace, length: int, queries: int) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import cast
 
 from tiga.compiler.kernel import Kernel
 from tiga.compiler.message import Traversal
@@ -15,6 +16,7 @@ from tiga.paging.passes.drivers import DRIVERS
 from tiga.paging.passes.loop_cache import LoopCache
 from tiga.paging.passes.reports import PassReport
 from tiga.paging.passes.sources import STRATEGIES
+from tiga.paging.passes.sources.base import SourceStrategy
 from tiga.paging.planning import planner
 from tiga.paging.planning.draft import NoRoomError
 from tiga.paging.planning.plan import PassPlan
@@ -24,8 +26,7 @@ from tiga.storage.device.memory import device_tier
 from tiga.storage.memory.buffers import BufferManager
 from tiga.storage.rows import RowSource
 
-_DRIVERS = {driver.name: driver for driver in DRIVERS}
-_STRATEGIES = {strategy.name: strategy for strategy in STRATEGIES}
+_Chosen = tuple[PassPlan, type[BoundPass], type[SourceStrategy]]
 
 
 class KernelPass:
@@ -48,15 +49,19 @@ class KernelPass:
             rows *= width
         self.kernel, self.rows, self.traversal, self.device = kernel, rows, traversal, device
         self.tier = memory if device is CPU else device_tier(device, memory)
-        self._loop = loop
+        self._loop, self._runs = loop, 0
+        self._relation = cast(Relation, traversal.relation) if traversal else None
         self.report: PassReport | None = None  # adds up all of its runs
         self._bound: BoundPass | None = None
         self._surveyed: Workload | None = None
 
     def run(self, inputs: Sequence[RowSource], outputs: Sequence[Output]) -> PassReport:
-        bound = self._bound
-        if not (bound and bound.suits_any_inputs and bound.plan.footprint <= self.tier.available()):
-            bound = self._bind(inputs, outputs, self.tier.available())
+        bound, free = self._bound, self.tier.available()
+        # A loop's first state often lies elsewhere than the later ones, so it is surveyed twice.
+        is_settled = bound and bound.suits_any_inputs and self._runs > 1
+        if not (bound and is_settled and bound.plan.footprint <= free):
+            bound = self._bind(inputs, outputs, free)
+        self._runs += 1
         bound.run(inputs, outputs)
         return bound.report
 
@@ -79,33 +84,37 @@ class KernelPass:
         free: int,
         is_forecast: bool = False,
     ) -> BoundPass:
-        traversal, tier, bound = self.traversal, self.tier, self._bound
-        work = survey.workload(self.kernel, self.rows, traversal, tier, inputs, outputs)
+        tier, bound, relation = self.tier, self._bound, self._relation
+        work = survey.workload(self.kernel, self.rows, self.traversal, tier, inputs, outputs)
         if bound and work == self._surveyed and bound.plan.footprint <= free:
             return bound
-        relation: Relation | None = traversal and traversal.relation  # type: ignore[assignment]
-        # The room is rounded down by under 1%, so that a plan made a moment ago still serves.
-        spare_bits = max(free.bit_length() - 8, 0)
-        for nbytes in (free >> spare_bits << spare_bits, free):
+
+        def plan_within(nbytes: int) -> _Chosen:
             room, full = survey.room(tier, nbytes), work
-            try:
-                if relation and self.kernel.reads_sources:
-                    is_repeated = self._loop is not None
-                    full = survey.with_layouts(
-                        work, room, relation, inputs, is_repeated, is_forecast
-                    )
-                plan, self._surveyed = _plan(full, room), work
-                break
-            except NoRoomError as error:
-                if nbytes == free:
-                    ledger = tier.host.ledger if error.on_host else tier.ledger
-                    raise ledger.shortage(error.nbytes, error.what, error.advice) from None
-        driver, strategy = _DRIVERS[plan.driver], _STRATEGIES[plan.strategy]
+            if relation and self.kernel.reads_sources:
+                full = survey.with_layouts(
+                    work, room, relation, inputs, bool(self._loop), is_forecast
+                )
+            return _choose(full, room)
+
+        try:
+            try:  # rounded down by under 1%, so that a plan made a moment ago still serves
+                plan, driver, strategy = plan_within(
+                    free - free % (1 << max(free.bit_length() - 8, 0))
+                )
+            except NoRoomError:
+                plan, driver, strategy = plan_within(free)
+        except NoRoomError as error:
+            ledger = tier.host.ledger if error.on_host else tier.ledger
+            raise ledger.shortage(error.nbytes, error.what, error.advice) from None
         self._bound = bound = driver(plan, strategy, tier, relation, self._loop, self.report)
-        self.report = bound.report
+        self._surveyed, self.report = work, bound.report
         return bound
 
 
 @lru_cache(maxsize=1024)
-def _plan(work: Workload, room: Room) -> PassPlan:
-    return planner.plan_pass(work, room, STRATEGIES, DRIVERS)
+def _choose(work: Workload, room: Room) -> _Chosen:
+    """The planner is pure, so equal workloads are planned once."""
+    plan = planner.plan_pass(work, room, STRATEGIES, DRIVERS)
+    driver = next(each for each in DRIVERS if each.name == plan.driver)
+    return plan, driver, next(each for each in STRATEGIES if each.name == plan.strategy)

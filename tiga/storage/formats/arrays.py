@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tiga.dtypes import Shape
+from tiga.storage import shares
 from tiga.storage.files.atomic import staged_file
 from tiga.storage.files.handles import OpenFile
 from tiga.storage.files.io import StrPath
@@ -82,7 +83,7 @@ def array_writer(
             ".tga, or hand to_numpy() to a library for that format"
         )
     with current_scope().memory.workspace(f"writing {path}") as work:
-        share = work.manager.available() // 64
+        share = shares.CONVERSION(work.manager.available())
         conversion_bytes = min(size * dtype.itemsize, share, CONVERSION_BYTES)
         work.reserve(conversion_bytes)
         if suffix == ".zarr":

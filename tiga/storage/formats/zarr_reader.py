@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tiga.dtypes import Array
+from tiga.storage import shares
 from tiga.storage.files.handles import Recipe, changed, damaged
 from tiga.storage.files.io import traffic
 from tiga.storage.formats.metadata import require_numbers
@@ -120,7 +121,7 @@ class ZarrRows(RowSource):
     def _keep(self, chunk: _Chunk, values: Array) -> Block:
         """In RAM if all the chunks under way fit there, since they would evict one another."""
         memory = current_scope().memory
-        room = memory.available() // (2 * self._under_way)
+        room = shares.DECODED_CHUNKS(memory.available()) // self._under_way
         block = Block.create(memory, chunk.shape, chunk.dtype, room=room)
         block.write(0, values)
         block.stored = chunk  # so that eviction drops it, and does not write it out

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tiga.dtypes import Array, NumpyDType, Shape
+from tiga.storage import shares
 from tiga.storage.budgets import KiB, MiB
 from tiga.storage.files.atomic import staged
 from tiga.storage.files.handles import NewFile
@@ -37,7 +38,7 @@ WRITTEN_SHAPE = "tiga_written_shape"
 def write_zarr(
     path: StrPath, shape: Shape, dtype: NumpyDType, work: Workspace, overwrite: bool
 ) -> Iterator[Put]:
-    chunk_bytes = min(max(work.manager.available() // 32, KiB), MiB)
+    chunk_bytes = max(shares.ZARR_CHUNK(work.manager.available()), KiB)
     chunk_shape = _consecutive_chunk(shape, chunk_bytes // dtype.itemsize)
     buffer = work.array(math.prod(chunk_shape), dtype)
     work.reserve(COPIES_PER_CHUNK * buffer.nbytes)

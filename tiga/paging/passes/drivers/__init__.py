@@ -6,4 +6,4 @@ from tiga.paging.passes.drivers.in_turn import InTurn
 from tiga.paging.passes.drivers.one_page import OnePage
 from tiga.paging.passes.drivers.side_by_side import SideBySide
 
-DRIVERS: tuple[type[BoundPass], ...] = (OnePage, DeviceStreams, SideBySide, InTurn)
+DRIVERS: list[type[BoundPass]] = [OnePage, DeviceStreams, SideBySide, InTurn]

@@ -6,9 +6,9 @@ from tiga.paging.passes.sources.coalesced import CoalescedReads
 from tiga.paging.passes.sources.resident import ResidentSources
 from tiga.paging.passes.sources.tiled import TiledSources
 
-STRATEGIES: tuple[type[SourceStrategy], ...] = (
+STRATEGIES: list[type[SourceStrategy]] = [
     TiledSources,
     ResidentSources,
     CoalescedReads,
     SourceBlocks,
-)
+]
