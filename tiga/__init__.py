@@ -54,6 +54,7 @@ from tiga.tensors.creation import (
     zeros_like,
 )
 from tiga.tensors.functions import concat, maximum, minimum, where
+from tiga.tensors.random import rand, randn
 from tiga.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ if TYPE_CHECKING:
     from tiga.graphs.exporting.edges import export_edges
     from tiga.graphs.exporting.nodes import to_arrow
     from tiga.graphs.importing import import_edges
+    from tiga.messages.edges import map_edges
     from tiga.messages.programs import GraphProgram, ProgramValue, program
     from tiga.messages.staging import jit
 
@@ -82,6 +84,7 @@ _HOMES = {
     "export_edges": "graphs.exporting.edges",
     "to_arrow": "graphs.exporting.nodes",
     "import_edges": "graphs.importing",
+    "map_edges": "messages.edges",
     "jit": "messages.staging",
     **dict.fromkeys(("GraphProgram", "ProgramValue", "program"), "messages.programs"),
 }
@@ -157,6 +160,7 @@ __all__ = [
     "jit",
     "language",
     "load",
+    "map_edges",
     "max",
     "maximum",
     "mean",
@@ -169,6 +173,8 @@ __all__ = [
     "open_array",
     "prod",
     "program",
+    "rand",
+    "randn",
     "repeat",
     "runtime",
     "save",

@@ -25,8 +25,7 @@ def overwrite(x):
         (lambda x: np.median(x), "median is not supported"),
         (lambda x: np.asarray(x), "no values yet"),
         (lambda x: np.spacing(x), "spacing is not supported"),
-        (lambda x: F.dropout(x), "dropout is random.*edge field"),
-        (lambda x: torch.randn_like(x), "randn_like is random"),
+        (lambda x: F.alpha_dropout(x, training=True), "alpha_dropout is not among the random"),
         (lambda x: x.unsqueeze_(1), "unsqueeze_ is not supported"),
         (lambda x: x - x.mean(0), "mean mixes values along the first axis"),
         (lambda x: x / x.sum(), "sum mixes values along the first axis"),
@@ -45,7 +44,6 @@ def overwrite(x):
         (lambda x: math.exp(x), "single element"),
         (lambda x: torch.ones(99, 2)[x.argmax(1)], "up to 64 rows, not 99"),
         (lambda x: torch.roll(x, 1), "this form of roll"),
-        (lambda x: x + torch.rand(x.shape), "rand is random"),
     ],
 )
 def test_an_untraceable_operation_is_named_with_its_line(function, cause):

@@ -28,7 +28,7 @@ Blocks merge in order and in double precision, and a page splits a row only betw
 The result is therefore accurate, and has the same bits however the work is divided.
 """
 
-_COSTS = dict.fromkeys(("exp", "log", "tanh", "sigmoid"), 8)
+_COSTS = dict.fromkeys(("exp", "log", "tanh", "sigmoid", "splitmix"), 8)
 _LIBRARY_CALLS = """pow sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh erf erfc exp2
 expm1 log2 log10 log1p cbrt hypot fmod"""
 _COSTS |= dict.fromkeys(_LIBRARY_CALLS.split(), 64)

@@ -4,9 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tiga.compiler.ir import ARGUMENT, TRACED_ROWS, Node, argument, is_row_local, ordered, row_axes
-from tiga.compiler.kernel import DST, PARAM
+from tiga.compiler.ir import (
+    ARGUMENT,
+    TRACED_ROWS,
+    Node,
+    Op,
+    argument,
+    is_row_local,
+    ordered,
+    row_axes,
+)
+from tiga.compiler.kernel import DST, EDGE, PARAM
 from tiga.dtypes import NumpyDType
+
+
+class EachRow(Op):
+    """A field that a traced function brings along: its argument has a row for each real row."""
+
+    def __call__(self, values: Node) -> Node:
+        return Node(self, (values,), (TRACED_ROWS, *values.shape[1:]), values.dtype, is_traced=True)
+
+    def keeps_rows(self, node: Node, axes: int) -> bool:
+        return True
+
+
+each_row = EachRow("each_row")
 
 
 class Rowwise:
@@ -25,7 +47,10 @@ class Rowwise:
         pending, found = list(roots), set[Node]()
         while pending:
             node = pending.pop()
-            if node not in found and node not in self._translated and self._inside(node):
+            if node.op is each_row:
+                inner = argument(node.shape[1:], node.dtype, EDGE)
+                self.bind(node, self.inputs.setdefault((node.args[0], EDGE), inner))
+            elif node not in found and node not in self._translated and self._inside(node):
                 found.add(node)
                 pending += [arg for arg, shared in self._arguments(node) if not shared]
         for node in sorted(found, key=lambda node: node.serial):
@@ -81,9 +106,11 @@ def _comes_from_fields(node: Node) -> bool:
 def instantiate(root: Node, values: Mapping[Node, Node], rows: int) -> Node:
     """A traced expression, rebuilt with real values of `rows` rows for its placeholders."""
     rebuilt = dict(values)
-    for node in ordered([root], lambda node: row_axes(node.shape, TRACED_ROWS) is None):
+    for node in ordered([root], lambda x: x.op is each_row or not row_axes(x.shape, TRACED_ROWS)):
         axes = row_axes(node.shape, TRACED_ROWS)
-        if axes is not None and node not in rebuilt and _comes_from_fields(node):
+        if node.op is each_row:
+            rebuilt[node] = node.args[0]
+        elif axes is not None and node not in rebuilt and _comes_from_fields(node):
             shape = (*node.shape[: axes - 1], rows, *node.shape[axes:])
             args = tuple(rebuilt.get(arg, arg) for arg in node.args)
             rebuilt[node] = Node(node.op, args, shape, node.dtype, node.attr)

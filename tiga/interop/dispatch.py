@@ -31,7 +31,7 @@ _VIEWS = names(
 _VIEWS_IF_STRIDES_ALLOW = frozenset(["flatten", "reshape", "reshape_as", "view", "view_as"])
 _TORCH_VIEWS, _NUMPY_VIEWS = _VIEWS | {"conj", "imag"}, _VIEWS | {"flip"}
 _ITSELF_IF_UNCHANGED = names(
-    """bool contiguous double dropout float half int long positive to type type_as"""
+    """bool contiguous double float half int long positive to type type_as"""
 )
 
 _BASIC = (int, np.integer, slice)
@@ -60,6 +60,8 @@ def call_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
     if target is not None:
         return store(name, target, call(name, args, options))
     result = _with_aliases(name, _TORCH_VIEWS, args, partial(call, name, args, options))
+    if name == "dropout" and isinstance(args[0], Tensor) and result.node is args[0].node:
+        return args[0]
     if name in _ITSELF_IF_UNCHANGED and isinstance(x := args[0], Mutable):
         is_same = result.node.dtype == x.node.dtype and result.node.device == x.node.device
         is_copy = options.get("copy") or (name == "contiguous" and not aliasing.is_contiguous(x))

@@ -14,7 +14,7 @@ from tiga.interop.calling import Function, UnsupportedFormError
 from tiga.interop.torch_functions.elementwise import clamp, erfc, expm1, like, log1p
 from tiga.interop.torch_functions.reductions import amax, matmul, sum_
 from tiga.interop.torch_functions.shapes import chunk, look_up
-from tiga.interop.torch_functions.table import FUNCTIONS, alias, named, refusal, rounded_once
+from tiga.interop.torch_functions.table import FUNCTIONS, alias, named, rounded_once
 from tiga.tensors.creation import arange
 from tiga.tensors.functions import maximum, minimum, where
 from tiga.tensors.tensor import Tensor, wrap
@@ -80,13 +80,6 @@ def _glu(x: Tensor, dim: int = -1) -> Any:
         raise ValueError(f"glu needs an even length, but axis {dim} of a {x.node} is odd")
     value, gate = chunk(x, 2, dim)
     return rounded_once(lambda value, gate: value * gate.sigmoid())(value, gate)
-
-
-@named()
-def _dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    if training and p:
-        raise UntraceableError(refusal("dropout"))
-    return x
 
 
 def _of_scores(function: Function) -> Function:

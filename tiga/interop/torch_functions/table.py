@@ -64,7 +64,7 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 def refusal(name: str) -> str:
     """Why the operation `name` cannot be traced."""
     if any(word in name for word in _RANDOM):
-        return f"{name} is random; draw the numbers first and pass them as an edge field"
+        return f"{name} is not among the random operations; build it from rand_like or randn_like"
     return f"the operation {name} is not supported"
 
 

@@ -6,6 +6,7 @@ typedef __INT64_TYPE__ i64;
 typedef __UINT8_TYPE__ u8;
 typedef __UINT16_TYPE__ u16;
 typedef __UINT32_TYPE__ u32;
+typedef __UINT64_TYPE__ u64;
 typedef float f32;
 typedef double f64;
 typedef float _Complex c64;
@@ -105,6 +106,12 @@ INLINE f32 tanh_f32(f32 x) {
   f32 series = MUL_ADD(MUL_ADD(MUL_ADD(z, 62.0f / 2835, -17.0f / 315), z, 2.0f / 15), z, -1.0f / 3);
   f32 near_zero = MUL_ADD(series * z, size, size), far = 1.0f - 2.0f / (exp_f32(size + size) + 1.0f);
   return __builtin_copysignf(size < 0.25f ? near_zero : far, x);
+}
+
+INLINE i64 splitmix(u64 z) {
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9u;
+  z = (z ^ z >> 27) * 0x94d049bb133111ebu;
+  return (i64)(z ^ z >> 31);
 }
 
 /* The first of a tile's entries that is at least `key`. */

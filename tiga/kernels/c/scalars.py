@@ -23,6 +23,7 @@ _TEMPLATES: dict[str, dict[str, str]] = {
     "bitwise_and": {"": "({0} & {1})"},
     "bitwise_or": {"": "({0} | {1})"},
     "bitwise_xor": {"": "({0} ^ {1})"},
+    "splitmix": {"": "splitmix({0})"},
     "straight_through": {"": "{0}"},
     "imag": {"": "(__imag__ {0})"},
     "maximum": {"": "maximum_{type}({0}, {1})"},

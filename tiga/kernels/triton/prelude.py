@@ -119,6 +119,14 @@ def integer_fmod(a, b):
 
 
 @jit
+def splitmix(state):
+    z = state.to(tl.uint64)
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    return (z ^ (z >> 31)).to(tl.int64)
+
+
+@jit
 def complex_mul(a, b, c, d):
     return a * c - b * d, a * d + b * c
 

@@ -26,6 +26,7 @@ _TEMPLATES: dict[str, dict[str, str]] = {
     "bitwise_and": {"": "{0} & {1}"},
     "bitwise_or": {"": "{0} | {1}"},
     "bitwise_xor": {"": "{0} ^ {1}"},
+    "splitmix": {"": "splitmix({0})"},
     "straight_through": {
         "": "tl.broadcast({0}, {1})[0]",
         "c": "tl.broadcast({0}, {2})[0], tl.broadcast({1}, {3})[0]",

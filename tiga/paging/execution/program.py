@@ -11,6 +11,7 @@ from tiga.compiler.expression import Expression
 from tiga.compiler.ir import Node
 from tiga.compiler.kernel import Kernel
 from tiga.dtypes import Device
+from tiga.paging.execution.pairs import is_wide_gather
 from tiga.paging.routines.views import VIEWS
 from tiga.storage import shares
 from tiga.storage.memory.scope import ExecutionScope
@@ -38,6 +39,7 @@ class Program(NamedTuple):
     steps: tuple[Step, ...]
     results: Numbers
     fused: Numbers  # the nodes that no step names, since they are inside its kernels
+    gathers_wide_rows: bool
 
 
 def widest_row(scope: ExecutionScope) -> int:
@@ -94,5 +96,8 @@ def _numbered(
         for step in steps
     )
     return Program(
-        tuple(numbered), numbers(roots), numbers(number.keys() - last.keys() - set(roots))
+        tuple(numbered),
+        numbers(roots),
+        numbers(number.keys() - last.keys() - set(roots)),
+        any(is_wide_gather(step.outputs[0]) for step in steps),
     )

@@ -8,16 +8,17 @@ from typing import Any
 
 from tiga.borrowed import uninterrupted
 from tiga.compiler.control import Loop
-from tiga.compiler.ir import Bundle, Node, ordered
+from tiga.compiler.ir import Bundle, Node, communicates, ordered
 from tiga.compiler.message import message
 from tiga.compiler.printing import outline_of
 from tiga.dtypes import CPU
 from tiga.kernels.backends import chosen_backend
 from tiga.paging.execution import loops  # noqa: F401  (it adds to BUNDLES)
 from tiga.paging.execution.interpreter import BoundProgram, Run
+from tiga.paging.execution.pairs import Pairwise
 from tiga.paging.execution.pending import Pending
-from tiga.paging.execution.program import Step
-from tiga.paging.execution.records import record, remember, value_of
+from tiga.paging.execution.program import Step, widest_row
+from tiga.paging.execution.records import has_value, record, remember, value_of
 from tiga.paging.outputs import Output
 from tiga.paging.routines.views import in_reading_order
 from tiga.storage.memory.blocks import Block
@@ -39,7 +40,12 @@ def realize(
     Unless it is to `hold` them for the user, the values may go to disk under any eviction policy.
     """
     if None in map(value_of, roots):
-        _Realization(roots, sinks or {}, hold).run_all()
+        work = _Realization(roots, sinks or {}, hold)
+        if work.program.gathers_wide_rows and _reduce_pairs(roots, hold, sinks or {}):
+            del work
+            realize(roots, sinks, hold)
+        else:
+            work.run_all()
         return
     for root, sink in (sinks or {}).items():
         _copy(value_of(root), sink, record(root).scope or current_scope())
@@ -51,6 +57,24 @@ def readable(node: Node) -> RowSource:
     realize([node])
     with Job(record(node).scope or current_scope(), node.nbytes):
         return in_reading_order(value_of(node))
+
+
+def _reduce_pairs(roots: Sequence[Node], hold: bool, sinks: Mapping[Node, RowSink]) -> bool:
+    """Compute what reduces gathered rows by a pass over their indices. Whether there was any."""
+    if communicates(roots, has_value):  # the ranks' sizes differ, and their order must not
+        return False
+    found = False
+    for node in ordered(roots, has_value):
+        scope = record(node).scope or record(roots[0]).scope or current_scope()
+        if has_value(node) or not (pairwise := Pairwise(node, widest_row(scope))):
+            continue
+        with Job(scope, node.args[0].nbytes):
+            realize(pairwise.inputs, hold=False)
+            same = pairwise.as_pass()
+            realize([same], hold=hold and node in roots and node not in sinks)
+        record(node).report, found = record(same).report, True
+        remember(node, value_of(same))
+    return found
 
 
 def _copy(value: RowSource, sink: RowSink, scope: ExecutionScope) -> None:

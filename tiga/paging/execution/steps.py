@@ -24,7 +24,7 @@ from tiga.paging.routines.operations import ROUTINES
 from tiga.paging.routines.views import in_reading_order
 from tiga.paging.topology.building import is_in_memory, layout_room, transposed
 from tiga.paging.topology.device_copies import copy_on
-from tiga.paging.topology.relations import Relation
+from tiga.paging.topology.relations import INT64, Checked, Positions, Relation
 from tiga.storage import shares
 from tiga.storage.device.blocks import filled, packed_on
 from tiga.storage.device.memory import tier_of
@@ -82,6 +82,8 @@ class KernelStep:
 
     def _in_order_of(self, relation: Relation, values: RowSource, work: Workspace) -> RowSource:
         """Edge values as the transposed `relation` has them. A loop keeps those that are fixed."""
+        if isinstance(values, Positions):
+            return Checked(relation, "order", INT64)
         order, device, loop = cast(RowSource, relation.order), self._device, self._loop
         is_kept = loop is not None and values in loop.fixed
 

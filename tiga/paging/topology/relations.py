@@ -113,8 +113,15 @@ def index_dtype(count: int) -> NumpyDType:
     return INT32 if count <= 1 << 31 else INT64
 
 
+class Positions(_Formula):
+    """0, 1, 2 and so on."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count, INT64, np.asarray)
+
+
 def positions(count: int) -> RowSource:
-    return _Formula(count, INT64, np.asarray)
+    return Positions(count)
 
 
 def dense(num_src: int, num_dst: int, dtype: NumpyDType = INT64) -> Relation:

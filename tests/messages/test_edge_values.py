@@ -1,0 +1,97 @@
+"""`map_edges` and dropout in edge functions, against Torch and PyG under every plan."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tiga as tg
+from tests.messages.support import (
+    EDGES,
+    PLANS,
+    assert_same,
+    graph_named,
+    normal,
+    program,
+    take_plan,
+)
+
+
+def ends_of(name):
+    graph = graph_named(name)
+    order = torch.as_tensor(graph.edge_order)
+    return graph, *(torch.from_numpy(x)[order] for x in EDGES[name][:2])
+
+
+def score(src, dst, edge, scale):
+    return ((src.x * dst.x * scale).sum(-1) * edge.w).tanh()
+
+
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("name", ["split row", "rectangular", "no edges"])
+def test_map_edges(name, plan):
+    graph, j, i = ends_of(name)
+    shapes = [(graph.num_src, 3), (graph.num_dst, 3), (len(j),), (3,)]
+    inputs = x, y, w, scale = [normal(*shape, seed=n) for n, shape in enumerate(shapes)]
+    take_plan(plan)
+    actual = tg.map_edges(score, graph, {"x": x}, {"x": y}, {"w": w}, scale=scale)
+    assert_same(actual, ((x[j] * y[i] * scale).sum(-1) * w).tanh(), inputs)
+
+
+def test_map_edges_of_numpy_and_native_values():
+    graph, j, i = ends_of("empty rows")
+    x = np.arange(14.0)
+    both = tg.map_edges(lambda s, d, e: (s.x - d.x, s.x > d.x), graph, ndata={"x": x})
+    assert [each.tolist() for each in both] == [(j - i).tolist(), (j > i).tolist()]
+    native = tg.tensor(x, requires_grad=True)
+    total = tg.map_edges(lambda s, d, e: s.x, graph, src={"x": native}).sum()
+    assert tg.autograd.grad(total, [native])[0].tolist() == np.bincount(j, minlength=14).tolist()
+    with pytest.raises(TypeError, match="mixes values"):
+        tg.map_edges(lambda s, d, e: s.x - s.x.mean(0), graph, src={"x": native})
+
+
+def mask_of(graph, width, p):
+    """What the first dropout after `torch.manual_seed(0)` multiplies each edge by."""
+    torch.manual_seed(0)
+    ones = torch.ones(graph.num_edges, width, dtype=torch.float64)
+    mask = F.dropout(tg.from_torch(ones), p).to_torch(copy=True)
+    assert set(mask.unique().tolist()) == {0, 1 / (1 - p)}
+    assert abs((mask == 0).double().mean() - p) < 0.06
+    torch.manual_seed(0)
+    return mask
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_dropout_on_messages_and_on_attention_weights(plan):
+    softmax = pytest.importorskip("torch_geometric.utils").softmax
+    graph, j, i = ends_of("split row")
+    x, a, dropout = normal(30, 2, 3), normal(30, 2, seed=1), torch.nn.Dropout(0.25)
+    take_plan(plan)
+
+    def total(messages):
+        return x.new_zeros(32, *messages.shape[1:]).index_add(0, i, messages)
+
+    mask = mask_of(graph, 2, 0.25)
+    layer = program(lambda src, dst, edge: dropout(src.a))
+    assert_same(first := layer(graph, {"a": a}, {}), total(a[j] * mask), [a])
+    assert not torch.equal(first, layer(graph, {"a": a}, {}))
+
+    def attend(src, dst, edge):
+        return reducer(src.a, src.x * dropout(torch.ones_like(src.a))[..., None])
+
+    reducer = tg.online_softmax()
+    weights = softmax(a[j], i, num_nodes=32) * mask_of(graph, 2, 0.25)
+    actual = program(attend, reducer)(graph, {"a": a, "x": x}, {})
+    assert_same(actual, total(weights[..., None] * x[j]), [a, x])
+
+
+def test_dropout_in_a_node_function_and_at_the_extremes():
+    graph, x = graph_named("split row"), normal(32, 40)
+    layer = program(lambda *_: tg.ones(()), node=lambda dst, _, p: F.dropout(dst.x, p))
+    torch.manual_seed(0)
+    mask = F.dropout(tg.ones((32, 40), dtype=tg.float64), 0.5).to_torch(copy=True)
+    torch.manual_seed(0)
+    for p, expected in [(0.5, x * mask), (1, x * 0), (0, x * 1)]:
+        assert_same(layer(graph, {}, {"x": x}, p=p), expected, [x])
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        layer(graph, {}, {"x": x}, p=1.5)
