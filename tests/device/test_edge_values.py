@@ -36,3 +36,13 @@ def test_scores_of_pairs():
     rng = np.random.default_rng(0)
     z, ends = rng.normal(size=(100, 64)), rng.integers(100, size=(2, 20_000))
     assert_same_on_both(lambda _, z, a, b: (z[a] * z[b]).sum(-1), z, *ends)
+
+
+def test_tables():
+    def look_up(graph, table, word):
+        return tg.map_edges(lambda src, *_: table[src.word], graph, {"word": word})
+
+    table = np.random.default_rng(0).normal(size=(200, 3))
+    assert_same_on_both(look_up, table, np.arange(30) * 6)
+    with pytest.raises(IndexError, match="index 203 is outside"):
+        assert_same_on_both(look_up, table, np.arange(30) * 7)

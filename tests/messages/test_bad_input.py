@@ -42,7 +42,6 @@ def overwrite(x):
         (lambda x: x if x > 0 else -x, "no truth value"),
         (lambda x: x[x > 0], "indexing"),
         (lambda x: math.exp(x), "single element"),
-        (lambda x: torch.ones(99, 2)[x.argmax(1)], "up to 64 rows, not 99"),
         (lambda x: torch.roll(x, 1), "this form of roll"),
     ],
 )

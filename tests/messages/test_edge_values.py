@@ -95,3 +95,57 @@ def test_dropout_in_a_node_function_and_at_the_extremes():
         assert_same(layer(graph, {}, {"x": x}, p=p), expected, [x])
     with pytest.raises(ValueError, match="between 0 and 1"):
         layer(graph, {}, {"x": x}, p=1.5)
+
+
+def relational(weight, table, kind, x, words):
+    """A matrix for each type of edge, as in RGCN, and two embeddings that share a table."""
+    embedded = F.embedding(words, table, padding_idx=2).sum(1)
+    return torch.bmm(x[:, None], weight[kind])[:, 0] * embedded + table[words[:, 0] - 700]
+
+
+@pytest.mark.parametrize("plan", [*PLANS, "deterministic"])
+def test_tables_of_any_length(plan, backend):
+    graph, j, i = ends_of("split row")
+    inputs = weight, table, x = normal(90, 3, 2), normal(700, 2, seed=1), normal(30, 3, seed=2)
+    kind, words = torch.arange(len(j)) % 90, torch.arange(60).reshape(30, 2) ** 2 % 700 + 2
+    if plan in PLANS:
+        take_plan(plan)
+    layer = program(
+        lambda src, dst, edge: relational(weight, table, edge.kind, src.x, src.words),
+        tg.sum(deterministic=plan not in PLANS),
+        lambda dst, total: total + table[dst.word],
+    )
+    actual = layer(graph, {"x": x, "words": words}, {"word": torch.arange(32)}, {"kind": kind})
+    expected = table[:32].index_add(0, i, relational(weight, table, kind, x[j], words[j]))
+    assert_same(actual, expected, inputs)
+
+
+def test_second_derivatives_of_a_table(oracle):
+    graph, kind = graph_named("duplicates"), torch.tensor([0, 2, 2, 1, 0, 2])
+
+    def squares(table):
+        return tg.map_edges(lambda s, d, e: table[e.kind] ** 2, graph, edge={"kind": kind})
+
+    assert torch.autograd.gradgradcheck(squares, [normal(3, 2)])
+
+
+@pytest.mark.parametrize(
+    ("function", "bad", "error", "text"),
+    [
+        (lambda k: torch.ones(99, 2)[k], 99, IndexError, r"index 99 is outside .*\[0, 99\)"),
+        (lambda k: torch.ones(99, 2)[k], -(2**40), IndexError, f"index {-(2**40)} is outside"),
+        (lambda k: F.embedding(k, torch.ones(99, 2)), -1, IndexError, "index -1 is outside"),
+        (lambda k: F.one_hot(k, 3), 3, IndexError, "class 3 is outside"),
+        (lambda k: 7 // k, 0, ZeroDivisionError, "by zero"),
+    ],
+)
+def test_a_value_that_torch_refuses_is_an_error(function, bad, error, text, backend):
+    graph, k = graph_named("duplicates"), torch.tensor([1, 2, 1])
+    layers = [
+        program(lambda src, dst, edge: function(src.k)),
+        program(lambda src, dst, edge: src.k, node=lambda dst, _: function(dst.k)),
+    ]
+    for layer in layers:
+        layer(graph, ndata={"k": k})
+        with pytest.raises(error, match=text):
+            layer(graph, ndata={"k": torch.tensor([1, bad, 1])})

@@ -13,7 +13,8 @@ from typing import Any
 
 from tiga.compiler.ir import Node, Nodes, argument, in_order_of_use, ordered, substitute
 from tiga.compiler.ops.elementwise import Elementwise, cast
-from tiga.compiler.ops.reductions import Reduce, identity_of, widest
+from tiga.compiler.ops.lookups import Guard, puts_in
+from tiga.compiler.ops.reductions import Reduce, identity_of, max_, sum_, widest
 from tiga.compiler.ops.views import broadcast, constant, full_like, reshape
 from tiga.dtypes import NumpyDType, Shape
 
@@ -96,6 +97,16 @@ class Total:
     per_edge: bool = False
     axes: tuple[int, ...] = ()
 
+    @cached_property
+    def puts(self) -> list[Node]:
+        """The terms of a table's gradient, if it is that. Each adds to one row of the total."""
+        return puts_in(self.value) if self.per_edge and self.reduce is sum_ else []
+
+    @cached_property
+    def operands(self) -> Nodes:
+        """What is computed for it: its value, or else the row and the index of each put."""
+        return tuple(arg for each in self.puts for arg in each.args) or (self.value,)
+
 
 @dataclass(frozen=True, eq=False)
 class Pruning:
@@ -142,6 +153,16 @@ class Kernel:
     def edge_roots(self) -> Nodes:
         steps = (step for fold in self.folds for step in fold.step)
         return (*steps, *self.edge_outputs, *(t.value for t in self.totals if t.per_edge))
+
+    @cached_property
+    def edge_operands(self) -> Nodes:
+        """What is computed for each edge: `edge_roots`, with each total's `operands`."""
+        steps = (step for fold in self.folds for step in fold.step)
+        return (
+            *steps,
+            *self.edge_outputs,
+            *(x for t in self.totals if t.per_edge for x in t.operands),
+        )
 
     @cached_property
     def row_roots(self) -> Nodes:
@@ -237,7 +258,7 @@ class Kernel:
     def cost(self) -> int:
         """Roughly how many additions one edge is worth, or one row if there are no edges."""
         nodes = (
-            n for n in ordered(self.edge_roots or self.row_roots) if n.args and not n.op.is_view
+            n for n in ordered(self.edge_operands or self.row_roots) if n.args and not n.op.is_view
         )
         return sum(node.size * _COSTS.get(node.op.name, 1) for node in nodes) + (
             8 if self.has_edges else 1
@@ -295,6 +316,14 @@ class Kernel:
             totals=tuple(self.totals[i - rows - edges] for i in kept if i >= rows + edges),
             folds=tuple(fold for fold in self.folds if fold in folds),
         )
+
+    @cached_property
+    def guarded(self) -> tuple[Kernel, list[Node]]:
+        """The kernel with a further total for each of its guards, the greatest fault; and those."""
+        of_edges = set(ordered(self.edge_roots))
+        guards = [x for x in self.nodes if isinstance(x.op, Guard) and x in self.used]
+        faults = (Total(max_, x.args[1], x in of_edges, tuple(range(x.ndim))) for x in guards)
+        return replace(self, totals=(*self.totals, *faults)) if guards else self, guards
 
     @cached_property
     def flattened(self) -> tuple[Kernel, int]:

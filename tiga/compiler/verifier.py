@@ -27,7 +27,7 @@ from tiga.compiler.mlir import (
     types,
 )
 from tiga.compiler.ops import elementwise as ew
-from tiga.compiler.ops import indexing, reductions, views
+from tiga.compiler.ops import indexing, lookups, reductions, views
 from tiga.dtypes import as_device
 
 MESSAGE = "gf.message"
@@ -94,6 +94,7 @@ _APPLICATIONS: dict[type, Callable[..., Node]] = {
     views.Concat: lambda op, y, *parts, axis: op(parts, axis),
     views.Transfer: lambda op, y, x, device: op(x, as_device(device)),
     indexing.Segment: lambda op, y, x, index: op(x, index, y.shape[0]),
+    lookups.Put: lambda op, y, row, index: op(row, index, y.shape[0]),
     indexing.Rank: lambda op, y, x, largest: op(x, y.shape[-1], largest),
 }
 

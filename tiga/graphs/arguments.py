@@ -11,7 +11,7 @@ import numpy as np
 
 from tiga.borrowed import current_call, is_lent
 from tiga.compiler.ir import Node
-from tiga.compiler.ops.indexing import BoundsError
+from tiga.compiler.ops.lookups import BoundsError
 from tiga.dtypes import Device, DType, NumpyDType, Shape, as_dtype
 from tiga.graphs.attributes import check_role
 from tiga.graphs.explicit import extremes

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tiga.borrowed import uninterrupted
-from tiga.compiler.ops.indexing import BoundsError
+from tiga.compiler.ops.lookups import BoundsError
 from tiga.dtypes import CPU, Array, Device, DType, as_dtype, int64
 from tiga.graphs import arguments, explicit, statistics, stores
 from tiga.graphs.attributes import Attributes, check_role

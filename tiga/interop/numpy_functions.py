@@ -15,6 +15,7 @@ from tiga.interop.calling import Function, UnsupportedFormError
 from tiga.interop.torch_functions import FUNCTIONS as TORCH
 from tiga.interop.torch_functions.elementwise import binary, kind_of, unary
 from tiga.interop.torch_functions.shapes import narrow
+from tiga.interop.torch_functions.table import rounded_once
 from tiga.tensors.creation import full, tensor
 from tiga.tensors.functions import where
 from tiga.tensors.operands import integers
@@ -33,7 +34,7 @@ UFUNCS: dict[str, Function] = {name: TORCH[name] for name in _SAME_IN_TORCH.spli
     "degrees": TORCH["rad2deg"],
     "equal": TORCH["eq"],
     "fabs": TORCH["abs"],
-    "floor_divide": TORCH["floor_divide"],
+    "floor_divide": rounded_once(binary(fn.floor_divide)),
     "fmod": binary(fn.fmod),
     "invert": TORCH["bitwise_not"],
     "power": TORCH["pow"],

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tiga.compiler.ir import Node, ordered
 from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, PARAM, SRC, Fold, Kernel
+from tiga.compiler.ops.lookups import take
 from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.dtypes import Array, NumpyDType
 from tiga.kernels.runner import BAND_ROWS, Allowance, Build, Layout, Page, Runner, Tile
@@ -53,7 +54,11 @@ class OracleRunner(Runner):
             )
             for t in self.kernel.totals
         ]
-        row_bytes = 2 * sum(node.nbytes for node in self.kernel.nodes) + 64
+        tables = {x.args[0] for x in self.kernel.nodes if x.op is take and x.args[0].attr == PARAM}
+        tables |= {
+            x for total in self.kernel.totals for x in (*total.puts, total.value) if total.puts
+        }
+        row_bytes = 2 * sum(node.nbytes for node in self.kernel.nodes if node not in tables) + 64
         self._batch = max(1, min(4 * MiB, allowance.nbytes) // row_bytes)
         workspace.reserve(self._batch * row_bytes)
 
@@ -155,12 +160,12 @@ class OracleRunner(Runner):
         kernel = self.kernel
         values, positions = self._edge_values(page, rows[active], edges)
         values |= {state: array[active] for state, array in states.items()}
-        results = iter(evaluate(kernel.edge_roots, values, len(edges)))
+        results = iter(evaluate(kernel.edge_operands, values, len(edges)))
         for state in kernel.states:
             states[state][active] = next(results)
         for output in page.outputs[len(kernel.row_outputs) :]:
             output[positions] = next(results)
-        self._add_to_totals(list(results), per_edge=True)
+        self._add_to_totals(results, per_edge=True)
 
     def _can_skip(
         self, page: Page, rows: Array, edges: list[tuple[Array, Array]], states: Values
@@ -183,12 +188,16 @@ class OracleRunner(Runner):
         results = iter(evaluate(self.kernel.row_roots, given, len(rows)))
         for output in page.outputs[: len(self.kernel.row_outputs)]:
             output[rows] = next(results)
-        self._add_to_totals(list(results), per_edge=False)
+        self._add_to_totals(results, per_edge=False)
 
-    def _add_to_totals(self, values: list[Array], per_edge: bool) -> None:
+    def _add_to_totals(self, operands: Iterator[Array], per_edge: bool) -> None:
         totals = zip(self.kernel.totals, self._totals, strict=True)
         chosen = [(total, so_far) for total, so_far in totals if total.per_edge == per_edge]
         with np.errstate(all="ignore"):
-            for (total, so_far), value in zip(chosen, values, strict=True):
+            for total, so_far in chosen:
                 ufunc = total.reduce.ufunc
-                ufunc(so_far, ufunc.reduce(value, 0, so_far.dtype), out=so_far)
+                for _ in total.puts:
+                    rows, index = next(operands), next(operands)
+                    ufunc.at(so_far, index, rows)
+                if not total.puts:
+                    ufunc(so_far, ufunc.reduce(next(operands), 0, so_far.dtype), out=so_far)

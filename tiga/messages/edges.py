@@ -69,8 +69,7 @@ def map_edges(
         binding, trace, Traversal(binding.graph.relation, paging=paging, device=graph.device)
     )
     record(captured.message).scope = current_scope()
-    recorded: Any = binding.recorded
-    with (recorded or nullcontext)():
+    with (binding.recorded or nullcontext)():
         results = _results(captured, trace, _returns_torch(binding, trace, captured), graph)
     return results if captured.is_tuple else results[0]
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from tiga.compiler.ir import Node, Op
 from tiga.compiler.ops.elementwise import INT64, add, cast, div, maximum, where
+from tiga.compiler.ops.lookups import BoundsError, in_range, take
 from tiga.compiler.ops.reductions import (
     Reduce,
     accumulator,
@@ -17,10 +18,6 @@ from tiga.compiler.ops.reductions import (
     widest,
 )
 from tiga.dtypes import Array
-
-
-class BoundsError(IndexError, ValueError):
-    """An index names a row that does not exist."""
 
 
 def check_bounds(index: Array, rows: int, what: str) -> None:
@@ -48,6 +45,16 @@ class Gather(Op):
 
     def gradient(self, node: Node, cotangent: Node, index: int) -> Node:
         return segment_sum(cotangent, node.args[1], node.args[0].shape[0])
+
+    def keeps_rows(self, node: Node, axes: int) -> bool:
+        return node.traced  # anywhere else, the table need not fit in memory
+
+    def is_shared(self, node: Node, axes: int, index: int) -> bool:
+        return index == 0
+
+    def per_row(self, node: Node, axes: int, *args: Node) -> Node:
+        table, index = args
+        return take(table, in_range(index, table.shape[0], "gather: index"))
 
 
 class Segment(Op):

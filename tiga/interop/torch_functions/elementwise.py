@@ -12,7 +12,7 @@ import numpy as np
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops import functions as fn
-from tiga.compiler.ops import views
+from tiga.compiler.ops import lookups, views
 from tiga.compiler.ops.statistics import is_finite
 from tiga.dtypes import DTYPES, as_dtype
 from tiga.interop.calling import Function, UnsupportedFormError
@@ -91,10 +91,13 @@ def _round(x: Tensor, *, decimals: int = 0) -> Tensor:
 
 def _division(op: Callable[..., Node]) -> Function:
     def function(x: Any, other: Any) -> Tensor:
-        operands = as_operand(x), as_operand(other)
-        if not isinstance(other, Tensor) and not other and ew.common_dtype(operands).kind == "i":
-            raise ZeroDivisionError("integer division or remainder by zero")
-        return wrap(op(*operands))
+        dividend, divisor = as_operand(x), as_operand(other)
+        if (dtype := ew.common_dtype([dividend, divisor])).kind in "iu":
+            if isinstance(divisor, Node):
+                divisor = lookups.nonzero(ew.cast(divisor, dtype))
+            elif not divisor:
+                raise ZeroDivisionError("integer division or remainder by zero")
+        return wrap(op(dividend, divisor))
 
     return function
 

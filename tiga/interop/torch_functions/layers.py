@@ -15,7 +15,6 @@ from tiga.interop.torch_functions.elementwise import clamp, erfc, expm1, like, l
 from tiga.interop.torch_functions.reductions import amax, matmul, sum_
 from tiga.interop.torch_functions.shapes import chunk, look_up
 from tiga.interop.torch_functions.table import FUNCTIONS, alias, named, rounded_once
-from tiga.tensors.creation import arange
 from tiga.tensors.functions import maximum, minimum, where
 from tiga.tensors.tensor import Tensor, wrap
 from tiga.tensors.tracing import UntraceableError
@@ -220,10 +219,10 @@ def _embedding(
 ) -> Any:
     if scale_grad_by_freq:
         raise UnsupportedFormError("embedding cannot scale its gradient by frequency")
-    count = weight.shape[0]
-    if padding_idx is not None:
-        weight = where((arange(count) == padding_idx % count)[:, None], weight.detach(), weight)
-    return look_up(weight, where(x < 0, count, x))
+    rows = look_up(weight, x)
+    if padding_idx is None:
+        return rows
+    return where((x == padding_idx % weight.shape[0])[..., None], rows.detach(), rows)
 
 
 _ACTIVATIONS: dict[str, Function] = {

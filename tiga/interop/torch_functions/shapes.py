@@ -12,8 +12,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tiga.compiler.ir import TRACED_ROWS, RowMixingError
-from tiga.compiler.ops import views
-from tiga.dtypes import DTYPES, Shape
+from tiga.compiler.ops import indexing, lookups, views
+from tiga.dtypes import Shape, int64
 from tiga.interop.calling import UnsupportedFormError
 from tiga.interop.torch_functions.table import FUNCTIONS, alias, named
 from tiga.tensors.creation import full
@@ -22,8 +22,6 @@ from tiga.tensors.operands import integers
 from tiga.tensors.selection import select
 from tiga.tensors.tensor import Tensor, wrap
 from tiga.tensors.tracing import UntraceableError, traced_rows
-
-_LARGEST_TABLE = 64  # rows; each edge pays for all of them
 
 
 def axis_of(x: Tensor, dim: int) -> int:
@@ -159,28 +157,31 @@ def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float = 0
     return x
 
 
-def _is_each(index: Tensor, count: int) -> Tensor:
-    return index.unsqueeze(-1) == wrap(views.positions(count))
+@named()
+def _one_hot(x: Tensor, num_classes: int) -> Tensor:
+    if x.node.dtype.kind != "i" or num_classes < 1:
+        raise UnsupportedFormError("one_hot needs integers, and their number of classes")
+    classes = wrap(lookups.in_range(x.node, num_classes, "one_hot: class"))
+    return (classes.unsqueeze(-1) == wrap(views.positions(num_classes))).astype(int64)
 
 
-def look_up(table: Tensor, index: Any) -> Tensor:
-    """The rows of a small table, such as one for each type of edge. An unknown row is NaN.
+def look_up(table: Tensor, index: Tensor) -> Tensor:
+    """The row of `table` for each element of `index`. One outside the table is an error."""
+    if table.node.traced or index.node.dtype.kind != "i":
+        raise UntraceableError("indexing needs a table that is no field, and integers")
+    shape = index.node.shape + table.node.shape[1:]
+    if not index.node.traced:
+        return table.gather(index.reshape(-1)).reshape(shape)
+    columns = _unbind(index.reshape(TRACED_ROWS, index.node.size // TRACED_ROWS), 1)
+    rows = [wrap(indexing.gather(table.node, each.node)).unsqueeze(1) for each in columns]
+    return concat(rows, 1).reshape(shape)
 
-    A kernel cannot follow an index of its own, so this is a sum over all rows.
-    """
-    is_index = isinstance(index, Tensor) and index.node.dtype.kind == "i"
-    if table.node.traced or not is_index or table.node.dtype.kind not in "fc":
-        raise UntraceableError("indexing needs a table of floats that is no field, and integers")
-    count = table.shape[0]
-    if count > _LARGEST_TABLE:
-        raise UntraceableError(
-            f"indexing takes a table of up to {_LARGEST_TABLE} rows, not {count}; "
-            "look the rows up before the call and pass them as a field"
-        )
-    chosen = _is_each(where(index < 0, index + count, index), count)
-    chosen = wrap(views.extend(chosen.node, index.ndim + table.ndim))
-    rows = Tensor.sum(where(chosen, table, 0), index.ndim)
-    return where(Tensor.max(chosen, index.ndim), rows, math.nan)
+
+def _from_either_end(index: Tensor, count: int) -> Tensor:
+    if index.node.dtype.kind != "i":
+        return index
+    index = index.astype(int64)
+    return where((index < 0) & (index >= -count), index + count, index)
 
 
 def listed_axis(x: Tensor, key: Any) -> tuple[int, list[int]] | None:
@@ -200,7 +201,7 @@ def listed_axis(x: Tensor, key: Any) -> tuple[int, list[int]] | None:
 @named()
 def _getitem(x: Tensor, key: Any) -> Tensor:
     if isinstance(key, Tensor):
-        return look_up(x, key) if key.node.traced else x[key]
+        return look_up(x, _from_either_end(key, x.shape[0])) if key.node.traced else x[key]
     if listed := listed_axis(x, key):
         axis, chosen = listed
         x = wrap(select(x.node, (*key[:-1], slice(None))))
@@ -221,6 +222,5 @@ FUNCTIONS |= {
     "column_stack": lambda tensors: concat([x[:, None] if x.ndim < 2 else x for x in tensors], 1),
     "hstack": lambda tensors: concat(tensors, min(tensors[0].ndim - 1, 1)),
     "repeat_interleave": lambda x, repeats, dim: _repeated(x, repeats, axis_of(x, dim), True),
-    "one_hot": lambda x, num_classes: _is_each(x, num_classes).astype(DTYPES["int64"]),
 }
 alias(reshape_as="view_as", concat="cat", concatenate="cat", swapaxes="transpose")

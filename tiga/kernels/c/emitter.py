@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from tiga.compiler.ir import Node, ordered
 from tiga.compiler.ops.elementwise import add, cast
+from tiga.compiler.ops.lookups import put, take
 from tiga.compiler.ops.reductions import Reduce, cumsum, identity_of, widest
 from tiga.compiler.ops.views import broadcast, concat, constant, permute, reshape, slice_
 from tiga.dtypes import NumpyDType, Shape
@@ -137,6 +138,8 @@ class Emitter:
                 repeated.add(node.args[0])
             if node.op is reshape and not _only_moves_ones(node):
                 flat.add(node.args[0])
+            if node.op in (take, put):
+                flat.add(node.args[1])
         depths: dict[Node, int] = {}
         for node in nodes:
             depth = 1 + max((depths.get(arg, 0) for arg in node.args), default=0)
@@ -163,6 +166,14 @@ class Emitter:
             return variable.load(index if variable.shape else (), node.dtype)
         if node.op is constant:
             return literal(node.attr, node.dtype)
+        if node.op is take:
+            return self.expression(node.args[0], [self.expression(node.args[1], ()), *index])
+        if node.op is put:
+            row, chosen = (
+                self.expression(node.args[0], index[1:]),
+                self.expression(node.args[1], ()),
+            )
+            return f"({chosen} == {index[0]} ? {row} : 0)"
         if not node.op.is_view:
             args = (self.expression(arg, index) for arg in node.args)
             return apply(node.op, node.args[-1].dtype, node.dtype, *args)

@@ -85,7 +85,7 @@ class _Renderer(Emitter):
             "i64 kernel(const i64 *page, i64 begin, i64 end, char *scratch, char *totals)"
         ):
             self._unpack()
-            self._hoist([*kernel.edge_roots, *kernel.row_roots], {PARAM})
+            self._hoist([*kernel.edge_operands, *kernel.row_roots], {PARAM})
             {
                 Layout.ROWS: self._rows,
                 Layout.CSR: self._csr,
@@ -338,7 +338,7 @@ class _Renderer(Emitter):
 
     def _start_row(self) -> None:
         self._bind(DST, "row")
-        self._hoist(self.kernel.edge_roots, {PARAM, DST})
+        self._hoist(self.kernel.edge_operands, {PARAM, DST})
         for state in self.kernel.states:
             self.variables[state] = self.declare(state.shape, state.dtype)
         self._initialize(self.kernel.folds)
@@ -385,7 +385,7 @@ class _Renderer(Emitter):
                     kernel, self.layout, self._column("ahead"), self.sweeps
                 ):
                     self.line(statement)
-            self.prepare(kernel.edge_roots)
+            self.prepare(kernel.edge_operands)
             for position, node in enumerate(kernel.edge_outputs, len(kernel.row_outputs)):
                 self.assign(_row_of(f"out{position}", "place", node), node)
             self._add_to_totals(per_edge=True)
@@ -416,11 +416,13 @@ class _Renderer(Emitter):
 
     def _add_to_totals(self, per_edge: bool) -> None:
         for total, target in zip(self.kernel.totals, self.totals, strict=True):
-            if total.per_edge == per_edge:
-                with self.loops(total.value.shape) as index:
-                    self.accumulate(
-                        target, index, total.reduce, self.expression(total.value, index)
-                    )
+            if total.per_edge != per_edge:
+                continue
+            terms = [(x.args[0], [self.expression(x.args[1], ())]) for x in total.puts]
+            for value, row in terms or [(total.value, [])]:
+                with self.loops(value.shape) as index:
+                    code = self.expression(value, index)
+                    self.accumulate(target, [*row, *index], total.reduce, code)
 
 
 def _row_of(array: str, row: str, node: Node) -> Variable:

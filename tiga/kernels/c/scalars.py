@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from tiga.compiler.ir import Node, Op
+from tiga.compiler.ops.lookups import take
 from tiga.dtypes import NumpyDType
 
 _TYPES = {"?": "u8", "e": "f32", "f": "f32", "d": "f64", "F": "c64", "D": "c128"}
@@ -23,6 +24,8 @@ _TEMPLATES: dict[str, dict[str, str]] = {
     "bitwise_and": {"": "({0} & {1})"},
     "bitwise_or": {"": "({0} | {1})"},
     "bitwise_xor": {"": "({0} ^ {1})"},
+    "in_range": {"": "{0}"},
+    "nonzero": {"": "{0}"},
     "splitmix": {"": "splitmix({0})"},
     "straight_through": {"": "{0}"},
     "imag": {"": "(__imag__ {0})"},
@@ -88,4 +91,5 @@ def inlined_operations(node: Node) -> int:
 
 
 def is_computed(node: Node) -> bool:
-    return bool(node.args) and not node.op.is_view
+    """Whether it is worth a variable. A row of a table is as quick to read where it lies."""
+    return bool(node.args) and not node.op.is_view and node.op is not take

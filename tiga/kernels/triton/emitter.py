@@ -10,11 +10,13 @@ import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from tiga.compiler.ir import Node, ordered
-from tiga.compiler.ops.elementwise import BOOL, Elementwise, cast
+from tiga.compiler.ops.elementwise import BOOL, INT64, Elementwise, add, cast, eq
+from tiga.compiler.ops.lookups import put, take
 from tiga.compiler.ops.reductions import Reduce, cumsum, identity_of, widest
 from tiga.compiler.ops.views import broadcast, concat, constant, permute, reshape, slice_
 from tiga.dtypes import Shape
@@ -49,7 +51,7 @@ class Emitter(Writer):
 
     def operands(self, node: Node) -> Sequence[Node]:
         """What `compute` reads of `node`."""
-        return node.args
+        return node.args[1:] if node.op is take else node.args
 
     def needed(self, roots: Sequence[Node]) -> list[Node]:
         """What has yet to be computed for `roots`, arguments first."""
@@ -89,6 +91,10 @@ class Emitter(Writer):
             return self._cumsum(node)
         if node.op is concat:
             return self._concat(node)
+        if node.op is take:
+            return self._taken(node)
+        if node.op is put:
+            return self._put(node)
         return self.apply(node.op, node.dtype, *map(self.whole, node.args))
 
     def read(self, node: Node, index: Index, frame: Shape) -> Value:
@@ -195,6 +201,24 @@ class Emitter(Writer):
         axis = frame_axis(x.shape, axis)
         value = self.convert(self.unpadded(self.whole(x), x.shape, [axis], 0), widest(x.dtype))
         return self.convert(self.each(f"running_sum({{}}, {2 + axis}, {reverse})", value), x.dtype)
+
+    def _taken(self, node: Node) -> Value:
+        """Every lane's index is in range, whether or not the lane has an edge."""
+        table, index = node.args[0], self.whole(node.args[1])
+        place = self._stored(table)
+        assert place
+        if place.index:  # each row has a table of its own
+            first = self.each(f"{{}} * {table.shape[0]}", place.index)
+            index = self.apply(add, INT64, first, index)
+        return self.load(replace(place, index=index), node.shape)
+
+    def _put(self, node: Node) -> Value:
+        frame, index = frame_of(node.shape), natural(node.shape)
+        row = self.read(node.args[0], index[1:], frame)
+        if index[0] is None:
+            return row
+        position = self.let(_code(index[0], frame), _only(frame, node.shape, 0), _INT32)
+        return self.masked(row, self.apply(eq, BOOL, position, self.whole(node.args[1])), 0)
 
     def _concat(self, node: Node) -> Value:
         frame, index, axis = frame_of(node.shape), natural(node.shape), node.attr

@@ -9,10 +9,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tiga.compiler.ir import ARGUMENT, Node, argument
 from tiga.compiler.kernel import DST, EDGE, PARAM, SRC, STATE, Fold, Kernel
-from tiga.compiler.ops.elementwise import BOOL, FLOAT64, INT64, div, eq, exp, lt, mul, sub, where
+from tiga.compiler.ops.elementwise import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    add,
+    div,
+    eq,
+    exp,
+    lt,
+    mul,
+    sub,
+    where,
+)
 from tiga.compiler.ops.reductions import identity_of, max_, min_, sum_, widest
 from tiga.compiler.ops.views import extend
 from tiga.dtypes import NumpyDType, Shape
@@ -65,7 +78,7 @@ class Folder(ProductEmitter):
         roots += self.kernel.edge_outputs
         for total in self.kernel.totals:
             factors = [x for pair in outer_products(total) for x in pair]
-            roots += (factors or [total.value]) * total.per_edge
+            roots += (factors or [*total.operands]) * total.per_edge
         fixed = []
         for node in self.needed(roots):
             for arg in self.operands(node) if node in varying else ():
@@ -168,7 +181,7 @@ class Folder(ProductEmitter):
 
     def open_totals(self) -> None:
         for position, total in enumerate(self.kernel.totals):
-            if not outer_products(total):
+            if not (total.puts or outer_products(total)):
                 dtype, lead = widest(total.value.dtype), (self.by_row, self.by_edge)[total.per_edge]
                 shape = lead + frame_of(total.value.shape)
                 start = identity_of(total.reduce.combine, dtype)
@@ -185,6 +198,28 @@ class Folder(ProductEmitter):
             else:
                 for column, row in outer_products(total):
                     self.add_outer_product(self._slot(position), column, row, live)
+                for term in total.puts:
+                    self._add_to_rows(self._slot(position), term, live)
+
+    def _add_to_rows(self, table: Place, term: Node, live: Value) -> None:
+        """One index at a time, with the sum of the lanes that have it, so there are no atomics."""
+        count, row = term.shape[0], term.args[0]
+        rows, index = self.evaluate(term.args)
+        rows = self.spread(self.convert(rows, table.dtype), live.lead + frame_of(row.shape))
+        waiting = self.spread(self.masked(index, live, count), live.lead)
+        least = self.name()
+        self.line(f"{least} = min_over({waiting.parts[0]}, None)")
+        with self.block(f"while {least} < {count}"):
+            now = self.let(f"tl.full({ONE}, 0, tl.int64) + {least}", ONE, INT64)
+            chosen = self.apply(eq, BOOL, waiting, now)
+            part = self.reduce(sum_, self.reduce(sum_, self.masked(rows, chosen, 0), 1), 0)
+            place = replace(table, index=self.each(f"program * {count} + {{}}", now))
+            before = self.load(place, row.shape)
+            self.line("tl.debug_barrier()")  # several threads may have read the same element
+            self.store(place, row.shape, self.apply(add, table.dtype, before, part))
+            self.line("tl.debug_barrier()")
+            self.assign(waiting, self.choose(chosen, self.full(count, ONE, INT64), waiting))
+            self.line(f"{least} = min_over({waiting.parts[0]}, None)")
 
     def close_totals(self) -> None:
         for position, lanes in self.totals.items():

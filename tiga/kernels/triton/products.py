@@ -73,7 +73,7 @@ def _terms(node: Node) -> list[tuple[Node, Node]]:
 
 class ProductEmitter(Emitter):
     def operands(self, node: Node) -> Sequence[Node]:
-        return [found.vector] if (found := product(node)) else node.args
+        return [found.vector] if (found := product(node)) else super().operands(node)
 
     def compute(self, node: Node) -> Value:
         if (found := product(node)) is None:

@@ -26,6 +26,8 @@ _TEMPLATES: dict[str, dict[str, str]] = {
     "bitwise_and": {"": "{0} & {1}"},
     "bitwise_or": {"": "{0} | {1}"},
     "bitwise_xor": {"": "{0} ^ {1}"},
+    "in_range": {"": "{0}"},
+    "nonzero": {"": "{0}"},
     "splitmix": {"": "splitmix({0})"},
     "straight_through": {
         "": "tl.broadcast({0}, {1})[0]",

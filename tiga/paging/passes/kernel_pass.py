@@ -8,6 +8,7 @@ from typing import cast
 
 from tiga.compiler.kernel import Kernel
 from tiga.compiler.message import Traversal
+from tiga.compiler.ops.lookups import NO_FAULT, Guard
 from tiga.dtypes import CPU, Device
 from tiga.paging.outputs import Output
 from tiga.paging.passes import survey
@@ -47,6 +48,7 @@ class KernelPass:
         if traversal is None:
             kernel, width = kernel.flattened
             rows *= width
+        kernel, self._guards = kernel.guarded
         self.kernel, self.rows, self.traversal, self.device = kernel, rows, traversal, device
         self.tier = memory if device is CPU else device_tier(device, memory)
         self._loop, self._runs = loop, 0
@@ -56,6 +58,8 @@ class KernelPass:
         self._surveyed: Workload | None = None
 
     def run(self, inputs: Sequence[RowSource], outputs: Sequence[Output]) -> PassReport:
+        if self._guards:
+            outputs = self._with_faults(outputs)
         bound, free = self._bound, self.tier.available()
         # A loop's first state often lies elsewhere than the later ones, so it is surveyed twice.
         is_settled = bound and bound.suits_any_inputs and self._runs > 1
@@ -63,6 +67,8 @@ class KernelPass:
             bound = self._bind(inputs, outputs, free)
         self._runs += 1
         bound.run(inputs, outputs)
+        if self._guards:
+            self._raise_faults(outputs[-len(self._guards) :])
         return bound.report
 
     def forecast(
@@ -72,10 +78,20 @@ class KernelPass:
 
         To be `counted`, the pages are cut, which reads the graph but none of the fields.
         """
-        bound = self._bind(inputs, outputs, free, is_forecast=True)
+        bound = self._bind(inputs, self._with_faults(outputs), free, is_forecast=True)
         if counted:
             bound.count(inputs)
         return bound.report
+
+    def _with_faults(self, outputs: Sequence[Output]) -> list[Output]:
+        return [*outputs, *(Output((), x.args[1].dtype, device=self.device) for x in self._guards)]
+
+    def _raise_faults(self, faults: Sequence[Output]) -> None:
+        for guard, fault in zip(self._guards, faults, strict=True):
+            assert isinstance(guard.op, Guard)
+            assert fault.value
+            if (value := fault.value.whole().item()) != NO_FAULT:
+                raise guard.op.error(guard.attr.format(value))
 
     def _bind(
         self,
