@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tiga.compiler.ir import Node
 from tiga.interop import dispatch, numpy_functions
 from tiga.interop.calling import UnsupportedFormError, map_tensors, tensors_in
 from tiga.interop.traced import ARITHMETIC, TracedArray, TracedTensor, is_numpys
@@ -48,6 +49,12 @@ def torch_function(function: Any, args: Sequence[Any], kwargs: Options) -> Any:
     if is_torch(target := args[0] if is_method_in_place else kwargs.get("out")):
         return _into_torch(function, target, args, kwargs)
     return dispatch.call_torch(name, args, kwargs)
+
+
+def as_torch(node: Node) -> Any:
+    from tiga.interop import paged
+
+    return paged.as_torch(node)
 
 
 def _into_torch(function: Any, target: Any, args: Sequence[Any], kwargs: Options) -> Any:

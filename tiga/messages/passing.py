@@ -283,9 +283,9 @@ def _results(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> 
     if is_staging():
         trace.refuse_torch_gradients()
     elif in_torch:
-        from tiga.tensors.torch_bridge import run
+        from tiga.interop.paged import results
 
-        return run(captured.roots, list(trace.captured.values()), current_scope())
+        return results(captured.roots, list(trace.captured.values()), current_scope())
     elif graph.is_distributed:  # the other ranks cannot wait until this one looks at the result
         realize(captured.roots, hold=False)
     return tuple(map(wrap, captured.roots))

@@ -35,6 +35,12 @@ LOOP_CEILING = Share(63 / 64)  # of the whole budget, up to which a loop keeps p
 POOL_SLACK = Share(1 / 8, 64 * MiB)  # of the whole budget: idle buffers above the peak so far
 DEVICE_HEADROOM = Share(1 / 8, 512 * MiB)  # left on a GPU for code and for libraries' scratch
 
+# Paged Torch tensors, as parts of the whole budget. Torch's own tensors are outside it.
+
+ORDINARY_TENSOR = Share(1 / 64, MiB)  # a model has many at once: parameters, statistics, losses
+WHOLE_RESULT = Share(1 / 4)  # of a call; Torch makes several more of its size from it
+WHOLE_ARGUMENTS = Share(1 / 3)  # of a function that is not paged; its result needs as much again
+
 # Passes.
 
 ONE_PAGE = Share(1 / 2)  # a pass that needs no more than this is not cut into pages

@@ -64,7 +64,8 @@ def is_torch(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def torch_source(tensor: torch.Tensor) -> RowSource:
-    return snapshot(lend_torch(tensor))
+    as_source = getattr(tensor, "as_source", None)  # a paged tensor has no memory to lend
+    return as_source() if as_source else snapshot(lend_torch(tensor))
 
 
 def torch_sink(

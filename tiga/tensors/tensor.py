@@ -369,6 +369,12 @@ class Tensor:
             return run([self.node], (), values.scope_of(self.node))[0]
         return values.copy_to_torch(self.node)
 
+    def as_torch(self) -> torch.Tensor:
+        """A paged Torch tensor of this value. Nothing is computed, and nothing is read."""
+        require("torch", "as_torch")
+        paged: torch.Tensor = self._protocols.as_torch(self.node)
+        return paged
+
     def to(self, device: str | Device) -> Tensor:
         """The computed value on `device`: itself if it is there, else a differentiable copy."""
         target = usable_device(device)

@@ -1,0 +1,83 @@
+"""Torch's view operators: their results share the argument's storage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from tiga.compiler.ir import Node
+from tiga.compiler.ops import views
+from tiga.dtypes import CPU, Device
+from tiga.interop.calling import names
+from tiga.interop.paged.elements import View
+from tiga.interop.paged.tensor import PagedTensor
+
+_RESHAPES = names("alias detach lift_fresh squeeze unsqueeze view _reshape_alias _unsafe_view")
+_SPLITS = names("split split_with_sizes unsafe_split unsafe_split_with_sizes")
+
+
+def _transposed(x: Node, dim0: int = 0, dim1: int = -1) -> Node:
+    order = list(range(x.ndim))
+    if order:
+        order[dim0], order[dim1] = order[dim1], order[dim0]
+    return views.permute(x, order)
+
+
+def _sliced(
+    x: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Node:
+    return views.slice_(x, dim % x.ndim, range(x.shape[dim])[start:end:step])
+
+
+def _selected(x: Node, dim: int, index: int) -> Node:
+    return _sliced(x, dim, index, index + 1 or None)
+
+
+_VIEWS: dict[str, Callable[..., Node]] = {
+    "t": _transposed,
+    "transpose": _transposed,
+    "permute": views.permute,
+    "slice": _sliced,
+    "select": _selected,
+}
+_ALL = _RESHAPES | _SPLITS | {*_VIEWS, "expand", "unbind"}
+
+
+def is_view(operator: Any) -> bool:
+    return operator.overloadpacket.__name__ in _ALL and operator is not torch.ops.aten.view.dtype
+
+
+def view(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Torch itself checks the arguments and finds the strides, on a tensor without elements."""
+    x, *rest = args
+    name = operator.overloadpacket.__name__
+    layout = torch.empty(0, dtype=x.dtype, device="meta")
+    layout = operator(layout.as_strided(x.shape, x.stride(), x.storage_offset()), *rest, **kwargs)
+
+    def result(layout: torch.Tensor, take: View | None) -> PagedTensor:
+        elements, shape = x.elements.viewed(take) if take else x.elements, tuple(layout.shape)
+        if elements.node.shape != shape:
+            fit = views.broadcast if name == "expand" else views.reshape
+            elements = elements.viewed(partial(fit, shape=shape))
+        with torch.inference_mode(x.is_inference()):
+            return PagedTensor.over(elements, layout, x.device)
+
+    if name == "unbind":
+        dim = rest[0] if rest else 0
+        return [result(row, partial(_selected, dim=dim, index=i)) for i, row in enumerate(layout)]
+    if name in _SPLITS:
+        dim = rest[1] if len(rest) > 1 else 0
+        ends = accumulate(part.shape[dim] for part in layout)
+        return [
+            result(part, partial(_sliced, dim=dim, start=end - part.shape[dim], end=end))
+            for part, end in zip(layout, ends, strict=True)
+        ]
+    return result(layout, (lambda node: _VIEWS[name](node, *rest)) if name in _VIEWS else None)
+
+
+def moved(node: Node, device: Device) -> Node:
+    return node if (node.device or CPU) == device else views.transfer(node, device)

@@ -1,0 +1,139 @@
+"""What a paged tensor has in place of memory, and the copies to and from ordinary tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tiga.borrowed import lend_torch, uninterrupted
+from tiga.compiler.ir import Node
+from tiga.compiler.ops import views
+from tiga.compiler.ops.elementwise import BOOL, where
+from tiga.dtypes import CPU, Device
+from tiga.paging.execution.realize import realize
+from tiga.paging.execution.records import has_value, record
+from tiga.paging.routines.views import in_reading_order
+from tiga.storage import shares
+from tiga.storage.budgets import UNLIMITED, KiB
+from tiga.storage.device.blocks import new_block
+from tiga.storage.memory.jobs import Job
+from tiga.storage.memory.scope import ExecutionScope, current_scope
+from tiga.storage.strided import copy_rows
+from tiga.tensors.operands import source_leaf, torch_sink
+from tiga.tensors.tensor import Tensor
+
+View = Callable[[Node], Node]
+
+_ALWAYS_SMALL = 4 * KiB
+
+
+@dataclass(eq=False)
+class Storage:
+    """What a tensor shares with its views. A write in place replaces `value`, so whatever was
+    computed from the old one keeps it."""
+
+    value: Tensor
+    scope: ExecutionScope | None = None  # in which it was computed
+    read_only_because: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Elements:
+    storage: Storage
+    path: tuple[View, ...] = ()  # from the storage's value to this one
+
+    @property
+    def node(self) -> Node:
+        return self._seen_in(self.storage.value.node)
+
+    def viewed(self, view: View) -> Elements:
+        return Elements(self.storage, (*self.path, view))
+
+    def write(self, new: Node) -> None:
+        if reason := self.storage.read_only_because:
+            raise RuntimeError(f"{reason}, so it cannot be changed in place; clone() it first")
+        whole = views.alias(self.storage.value.node)
+        view = self._seen_in(whole)
+        while view is not whole:
+            new, view = _parent_with(view, new), view.args[0]
+        self.storage.value = Tensor(new)
+        self.storage.scope = current_scope()
+
+    def _seen_in(self, node: Node) -> Node:
+        for view in self.path:
+            node = view(node)
+        return node
+
+
+def _parent_with(view: Node, new: Node) -> Node:
+    """What `view` is a view of, with `new` in place of the elements that it shows."""
+    (parent,) = view.args
+    if view.op is views.broadcast:
+        raise RuntimeError(
+            "more than one element of the written-to tensor refers to a single memory location; "
+            "clone() it first"
+        )
+    placed = view.op.gradient(view, new, 0)
+    assert placed
+    if view.op is not views.slice_:
+        return placed
+    axis, chosen = view.attr
+    if chosen.step == 1:
+        rest = range(chosen.start), range(chosen.stop, parent.shape[axis])
+        before, after = (views.slice_(parent, axis, each) for each in rest)
+        return views.concat([x for x in (before, new, after) if x.shape[axis]] or [new], axis)
+    is_shown = views.slice_.gradient(view, views.constant(True, view.shape, BOOL), 0)
+    return where(is_shown, placed, parent)
+
+
+def budget() -> int:
+    return current_scope().memory.ram.limit or UNLIMITED
+
+
+def is_small(nbytes: int) -> bool:
+    """Whether a value may be an ordinary tensor, which no budget counts."""
+    return nbytes <= max(shares.ORDINARY_TENSOR(budget()), _ALWAYS_SMALL)
+
+
+def without_repeats(node: Node, strides: Sequence[int]) -> Node:
+    """With length 1 along each axis on which a tensor of these strides repeats itself."""
+    for axis, stride in enumerate(strides):
+        if not stride and node.shape[axis] > 1:
+            node = views.slice_(node, axis, range(1))
+    return node
+
+
+@uninterrupted
+def copied(tensor: torch.Tensor, device: Device = CPU) -> Node:
+    """The present values of an ordinary tensor, which an optimiser may change before they are used."""
+    shape, tensor = tuple(tensor.shape), tensor.detach()
+    if 0 in tensor.stride():
+        tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    if is_small(tensor.nbytes):
+        source = lend_torch(tensor.clone(memory_format=torch.contiguous_format))
+    else:
+        lent = lend_torch(tensor)
+        with Job(current_scope(), lent.nbytes):
+            source = block = new_block(lent.device, lent.shape, lent.dtype)
+            copy_rows(in_reading_order(lent), block)
+    return views.broadcast(source_leaf(source, device=device if device is not CPU else None), shape)
+
+
+def compute(nodes: Sequence[Node]) -> None:
+    """All in one program, so that they share their passes. What does not fit goes to scratch."""
+    if missing := [node for node in dict.fromkeys(nodes) if not has_value(node)]:
+        realize(missing, hold=False)
+
+
+@uninterrupted
+def read(node: Node, device: Device = CPU) -> torch.Tensor:
+    """An ordinary tensor, which is the caller's."""
+    scope = record(node).scope or current_scope()
+    with scope.activated():
+        if is_small(node.nbytes):
+            compute([node])
+        sink, tensor = torch_sink(node.shape, node.dtype, device, scope.memory)
+        realize([node], {node: sink})
+    return tensor

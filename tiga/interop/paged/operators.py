@@ -1,0 +1,68 @@
+"""Torch's operators on Tiga values, where the table of its functions has another form or none."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tiga.compiler.ops import views
+from tiga.interop.calling import Function, UnsupportedFormError
+from tiga.interop.paged import indexing
+from tiga.interop.torch_functions import FUNCTIONS
+from tiga.tensors.tensor import Tensor, wrap
+
+
+def _to_copy(x: Tensor, *, dtype: Any = None) -> Tensor:
+    return x.astype(dtype or x.dtype)
+
+
+def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    """Torch lets an empty vector stand among tensors of any shape."""
+    return FUNCTIONS["cat"]([x for x in tensors if x.shape != (0,)] or tensors, dim)
+
+
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    if dims:
+        return FUNCTIONS["roll"](x, shifts, dims)
+    return FUNCTIONS["roll"](x.reshape(x.node.size), shifts, [0]).reshape(x.shape)
+
+
+def _slice_backward(
+    gradient: Tensor, shape: Sequence[int], dim: int, start: int, end: int, step: int
+) -> Tensor:
+    whole = views.alias(views.constant(0, tuple(shape), gradient.node.dtype))
+    part = views.slice_(whole, dim % len(shape), range(shape[dim])[start:end:step])
+    return gradient if part is whole else wrap(views.slice_.gradient(part, gradient.node, 0))
+
+
+def _select_backward(gradient: Tensor, shape: Sequence[int], dim: int, index: int) -> Tensor:
+    index %= shape[dim]
+    return _slice_backward(gradient.unsqueeze(dim), shape, dim, index, index + 1, 1)
+
+
+def _of_scores(name: str) -> Function:
+    def function(x: Tensor, dim: int, half_to_float: bool) -> Any:
+        if not x.node.size or not x.ndim:
+            raise UnsupportedFormError(f"{name} of a {x.node}")
+        return FUNCTIONS[name](x, dim, "float32" if half_to_float else None)
+
+    return function
+
+
+def _new_empty_strided(x: Tensor, size: Sequence[int], stride: Any, **options: Any) -> Any:
+    return FUNCTIONS["new_zeros"](x, size, **options)
+
+
+OPERATORS: dict[str, Function] = {
+    "_to_copy": _to_copy,
+    "cat": _cat,
+    "roll": _roll,
+    "slice_backward": _slice_backward,
+    "select_backward": _select_backward,
+    "_softmax": _of_scores("softmax"),
+    "_log_softmax": _of_scores("log_softmax"),
+    "new_empty_strided": _new_empty_strided,
+    "constant_pad_nd": lambda x, pad, value=0: FUNCTIONS["pad"](x, pad, "constant", value),
+    "bernoulli": lambda x, p=None: FUNCTIONS["bernoulli"](x, p),
+    **indexing.OPERATORS,
+}
