@@ -203,7 +203,9 @@ def from_torch(value: torch.Tensor, *, requires_grad: bool | None = None) -> Ten
     """The Torch tensor's memory, without a copy and without its autograd history."""
     if not is_torch(value):
         raise TypeError(f"from_torch takes a Torch tensor, not {type(value).__name__}")
-    return FromTorch(value, value.requires_grad if requires_grad is None else requires_grad)
+    wanted = value.requires_grad if requires_grad is None else requires_grad
+    as_tiga = getattr(value, "as_tiga", None)  # a paged tensor has no memory, but a lazy value
+    return as_tiga(wanted) if as_tiga else FromTorch(value, wanted)
 
 
 def adopt(value: object, what: str) -> Tensor:

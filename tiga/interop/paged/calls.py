@@ -17,7 +17,7 @@ from tiga.interop.paged.elements import compute, copied, is_small
 from tiga.interop.paged.tensor import PagedTensor, node_of, scope_for
 from tiga.paging.execution.records import has_value, leaf, record, value_of
 from tiga.storage import shares
-from tiga.storage.budgets import UNLIMITED
+from tiga.storage.budgets import UNLIMITED, MiB
 from tiga.storage.memory.scope import ExecutionScope
 from tiga.storage.strided import underlying
 from tiga.tensors.operands import torch_inputs_of
@@ -25,19 +25,31 @@ from tiga.tensors.torch_bridge import Captured, run
 from tiga.tensors.values import scope_of
 from tiga.torch_tools import refuse_recording, refuse_transforms
 
+_NEVER_MISSED = 4 * MiB  # beside the interpreter and Torch themselves
+
 
 def results(
     roots: Sequence[Node], captured: Captured, scope: ExecutionScope
 ) -> tuple[torch.Tensor, ...]:
     """The roots as Torch tensors. `captured` has the call's Torch inputs, with their leaves."""
-    room = shares.WHOLE_RESULT.part * (scope.memory.ram.limit or UNLIMITED)
-    for root in roots:
-        if root.size * root.dtype.itemsize > room and not is_small(root.nbytes):
-            return _paged(roots, captured, scope)
     for tensor, _ in captured:
         if type(tensor) is PagedTensor:
             return _paged(roots, captured, scope)
-    return run(roots, captured, scope)
+    if are_whole(roots, scope):
+        return run(roots, captured, scope)
+    paged = _paged(roots, captured, scope)
+    compute([x.elements.node for x in paged])  # as any call on ordinary tensors is
+    return paged
+
+
+def are_whole(roots: Sequence[Node], scope: ExecutionScope) -> bool:
+    """Whether results of their sizes are ordinary tensors."""
+    budget = scope.memory.ram.limit or UNLIMITED
+    room = max(budget * shares.WHOLE_RESULT.part, min(budget, _NEVER_MISSED))
+    for root in roots:
+        if root.size * root.dtype.itemsize > room:
+            return False
+    return True
 
 
 def as_torch(node: Node) -> torch.Tensor:
@@ -54,7 +66,7 @@ def as_torch(node: Node) -> torch.Tensor:
 @uninterrupted
 def _paged(
     roots: Sequence[Node], captured: Captured, scope: ExecutionScope
-) -> tuple[torch.Tensor, ...]:
+) -> tuple[PagedTensor, ...]:
     refuse_recording()
     refuse_transforms()
     nodes = set(ordered(roots))
@@ -90,20 +102,25 @@ def _entered(tensor: torch.Tensor, value: Node, like: PagedTensor) -> PagedTenso
 
 def _rebuilt(roots: Sequence[Node], values: Mapping[Node, Node]) -> list[Node]:
     """Over other leaves, and without Tiga's own history, which would keep all values alive."""
+
+    def is_given(node: Node) -> bool:
+        return node in values or not node.args or (has_value(node) and not node.requires_grad)
+
     rebuilt = dict(values)
-    for node in ordered(roots, lambda x: x in values or (has_value(x) and not x.requires_grad)):
-        if node in rebuilt:
-            continue
-        if not node.args or (has_value(node) and not node.requires_grad):
-            rebuilt[node] = leaf(value_of(node), node.device) if node.requires_grad else node
+    for node in ordered(roots, is_given):
+        if is_given(node):
+            rebuilt.setdefault(
+                node, leaf(value_of(node), node.device) if node.requires_grad else node
+            )
         else:
-            rebuilt[node] = node.with_args(tuple(map(rebuilt.__getitem__, node.args)))
+            args = tuple(map(rebuilt.__getitem__, node.args))
+            rebuilt[node] = node if args == node.args else node.with_args(args)
     return [rebuilt[root] for root in roots]
 
 
 def _apply(
     roots: Sequence[Node], inputs: Mapping[Node, PagedTensor], like: PagedTensor
-) -> tuple[torch.Tensor, ...]:
+) -> tuple[PagedTensor, ...]:
     return _Expression.apply(tuple(roots), tuple(inputs), like, *inputs.values())  # type: ignore[no-untyped-call, no-any-return]
 
 
