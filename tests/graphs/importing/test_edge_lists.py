@@ -208,6 +208,7 @@ def test_each_file_has_its_own_dialect(imported, saved):
     [
         ("9\n1\n9\n", [1, 2, 9]),
         ("id,name\n9,Ann Lee\n", [1, 2, 9]),
+        ("handle,city\nann,Oslo\n", ["1", "2", "ann"]),
         ("member\n9\n", [1, 2, 9]),
         ("9 Ann\n8 Bob\n", [1, 2, 8, 9]),
         ("New York\nSan José\n", ["1", "2", "New York", "San José"]),

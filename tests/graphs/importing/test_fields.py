@@ -150,6 +150,16 @@ def test_the_column_of_node_ids(nodes, options, imported, saved):
     assert field_of(store, "node", "age") == [1, 2]
 
 
+def test_a_table_of_nodes_for_each_kind(imported, saved):
+    people = saved("id:ID(P),age:int\n1,30\n", "people.csv")
+    films = saved("id:ID(F) year:int\n1 1999\n", "films.txt")
+    edges = saved(":START_ID(P),:END_ID(F)\n1,1\n")
+    store = imported(edges, nodes=[people, films], node_columns="all")
+    assert edges_of(store) == [("P:1", "F:1")]
+    np.testing.assert_equal(field_of(store, "node", "age"), [np.nan, 30])
+    np.testing.assert_equal(field_of(store, "node", "year"), [1999, np.nan])
+
+
 def test_the_nodes_of_one_side(imported, saved):
     users = saved("user,age\n1,30\n", "users.csv")
     store = imported(saved("user,item\n1,1\n"), bipartite=True, nodes=users, node_columns="all")
@@ -182,6 +192,7 @@ def test_node_fields_as_ogb_ships_them(imported, saved, tmp_path):
     ("options", "message"),
     [
         ({"edge_columns": ["z"]}, "has no column 'z'"),
+        ({"nodes": "a,1\nb,2\n", "node_columns": "all"}, "has no header"),
         ({"node_columns": "all"}, "pass it as nodes"),
         ({"nodes": "id,x\n1,5\n2,6\n1,7\n", "node_columns": "all"}, "rows 1 and 3 .* same id"),
         ({"nodes": f"id,x\n1,{2**60}\n", "node_columns": "all"}, "too large for a float"),

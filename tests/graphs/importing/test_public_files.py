@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.io
 
@@ -44,3 +45,19 @@ def test_matrices(name, entries, norm, imported):
     assert matrix.nnz == entries
     assert np.linalg.norm(matrix @ np.arange(1, matrix.shape[1] + 1)) == pytest.approx(norm, 1e-9)
     np.testing.assert_array_equal(matrix.toarray(), scipy.io.mmread(path).toarray())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"index": False, "sep": ";", "decimal": ","}, {"sep": " "}]
+)
+def test_as_pandas_saves_them(options, imported, tmp_path):
+    for file, counts in [
+        ("wiki-Vote.txt", (7115, 103_689)),
+        ("foodweb-baydry.konect", (128, 2137)),
+    ]:
+        rows = np.loadtxt(DATA / "edgelists" / file, comments=("#", "%"), unpack=True)
+        frame = pd.DataFrame(dict(zip("xyz", [*rows[:2].astype(int), *rows[2:]], strict=False)))
+        frame.to_csv(tmp_path / "e.csv", **options)
+        store = imported(tmp_path / "e.csv")
+        assert (store.num_dst, store.num_edges) == counts
+        assert_has_edges(store, *rows[:2], **dict(zip(["weight"], rows[2:], strict=False)))

@@ -141,6 +141,7 @@ def test_chunks_of_strings(dtype, imported):
     ("chunks", "error", "message"),
     [
         ((np.arange(3), np.arange(3)), TypeError, r"pass \[\(src, dst\)\]"),
+        ({"src": [0], "dst": [1]}, TypeError, "make a data frame of it"),
         ([([0, 1], [0])], ValueError, "chunk 0: .* one length"),
         ([([0], [0]), ([0, 0.5], [0, 0])], ValueError, "chunk 1, position 1: 0.5 is not"),
         ([([0], [0], {"w": [1, 2]})], ValueError, "chunk 0: the field 'w' has shape"),
@@ -151,3 +152,9 @@ def test_chunks_of_strings(dtype, imported):
 def test_chunks_refused(chunks, error, message, imported):
     with pytest.raises(error, match=message):
         imported(chunks)
+
+
+def test_nodes_in_an_array_and_a_field_without_columns(imported):
+    store = imported([([1], [2], {"x": np.zeros((1, 0))})], relabel=True, nodes=np.array([9, 0]))
+    assert store.ids.ids_of(range(4)).tolist() == [0, 1, 2, 9]
+    assert edges_of(store) == [(1, 2, [])]

@@ -83,11 +83,11 @@ class Spool:
         self.fields: dict[str, FieldTape] = {}
         self._node_runs: list[_NodeRun] = []
         self._node_fields = NodeFields(job)
-        self._tables: dict[object, NodeTable] = {}
+        self._table: tuple[object, NodeTable] | None = None  # the last, and what it is of
         self._graphs: dict[Origin, _Positions] = {}
 
     def add(self, chunk: Chunk, source: object = None) -> None:
-        """Nodes of the same `source` are one table, even if they are in several files."""
+        """Nodes of one `source` that have the same fields are one table, even in several files."""
         origin = chunk.origin
         if origin.by_position and origin not in self._graphs:
             self._graphs[origin] = _Positions(self._job)
@@ -117,11 +117,11 @@ class Spool:
         return self.fields[name]
 
     def _add_nodes(self, chunk: Chunk, source: object) -> None:
-        table, key = None, (source, chunk.role)
+        table, key = None, (source, chunk.role, tuple(chunk.fields))
         if chunk.fields or chunk.origin.by_position:
-            if key not in self._tables:
-                self._tables[key] = NodeTable(chunk.origin, self._job)
-            table = self._tables[key]
+            if self._table is None or self._table[0] != key:
+                self._table = key, NodeTable(chunk.origin, self._job)
+            table = self._table[1]
             role = _REVERSED[chunk.role] if self._reverse else chunk.role
             self._node_fields.add(chunk, role, table)
         if chunk.origin.by_position and chunk.role == "node":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from enum import IntEnum
 
@@ -25,7 +26,7 @@ _CODES, _FLOAT = np.dtype(np.int32), np.dtype(np.float64)
 class _Batch(IntEnum):
     WHOLE = 0  # the values
     GAPS = 1  # a mask of those that are there, and then those
-    BLANK = 2  # only the number of rows, as all values are missing
+    BLANK = 2  # only the number of rows, as they have no values
 
 
 class FieldTape:
@@ -66,7 +67,10 @@ class FieldTape:
                 f"and {self._row_shape} before; give them one shape"
             )
         self._row_shape = values.shape[1:]
-        if isinstance(values, Strings):
+        if 0 in self._row_shape and not isinstance(values, Strings):
+            self._typed = values.dtype
+            self._values.append(np.array([len(values)]), _Batch.BLANK)
+        elif isinstance(values, Strings):
             self._append_text(values.flat, locate)
         else:
             if self._typed is not None and (self._typed == TIME) != (values.dtype == TIME):
@@ -114,7 +118,7 @@ class FieldTape:
             if tag == _Batch.GAPS:
                 values, present = np.full(len(array), self.missing, self.dtype), values
                 values[array] = present
-            yield values.reshape(-1, *self.row_shape) if values.size else values
+            yield values.reshape(len(values) // math.prod(self.row_shape), *self.row_shape)
         self._values.close()
 
     def _append_text(self, strings: Strings, locate: Locate) -> None:

@@ -47,8 +47,6 @@ class NodeFields:
         covered: dict[tuple[NodeTable, ...], int] = {}
         for (role, name), (tape, tables) in self._fields.items():
             count = num_src if role == "src" else num_dst
-            if tape.count != sum(len(table.rows) for table in tables):
-                raise ValueError(f"only some parts of {tables[0].name} have the column {name!r}")
             if (key := tuple(tables)) not in covered:
                 covered[key] = self._distinct_rows(tables)
                 if lacking := count - covered[key]:

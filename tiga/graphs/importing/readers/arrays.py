@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,17 @@ def read_chunks(items: Iterable[Any], request: Request, job: Job) -> Iterator[Ch
                 ids = tuple(object_ids(column[begin:end], locate) for column in columns)
                 yield Chunk(ids, {n: each[begin:end] for n, each in fields.items()}, origin, locate)
             bar.update(count)
+
+
+def read_ids(items: Iterable[Any], request: Request, job: Job) -> Iterator[Chunk]:
+    """Nodes that the caller lists one by one."""
+    origin = Origin("the list of nodes", labelled=True)
+    request.refuse_table_options(origin.name)
+    rest, first = iter(items), 0
+    while some := list(islice(rest, min(job.chunk_bytes // EDGE_BYTES, _STRING_ROWS))):
+        locate = partial(_locate, origin.name, first)
+        yield Chunk((object_ids(np.fromiter(some, object), locate),), {}, origin, locate, "node")
+        first += len(some)
 
 
 def _locate(name: str, first: int, row: int) -> str:

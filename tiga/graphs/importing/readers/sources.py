@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from itertools import chain
@@ -17,7 +17,7 @@ from tiga.graphs.graph import Graph
 from tiga.graphs.importing.chunks import Chunk, Origin, Values
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.readers.adjacency import read_adjacency, read_metis
-from tiga.graphs.importing.readers.arrays import read_array, read_chunks
+from tiga.graphs.importing.readers.arrays import read_array, read_chunks, read_ids
 from tiga.graphs.importing.readers.dimacs import read_dimacs
 from tiga.graphs.importing.readers.edge_list import TextTable
 from tiga.graphs.importing.readers.folders import Partitioned, partition_of, parts_of
@@ -163,10 +163,17 @@ class Stream:
             )
 
     def _read(self, source: Source) -> Generator[Chunk]:
+        is_iterable = isinstance(source, Iterable) and not isinstance(source, Mapping)
+        if not is_iterable and not _is_one_source(source):
+            raise TypeError(
+                f"a {type(source).__name__} is not a file, a table, a graph or chunks of edges; "
+                "make a data frame of it"
+            )
         items: Iterator[Any] = iter([source] if _is_one_source(source) else source)
         for first in items:
             if not _is_one_source(first):
-                yield from read_chunks(chain([first], items), self.tables.request, self._job)
+                read = read_chunks if self.tables.request.id_columns == 2 else read_ids
+                yield from read(chain([first], items), self.tables.request, self._job)
                 return
             sources = [Path(each) if is_path(each) else each for each in (first, *items)]
             self.is_single = len(sources) == 1

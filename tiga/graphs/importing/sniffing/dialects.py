@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -26,6 +26,7 @@ from tiga.graphs.importing.text.cells import Quoted, Spelling
 from tiga.graphs.importing.text.dialect import (
     BLANKS,
     NO_DELIMITER,
+    PROSE,
     TAB,
     BadLine,
     Dialect,
@@ -60,69 +61,59 @@ class Sniffed(NamedTuple):
 def sniff(name: str, head: Head, request: Request, earlier: Sample | None = None) -> Sniffed:
     """`earlier` is that of the file before, which may be another part of the same table."""
     lines, keys = _without_dictionaries(head.unmarked, request)
-    delimiter = _delimiter([line.text for line in lines or head.lines], request.id_columns)
+    delimiter = _delimiter([line.text for line in lines or head.lines], request)
     rows = list(_rows(lines, delimiter))
     header = find_header(name, rows, request, earlier) if keys is None else Header(None, "none")
+    top = None if header.row is None else rows[header.row]
     body = rows if header.row is None else rows[header.row + 1 :]
-    titles = [] if header.row is None else decoded(rows[header.row].fields)
-    marked = Marked.COMMENT
-    if keys is None and (header.row is not None or delimiter not in (BLANKS, TAB, NO_DELIMITER)):
-        is_numeric = all(mostly_numbers(body, at) for at in range(request.id_columns))
-        marked = Marked.ROW_UNLESS_PROSE if is_numeric and body else Marked.ROW
-
-    start = Start() if header.row is None else Start.after(rows[header.row].last)
+    titles, start = (decoded(top.fields), Start.after(top.last)) if top else ([], Start())
     comments = [line for line in head.lines if line.is_marked]
+
+    marked = _marked(body, delimiter, bool(top), request) if keys is None else Marked.COMMENT
     if marked and not body:  # each row starts like a comment
-        later = [line for line in comments if line.number >= start.number]
-        body = [
-            row for row in _rows(later, delimiter) if not re.match(rb"[#%]+( |$)", row.line.text)
-        ]
-    width = _width(body, titles, delimiter, request)
-    if width > MOST_COLUMNS and (request.attributes == "all" or not request.id_columns):
-        raise ValueError(
-            f"{name} has {width} columns, and the limit for fields is {MOST_COLUMNS}; "
-            "save them as .npy, or as a list column of Parquet"
-        )
+        later = (line for line in comments if line.number >= start.number)
+        body = list(_rows([line for line in later if not PROSE.match(line.text)], delimiter))
+    width = _width(name, body, titles, delimiter, request)
     if _has_row_names(titles, body, width):
         titles = ["", *titles]
-    elif delimiter == BLANKS and len(titles) != min(
-        width, MOST_COLUMNS
-    ):  # where a name may have spaces in it
-        titles = []
+    elif delimiter == BLANKS and len(titles) != min(width, MOST_COLUMNS):
+        titles = []  # since a name may have spaces in it
+    recurring = top.line.text if top and header.may_recur else None
+    spelling = _spelling(body, delimiter, request)
+    dialect = Dialect(delimiter, width, spelling, recurring, marked=marked)
 
-    dialect = Dialect(delimiter, width, _spelling(body, delimiter, request), marked=marked)
-    if header.row is not None and header.may_recur:
-        dialect = replace(dialect, header=rows[header.row].line.text)
-    elif header.row is None and body:
+    if body and not top:
         above = [line for line in comments if line.number < body[0].line.number]
-        titles = _commented_header(above, dialect, request) if request.header is None else []
-        if titles:
+        if titles := _commented_header(above, dialect, request):
             header = Header(None, f"in the comment on line {above[-1].number}")
             dialect = replace(dialect, header=above[-1].text)
         start = _first_row(above, dialect, body)
-    elif header.row is None and comments:
-        start = Start()
     if marked and body and not body[0].line.is_marked:
-        later = [line for line in comments if line.number >= start.number]
+        later = (line for line in comments if line.number >= start.number)
         body = _with_marked_rows(body, later, dialect)
     if keys is not None:
         dialect = replace(dialect, width=width + len(keys), keys=keys)
         titles = [*map(str, range(width)), *keys]
         body = _with_attributes(name, head.unmarked, dialect)
 
-    written = _DELIMITERS.get(delimiter, "one column") + ", decimal commas" * _has_commas(
-        body, dialect
-    )
     sample = Sample(
         name,
         _columns(titles, body, dialect.width),
         dialect,
-        [("format", f"text, {written}"), ("header", header.reason)],
+        [("format", _described(body, dialect)), ("header", header.reason)],
         *_claims(comments),
         is_whole=head.is_whole_file,
-        header_in_doubt=header.in_doubt and not titles,
+        header_in_doubt=header.in_doubt,
     )
-    return Sniffed(sample, start, header.row or 0, header.row is not None)
+    return Sniffed(sample, start, header.row or 0, bool(top))
+
+
+def _marked(body: Sequence[Row], delimiter: bytes, has_header: bool, request: Request) -> Marked:
+    """Bare lists, such as SNAP's, comment edges out. Tables have ids such as `#tag`."""
+    if not has_header and delimiter in (BLANKS, TAB, NO_DELIMITER):
+        return Marked.COMMENT
+    is_numeric = body and all(mostly_numbers(body, at) for at in range(request.id_columns))
+    return Marked.ROW_UNLESS_PROSE if is_numeric else Marked.ROW
 
 
 def _rows(lines: Sequence[Line], delimiter: bytes) -> Iterator[Row]:
@@ -146,15 +137,15 @@ def _rows(lines: Sequence[Line], delimiter: bytes) -> Iterator[Row]:
             yield row
 
 
-def _delimiter(lines: Sequence[bytes], id_columns: int) -> bytes:
+def _delimiter(lines: Sequence[bytes], request: Request) -> bytes:
     lines = lines[:_LINES_FOR_THE_DELIMITER]
-    found = _best_delimiter(lines, min(len(lines) // 2, _MOST_TITLE_LINES + 1), id_columns)
-    if found is None and id_columns > 1:
-        found = _best_delimiter(lines, 0, id_columns)
+    found = _best_delimiter(lines, min(len(lines) // 2, _MOST_TITLE_LINES + 1), request)
+    if found is None and request.id_columns > 1:
+        found = _best_delimiter(lines, 0, request)
     return found or NO_DELIMITER
 
 
-def _best_delimiter(lines: Sequence[bytes], first: int, id_columns: int) -> bytes | None:
+def _best_delimiter(lines: Sequence[bytes], first: int, request: Request) -> bytes | None:
     """Judged by the lines from `first` on, as a title may come before."""
     numbered = [Line(number, text, 0, 0) for number, text in enumerate(lines)]
     split_by = {
@@ -180,15 +171,30 @@ def _best_delimiter(lines: Sequence[bytes], first: int, id_columns: int) -> byte
         return next(
             (d for d in _DELIMITERS if body and all(line.endswith(d) for line in body)), None
         )
-    if id_columns == 1:
+    if request.id_columns == 1:
         names_with_spaces = delimiter == BLANKS and not mostly_numbers(split_by[delimiter], 0)
         has_header = names.is_surely_a_header(decoded(lines[0].split()), 1) and BLANKS in lines[0]
+        has_header = has_header or bool(request.attributes)
         if (names_with_spaces and not has_header) or 2 * fits[delimiter][0] <= len(body):
             return None
     return delimiter
 
 
-def _width(body: Sequence[Row], titles: Sequence[str], delimiter: bytes, request: Request) -> int:
+def _width(
+    name: str, body: Sequence[Row], titles: Sequence[str], delimiter: bytes, request: Request
+) -> int:
+    width = _usual_width(body, titles, delimiter, request)
+    if width > MOST_COLUMNS and (request.attributes == "all" or not request.id_columns):
+        raise ValueError(
+            f"{name} has {width} columns, and the limit for fields is {MOST_COLUMNS}; "
+            "save them as .npy, or as a list column of Parquet"
+        )
+    return width
+
+
+def _usual_width(
+    body: Sequence[Row], titles: Sequence[str], delimiter: bytes, request: Request
+) -> int:
     fewest = max(request.id_columns, 1)
     widths = Counter(len(row.fields) for row in body if len(row.fields) >= fewest)
     if not widths:  # no edges, or a first one that the reader will refuse by its line
@@ -231,15 +237,17 @@ def _spelling(body: Sequence[Row], delimiter: bytes, request: Request) -> Spelli
     return Spelling.of(decimal, is_habit and 2 * quoted > len(texts), request.missing)
 
 
-def _has_commas(body: Sequence[Row], dialect: Dialect) -> bool:
-    return dialect.spelling.decimal == b"," and any(
+def _described(body: Sequence[Row], dialect: Dialect) -> str:
+    has_commas = dialect.spelling.decimal == b"," and any(
         b"," in each and is_number(each) for row in body for each in row.fields
     )
+    delimiter = _DELIMITERS.get(dialect.delimiter, "one column")
+    return f"text, {delimiter}{', decimal commas' * has_commas}"
 
 
 def _commented_header(above: Sequence[Line], dialect: Dialect, request: Request) -> list[str]:
     """The names in a last comment such as `# FromNodeId ToNodeId`."""
-    if not above:
+    if not above or request.header is not None:
         return []
     text = above[-1].text.lstrip(b"#% \t")
     for delimiter in (dialect.delimiter, BLANKS):
@@ -263,7 +271,7 @@ def _first_row(above: Sequence[Line], dialect: Dialect, body: Sequence[Row]) -> 
     return Start.after(above[-1]) if above else Start()
 
 
-def _with_marked_rows(body: list[Row], marked: Sequence[Line], dialect: Dialect) -> list[Row]:
+def _with_marked_rows(body: list[Row], marked: Iterable[Line], dialect: Dialect) -> list[Row]:
     inside = {n for row in body for n in range(row.line.number, row.last.number + 1)}
     lines = [e for e in marked if e.number not in inside and not dialect.is_skipped(e.text)]
     return sorted([*body, *_rows(lines, dialect.delimiter)], key=lambda row: row.line.number)

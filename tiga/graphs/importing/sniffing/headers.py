@@ -157,10 +157,14 @@ class _Top:
             return Header(None, "none (the first row is like the others)")
         if are_codes and len(body) >= FEWEST_TELLING_ROWS:
             return header("words, where the other rows have codes")
-        if not is_of_edges and self._request.attributes:
-            return header("fields need names")
-        is_alike = all(fits) and any(re.search(rb"[/@]", shape) for shape in own)
         has_numbers = any(at < len(titles) and is_number(first.fields[at]) for at in self._numeric)
+        if self._request.attributes and not has_numbers:
+            return header("fields need names")
+        if not is_of_edges and any(names.is_like_a_header([each]) for each in titles[1:]):
+            others = {each for row in body for each in decoded(row.fields[:_MOST_COMPARED])}
+            if others.isdisjoint(titles) and not has_numbers:
+                return header("it has usual names of columns")
+        is_alike = all(fits) and any(re.search(rb"[/@]", shape) for shape in own)
         in_doubt = is_of_edges and bool(body) and not is_alike and not has_numbers
         return Header(None, "none", in_doubt=in_doubt and len(titles) == self._width)
 

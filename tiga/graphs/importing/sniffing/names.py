@@ -44,10 +44,10 @@ _RELATIONS = _set("relation rel r predicate")
 _CODES = _set("relation rel predicate id type kind category port")
 _INDEXES = _set("id index idx row rowid no number num key")
 _THINGS = _set(
-    "user friend person people name item product movie customer account author paper page link "
-    "url member group team player airport city station gene protein drug disease entity relation "
-    "predicate neighbor neighbour employee manager buyer seller winner loser voter candidate actor "
-    "word tag edge class category who whom mentor mentee knows follows "
+    "user username login friend person people name item product movie customer account author "
+    "paper page link url member group team player airport city station gene protein drug disease "
+    "entity relation predicate neighbor neighbour employee manager buyer seller winner loser "
+    "voter candidate actor word tag edge class category who whom mentor mentee knows follows "
     "likes cites by carrier airline"
 )
 _HEADER_WORDS = _THINGS.union(

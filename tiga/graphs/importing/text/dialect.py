@@ -18,6 +18,7 @@ from tiga.storage.formats.gfg.ids import MAX_ID_BYTES
 BLANKS = b" "  # the delimiter that stands for any run of spaces and tabs
 TAB = b"\t"
 NO_DELIMITER = b"\n"
+PROSE = re.compile(rb"[#%]++(?: |$)")  # the start of what is a comment in any file
 
 _NUMBER = re.compile(rb"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eEdD][+-]?[0-9]{1,9})?")
 _INFINITY = re.compile(rb"[+-]?inf(?:inity)?", re.IGNORECASE)
@@ -25,7 +26,6 @@ _THOUSANDS = re.compile(rb"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _AS_PYTHON_WRITES = bytes.maketrans(b",dD", b".ee")
 _EMPTY_ROW = re.compile(rb'(?:[ \t,;|]|"")*+')
 _FAILED_FORMULA = re.compile(rb"#(?:N/A|(?:REF|DIV/0|VALUE|NUM|NULL)!|NAME\?)[ \t,;]")
-_PROSE = re.compile(rb"[#%]++(?: |$)")
 _WORDS = re.compile(rb"[^ \t]+")
 _QUOTED = {b'""': rb'"((?:[^"]++|"")*+)"', b'\\"': rb'"((?:[^"\\]++|\\.)*+)"'}
 _OPEN_QUOTE = re.compile(rb'[ \t]*+"(?:[^"]++|"")*+\Z')
@@ -170,7 +170,7 @@ class Dialect:
         text = line.lstrip(b" " if self.delimiter == TAB and self.marked else b" \t")
         if text[0] not in self.comments or _FAILED_FORMULA.match(text):
             return False
-        if not self.marked or _PROSE.match(text):
+        if not self.marked or PROSE.match(text):
             return True
         if self.width > 1 and self.delimiter != BLANKS and self.delimiter not in text:
             return True

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -70,7 +71,7 @@ class Head:
     lines: list[Line]
     is_whole_file: bool
 
-    @property
+    @cached_property
     def unmarked(self) -> list[Line]:
         return [line for line in self.lines if not line.is_marked]
 
