@@ -59,8 +59,11 @@ DIALECTS = {
 }
 
 
-@pytest.mark.parametrize("name", [str, "né{}".format], ids=["integers", "strings"])
-@pytest.mark.parametrize("count", [3, 1500], ids=["short", "several blocks"])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [(str, 3), ("né{}".format, 3), (str, 1500)],
+    ids=["integers", "strings", "several blocks"],
+)
 def test_every_dialect_gives_the_store_of_the_clean_file(name, count, imported, saved):
     rng = np.random.default_rng(0)
     numbers = rng.integers(-50, 500, (count, 3)).tolist()

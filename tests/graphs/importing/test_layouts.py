@@ -1,13 +1,15 @@
 """Which columns are the ids and the weight, where the header is, and which way edges go."""
 
 import io
+import random
 
 import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
 
-from tests.graphs.importing.support import account_of, edges_of
+from tests.graphs.importing.support import account_of, edges_of, rows_read
+from tiga.graphs.importing.request import Request
 
 NUMBERS = [(11, 12), (12, 13), (13, 11), (14, 12), (11, 15)]
 NAMES = [("ana", "bo"), ("bo", "cy"), ("cy", "ana"), ("di", "bo"), ("ana", "eli")]
@@ -72,6 +74,10 @@ def test_layouts_that_tools_write(edges, imported, saved):
         ("0 1 5\n1 2 3\n2 3 1\n3 0 2\n", [(0, 1, 5), (1, 2, 3), (2, 3, 1), (3, 0, 2)]),
         ("0,1\n1,2\n2,3\n3,4\n4,5\n", [(k, k + 1) for k in range(5)]),
         ("id,parent_id,w\n1,0,1\n2,1,2\n3,1,2\n4,2,3\n", [(1, 0), (2, 1), (3, 1), (4, 2)]),
+        ("1,0,9\n2,0,1\n3,1,2\n4,1,3\n5,2,1\n", [(1, 0), (2, 0), (3, 1), (4, 1), (5, 2)]),
+        ("1,5,2\n4,7,2\n8,7,5\n9,6,4\n", [(1, 5), (4, 7), (8, 7), (9, 6)]),
+        ("1700000000,900000000,1\n", [(1700000000, 900000000)]),
+        ("1700000000,7,8\n", [(7, 8)]),
         ("node1 node2\nnode2 node3\n", [("node1", "node2"), ("node2", "node3")]),
         ("u1,u2\nu3,u4\n", [("u1", "u2"), ("u3", "u4")]),
         ("a is b\nb has c\n", [("a", "b"), ("b", "c")]),
@@ -136,6 +142,25 @@ def test_a_first_row_is_an_edge_if_its_id_comes_again_anywhere(imported, saved):
     words = ["".join(each) for each in np.random.default_rng(0).choice([*"xyz"], (2400, 12))]
     text = "ana bo\n" + "".join(map("{} {}\n".format, words[::2], words[1::2]))
     assert imported([saved(text), saved("cy ana\n", "more.txt")]).num_edges == 1202
+
+
+def test_a_plain_list_of_edges_is_never_read_another_way(saved):
+    """Chance gives small files many patterns. One may cause a refusal, and rarely does."""
+    rng, refused = random.Random(0), 0
+    for _ in range(150):
+        nodes, count = rng.choice([5, 20, 10**4, 10**9]), rng.choice([2, 4, 6, 30])
+        name, most = rng.choice([str, "n{}".format]), rng.choice([1, 5, 100])
+        edges = [(rng.randrange(nodes), rng.randrange(nodes)) for _ in range(count)]
+        edges = sorted(edges) if rng.random() < 0.5 else edges
+        rows = [(name(src), name(dst), str(rng.randint(1, most))) for src, dst in edges]
+        path = saved("\n".join(map(rng.choice(" ,\t").join, rows)))
+        try:
+            found = rows_read(path, Request(np.dtype(np.int64)))
+        except ValueError:
+            refused += 1
+        else:
+            assert found == rows
+    assert refused < 3
 
 
 def test_a_sorted_edge_list_after_an_index_without_a_header(imported, saved):

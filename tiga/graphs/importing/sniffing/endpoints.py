@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from itertools import combinations, pairwise
 from typing import NamedTuple
@@ -14,8 +15,10 @@ from tiga.graphs.importing.text.dialect import BLANKS
 Pair = tuple[Column, Column]
 
 _MOST_COMPARED = 16  # columns
-_CLEAR_OVERLAP = 0.2
+_SLIGHT_OVERLAP, _CLEAR_OVERLAP = 0.02, 0.2
 _MANY_STEPS = 20
+_FEW_WEIGHTS = 10
+_MUCH_SMALLER = 10
 
 
 class Choice(NamedTuple):
@@ -94,17 +97,14 @@ def _variety(pair: Pair) -> int:
 def _could_hold_ids(column: Column, columns: Sequence[Column]) -> bool:
     if column.kind is Kind.REAL:  # version numbers, perhaps, if the first two columns have them
         return all(each.kind is Kind.REAL for each in columns[:2]) and column.position < 2
+    if names.is_id(column.title):
+        return column.kind in (Kind.WHOLE, Kind.TEXT)
     if column.kind not in (Kind.WHOLE, Kind.TEXT) or names.is_time(column.title):
         return False
-    # Large ids may look like times, but then those of the other end do too.
-    is_only_time = column.looks_like_times and not any(
-        each.kind is Kind.WHOLE and each.looks_like_times
-        for each in columns[:3]
-        if each is not column
-    )
-    if is_only_time and column is columns[0] and not names.is_id(column.title):
-        return False
-    return not (names.is_weight(column.title) and column.is_numeric) or names.is_id(column.title)
+    if column is columns[0] and column.looks_like_times:
+        # Large ids may look like times, but then those of the other end are large too.
+        return _MUCH_SMALLER * max(columns[1].integers, default=0) > min(column.integers)
+    return not (names.is_weight(column.title) and column.is_numeric)
 
 
 def _by_values(sample: Sample, able: list[Column]) -> Choice:
@@ -123,43 +123,42 @@ def _by_values(sample: Sample, able: list[Column]) -> Choice:
         if pair != first and _is_a_rival(pair, first, sample.size)
     ]
     # Words that two columns share are ids. Small numbers may be shared by chance.
-    if len(rivals) == 1 and rivals[0][0].kind is Kind.TEXT and rivals[0][0].overlap(rivals[0][1]):
-        return Choice(rivals[0], "the two columns that share their values")
+    if len(rivals) == 1 and rivals[0][0].kind is Kind.TEXT:
+        source, target = rivals[0]
+        if source.overlap(target) >= _SLIGHT_OVERLAP:
+            return Choice(rivals[0], "the two columns that share their values")
     if rivals:
         raise _ambiguous(sample, [*rivals, first])
     return Choice(first, reason)
 
 
 def _is_a_rival(pair: Pair, first: Pair, rows: int) -> bool:
+    """Whether `pair` may be the endpoints as well as the first two columns may."""
     a, b = pair
-    shared, shared_by_first = a.overlap(b), first[0].overlap(first[1])
     if a.kind != b.kind or 2 * _variety(pair) < min(len(each.distinct) for each in first):
         return False
-    if a is first[0]:  # subject, predicate, object
-        middle = len(first[1].distinct)
-        if a.kind is Kind.TEXT:
-            is_a_label = rows >= FEWEST_TELLING_ROWS and 2 * middle <= len(b.distinct)
-            return not shared_by_first and bool(shared or (is_a_label and middle < len(a.distinct)))
-        is_clear = shared >= _CLEAR_OVERLAP or (
-            shared and 8 * middle <= len(b.distinct) and not b.title
-        )
-        return bool(
-            rows >= FEWEST_TELLING_ROWS
-            and is_clear
-            and shared > 3 * shared_by_first
-            and middle < len(b.distinct)
-        )
-    if shared_by_first or not shared:
+    is_chance = rows < FEWEST_TELLING_ROWS or len(a.distinct & b.distinct) < 2
+    if a.kind is not Kind.TEXT and is_chance:
+        return False
+    if a is first[0]:
+        return _may_be_triples(a, first[1], b, rows)
+    if first[0].overlap(first[1]) or not a.overlap(b):
         return False
     if first[0].kind == first[1].kind and a is not first[1]:  # two more attributes of one sort
         return 2 * _variety(pair) > _variety(first)
-    if a.kind is Kind.TEXT:
-        return True
-    return (
-        rows >= FEWEST_TELLING_ROWS
-        and shared >= _CLEAR_OVERLAP
-        and 2 * len(b.distinct) >= len(a.distinct)
-    )
+    is_clear = a.overlap(b) >= _CLEAR_OVERLAP and 2 * len(b.distinct) >= len(a.distinct)
+    return a.kind is Kind.TEXT or is_clear
+
+
+def _may_be_triples(heads: Column, relations: Column, tails: Column, rows: int) -> bool:
+    shared, kinds = heads.overlap(tails), len(relations.distinct)
+    if heads.kind is Kind.TEXT:
+        are_few = 2 * kinds <= len(tails.distinct) and kinds < len(heads.distinct)
+        is_likely = bool(shared) or (are_few and rows >= FEWEST_TELLING_ROWS)
+        return is_likely and not heads.overlap(relations)
+    is_clear = shared >= _CLEAR_OVERLAP or (8 * kinds <= len(tails.distinct) and not tails.title)
+    is_closer = shared > 3 * heads.overlap(relations)
+    return is_clear and is_closer and kinds < len(tails.distinct) and not heads.counts_up
 
 
 def _numbers_the_rows(sample: Sample, counter: Column, second: Column, third: Column) -> bool:
@@ -171,19 +170,29 @@ def _numbers_the_rows(sample: Sample, counter: Column, second: Column, third: Co
         return bool(others) or 2 * len(third.distinct) > len(second.distinct)
     if names.is_index(counter.title) and (others or not with_second or names.is_id(third.title)):
         return True
-    if sample.size < FEWEST_TELLING_ROWS or third.looks_like_times > second.looks_like_times:
+    steps_by_one = counter.integers[-1] - counter.integers[0] == sample.size - 1
+    is_by_chance = sample.size < (FEWEST_TELLING_ROWS if steps_by_one else _MANY_STEPS)
+    if is_by_chance or third.looks_like_times > second.looks_like_times:
         return False
-    if (others and not with_second) or _are_sorted_pairs(second, third):
+    if len(second.distinct & third.distinct) > 1 and not with_second:
         return True
-    is_a_walk = second.is_unique and with_second > 0.5  # a path, a ring or a permutation
-    has_small_values = 4 * max(third.integers, default=0) < max(second.integers, default=0)
+    if _are_sorted_pairs(second, third):
+        return True
     # Tools that write an index separate it with commas or tabs.
     has_blanks = sample.dialect is not None and sample.dialect.delimiter == BLANKS
     is_apart = with_second and not others and sample.is_whole
-    steps_by_one = counter.integers[-1] - counter.integers[0] == sample.size - 1
-    if is_a_walk or has_small_values or has_blanks or is_apart or not steps_by_one:
+    if has_blanks or is_apart or not steps_by_one or _has_one_edge_each(counter, second, third):
         return False
     raise _ambiguous(sample, [(second, third), (counter, second)], f"{counter} may be an index")
+
+
+def _has_one_edge_each(nodes: Column, targets: Column, weights: Column) -> bool:
+    """Whether nodes that count up, their targets and weights make a usual sort of graph."""
+    is_a_walk = targets.is_unique and nodes.overlap(targets) > 0.5  # a path, a ring, a permutation
+    is_a_tree = not nodes.title and all(map(operator.gt, nodes.integers, targets.integers))
+    are_small = 4 * max(weights.integers, default=0) < max(targets.integers, default=0)
+    are_few = len(weights.distinct) <= max(min(len(targets.distinct) // 3, _FEW_WEIGHTS), 1)
+    return is_a_walk or is_a_tree or are_small or are_few
 
 
 def _are_sorted_pairs(first: Column, second: Column) -> bool:
