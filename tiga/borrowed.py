@@ -25,7 +25,7 @@ from tiga.storage.device.accelerator import usable_device
 from tiga.storage.device.blocks import OnDevice
 from tiga.storage.rows import InMemory, RowSource, spans
 from tiga.storage.strided import Strided, borrowed, underlying
-from tiga.torch_tools import plain_tensor, uncompiled
+from tiga.torch_tools import numpy_view, plain_tensor, uncompiled
 
 if TYPE_CHECKING:
     import torch
@@ -151,13 +151,13 @@ class _TorchMemory(_HostMemory):
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, self._address = tensor, tensor.data_ptr()
-        self._array = array = tensor.numpy()
+        self._array = array = numpy_view(tensor)
         self.shape, self.dtype, self.resident = array.shape, array.dtype, array.flags.aligned
 
     @property
     def array(self) -> Array:  # type: ignore[override]
         if (address := self._tensor.data_ptr()) != self._address:
-            self._array, self._address = self._tensor.numpy(), address
+            self._array, self._address = numpy_view(self._tensor), address
         return self._array
 
     def view(self) -> Array | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
+import sys
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -20,12 +21,14 @@ NumpyDType = np.dtype[Any]
 
 @dataclass(frozen=True)
 class DType:
-    """One of the eight element types. NumPy accepts it wherever it takes a dtype."""
+    """An element type. NumPy accepts it wherever it takes a dtype."""
 
     name: str
 
     @property
     def dtype(self) -> NumpyDType:
+        if self.name == "bfloat16":
+            import ml_dtypes  # noqa: F401  (it teaches NumPy the name)
         return np.dtype(self.name)
 
     @property
@@ -37,18 +40,45 @@ class DType:
 
 
 float16 = DType("float16")
+bfloat16 = DType("bfloat16")
 float32 = DType("float32")
 float64 = DType("float64")
 complex64 = DType("complex64")
 complex128 = DType("complex128")
+int8 = DType("int8")
+uint8 = DType("uint8")
+int16 = DType("int16")
 int32 = DType("int32")
+uint32 = DType("uint32")
 int64 = DType("int64")
 bool_ = DType("bool")
 
 DTYPES = {
     each.name: each
-    for each in (float16, float32, float64, complex64, complex128, int32, int64, bool_)
+    for each in (
+        *(float16, bfloat16, float32, float64, complex64, complex128),
+        *(int8, uint8, int16, int32, uint32, int64, bool_),
+    )
 }
+
+HALVES = "eE"
+"""The `char` of float16 and of bfloat16. Both are computed in float32, and rounded."""
+
+
+class _Categories(dict[NumpyDType, str]):
+    def __missing__(self, dtype: NumpyDType) -> str:
+        self[dtype] = "f" if dtype.name == "bfloat16" else dtype.kind.replace("u", "i")
+        return self[dtype]
+
+
+category: Callable[[NumpyDType], str] = _Categories().__getitem__
+"""A dtype's `kind`, but "f" for bfloat16 too, and "i" for unsigned integers too."""
+
+
+def finfo(dtype: NumpyDType) -> np.finfo[Any]:
+    """`np.finfo`, which in older releases does not know bfloat16."""
+    library: Any = sys.modules["ml_dtypes"] if dtype.char == "E" else np
+    return library.finfo(dtype)  # type: ignore[no-any-return]
 
 
 def as_dtype(value: Any) -> DType:

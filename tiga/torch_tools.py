@@ -53,6 +53,25 @@ def refuse_transforms() -> None:
         raise TypeError(_TRANSFORMS)
 
 
+def numpy_view(tensor: torch.Tensor) -> Any:
+    """`tensor.numpy()`, also for bfloat16."""
+    torch = sys.modules["torch"]
+    if tensor.dtype is not torch.bfloat16:
+        return tensor.numpy()
+    import ml_dtypes
+
+    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+
+
+def torch_view(array: Any) -> torch.Tensor:
+    """`torch.from_numpy(array)`, also for bfloat16."""
+    import torch
+
+    if array.dtype.char != "E":
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+
+
 def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor without its history. One that is more, or less, than its elements is refused."""
     torch = sys.modules["torch"]

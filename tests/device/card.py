@@ -17,6 +17,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from tiga.dtypes import as_device
 from tiga.storage.device.accelerator import Accelerator
+from tiga.torch_tools import torch_view
 
 CUDA = as_device("cuda")
 POISON = 0x7F  # huge as a float and as an index
@@ -104,7 +105,7 @@ class LateCard(Accelerator):
             self.peak = max(self.peak, self.used)
         owner = np.frombuffer(self._memory.data, np.uint8, nbytes, start)
         weakref.finalize(owner, self._free, span)
-        return torch.from_numpy(owner.view(dtype).reshape(shape)).as_subclass(OnCard)
+        return torch_view(owner.view(dtype).reshape(shape)).as_subclass(OnCard)
 
     def _free(self, span):
         with self._lock:

@@ -50,7 +50,9 @@ def test_each_constructor_takes_a_device_or_the_scope_s(tmp_path):
 @pytest.mark.parametrize("dtype", list(tg.dtypes.DTYPES))
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 3)])
 def test_a_value_survives_the_round_trip(dtype, shape):
-    array = np.arange(np.prod(shape, dtype=int)).reshape(shape).astype(dtype)
+    array = (
+        np.arange(np.prod(shape, dtype=int)).reshape(shape).astype(tg.dtypes.DTYPES[dtype].dtype)
+    )
     there = tg.from_numpy(array).to("cuda")
     assert there.to("cuda:0") is there
     assert there.residency["resident"]

@@ -64,6 +64,7 @@ x.chunk(4, -1)[2] ; x.flip(1) ; torch.flip(x, dims=[-1]) ; x.roll(2, 1) ; x.roll
 x.repeat(1, 2) ; x.tile((2,)) ; F.pad(x, (1, 2), value=1.0) ; x.repeat_interleave(2, dim=1)
 x[:, [4, 0]] ; x[..., torch.tensor([1, -1])] ; x[:, 1::2]
 x[:, torch.tensor(2)] ; x.max(axis=1, keepdim=True).values ; x.view(-1, 2, 3).mT
+(x > 0).bfloat16() + (y > 0).char() + (y > 1).byte() + (x > 1).short()
 F.one_hot(x.argmax(1), 6) ; W[x.argmax(1) - 3] ; F.embedding(x.argmin(1), W, padding_idx=2)
 """),
 ]

@@ -148,7 +148,6 @@ def under_autocast(x, dtype):
         (lambda x: x.topk(2, dim=1), "topk"),
         (lambda x: x.gather(1, x.argmax(1, True)), "gather"),
         (lambda x: x[:, :1].repeat(1, x.shape[0]), "only be the first length"),
-        (lambda x: under_autocast(x, torch.bfloat16), "linear .* autocast"),
         (lambda x: x[:, :1].expand(-1, 6).add_(1), "broadcast"),
         (lambda x: x[:, :1].add_(x), r"\(rows, 6\), which cannot replace"),
         (lambda x: x.long().__iadd__(0.5), "cannot replace a int64"),

@@ -21,13 +21,14 @@ from tiga.compiler.autodiff import backpropagate
 from tiga.compiler.ir import LEAF, argument, ordered
 from tiga.compiler.kernel import DST
 from tiga.compiler.rowwise import placeholder, traced_region
-from tiga.dtypes import DTYPES
+from tiga.dtypes import DTYPES, category, finfo
 from tiga.interop import numpy_functions
 from tiga.interop.torch_functions import FUNCTIONS, table
 from tiga.interop.traced import TracedArray
 from tiga.kernels.oracle import evaluate
 from tiga.tensors.tensor import Tensor, as_node, wrap
 from tiga.tensors.tracing import Trace
+from tiga.torch_tools import numpy_view, torch_view
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -36,7 +37,7 @@ NUMPY = [*cases.NUMPY_BY_ELEMENT, *cases.NUMPY_BY_ROW, *cases.NUMPY_SCALED]
 EXACT = {*cases.TORCH_BY_ELEMENT, *cases.NUMPY_BY_ELEMENT}
 SCALED = {*cases.TORCH_SCALED, *cases.NUMPY_SCALED}
 NAMES = {"torch": torch, "F": F, "np": np, "special": special, "inf": np.inf}
-TOLERANCES = {"e": 2e-3, "f": 2e-6, "d": 1e-13, "F": 1e-5, "D": 1e-13}
+TOLERANCES = {"e": 2e-3, "E": 1.6e-2, "f": 2e-6, "d": 1e-13, "F": 1e-5, "D": 1e-13}
 SUMS_OF_PRODUCTS = re.compile("sum|add.?[cmr]|prod|dot|cross|linear|@|mm|mv|matmul|batch|gru|alpha")
 OVERFLOWS_IN_TORCH = re.compile(r"torch\.(remainder|fmod)|% 0\.5|[7V] % x|hardswish")
 ORDINARY = 20  # rows, which come first
@@ -45,10 +46,11 @@ ORDINARY = 20  # rows, which come first
 def special_values(dtype):
     if dtype.kind == "b":
         return [False, True]
-    if dtype.kind == "i":
+    if dtype.kind in "iu":
         limits = np.iinfo(dtype)
-        return [0, 1, -1, 2, -3, 7, 10, 100_000, limits.max // 8 + 2, limits.max, limits.min]
-    limits = np.finfo(dtype)
+        values = [0, 1, -1, 2, -3, 7, 10, 100_000, limits.max // 8 + 2, limits.max, limits.min]
+        return [x for x in values if limits.min <= x <= limits.max]
+    limits = finfo(dtype)
     sizes = [0, 1, 0.1, 2.5, 9, 30, 1000, limits.smallest_subnormal, limits.eps, limits.max, np.inf]
     sizes += [4 * np.sqrt(limits.max), np.sqrt(limits.tiny) / 4]
     return [*sizes, *(-np.float64(size) for size in sizes), np.nan]
@@ -57,7 +59,7 @@ def special_values(dtype):
 @cache
 def inputs(name):
     """`x`, `y`, `W` and `V`: ordinary rows, kinks and ties, then all pairs of special values."""
-    dtype, generator = np.dtype(name), np.random.default_rng(0)
+    dtype, generator = DTYPES[name].dtype, np.random.default_rng(0)
 
     def ordinary(*shape):
         values = 2 * generator.standard_normal(shape)
@@ -92,7 +94,7 @@ def traced(expression, arrays, in_torch, cotangent=None):
     stand_ins = [placeholder((6,), x.dtype, DST) for _ in "xy"]
     with trace.running("the case", len(x)):
         fields = map(wrap if in_torch else TracedArray, stand_ins)
-        parameters = map(torch.from_numpy, parameters) if in_torch else parameters
+        parameters = map(torch_view, parameters) if in_torch else parameters
         root = as_node(function_of(expression)(*fields, *parameters))
     given = {argument((6,), x.dtype, DST): array for array in (x, y)}
     for outer, inner in zip(stand_ins, given, strict=True):
@@ -110,16 +112,18 @@ def traced(expression, arrays, in_torch, cotangent=None):
 def eager(expression, arrays, in_torch, cotangent=None):
     if not in_torch:
         return [function_of(expression)(*arrays)]
-    tensors = [torch.tensor(array, requires_grad=cotangent is not None) for array in arrays]
+    tensors = [torch_view(array.copy()).requires_grad_(cotangent is not None) for array in arrays]
     results = [function_of(expression)(*tensors)]
     if cotangent is not None:
-        seed = torch.tensor(cotangent, dtype=results[0].dtype)
+        seed = torch_view(cotangent).to(results[0].dtype)
         results = torch.autograd.grad(results, tensors[:2], seed, materialize_grads=True)
-    return [each.detach().resolve_conj().numpy() for each in results]
+    return [numpy_view(each.detach().resolve_conj()) for each in results]
 
 
 def widened(arrays):
-    return [x.astype(np.promote_types(x.dtype, "d")) if x.dtype.kind in "fc" else x for x in arrays]
+    return [
+        x.astype(np.promote_types(x.dtype, "d")) if category(x.dtype) in "fc" else x for x in arrays
+    ]
 
 
 def assert_agree(actual, candidates, arrays, slack, skipped):
@@ -127,10 +131,10 @@ def assert_agree(actual, candidates, arrays, slack, skipped):
     expected = candidates[0]
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     agrees = (actual == expected) | skipped.reshape(-1, *[1] * (actual.ndim - 1))
-    if actual.dtype.kind in "fc":
+    if category(actual.dtype) in "fc":
         tolerance = max(TOLERANCES.get(x.dtype.char, 0) for x in (actual, arrays[0]))
         terms = np.nan_to_num(abs(np.concatenate(arrays[:2], 1) * np.float64(1)), posinf=0).max(1)
-        floor = np.finfo(actual.dtype).tiny + slack * tolerance * (1 + terms)
+        floor = finfo(actual.dtype).tiny + slack * tolerance * (1 + terms)
         floor = floor.reshape(-1, *[1] * (actual.ndim - 1))
         for each in candidates:
             agrees |= np.isclose(
@@ -145,9 +149,11 @@ def assert_agree(actual, candidates, arrays, slack, skipped):
 def with_defined_results(expression, arrays):
     """Without the integers for which the libraries raise or trap."""
     x, y, *parameters = arrays
-    if x.dtype.kind == "i" and any(op in expression for op in ("//", "%", "div", "mod", "remain")):
+    if category(x.dtype) == "i" and any(
+        op in expression for op in ("//", "%", "div", "mod", "remain")
+    ):
         x, y = (np.where((v == 0) | (v == np.iinfo(v.dtype).min), 5, v) for v in (x, y))
-    if x.dtype.kind == "i" and ("pow" in expression or "reciprocal" in expression):
+    if category(x.dtype) == "i" and ("pow" in expression or "reciprocal" in expression):
         x, y = np.where(x == 0, 1, x), abs(y % 70)
     return [x, y, *parameters]
 
@@ -158,7 +164,9 @@ def rows_beyond_the_library(expression, arrays):
     if expression in SCALED:
         low, high = {"d": (1e-100, 1e100), "l": (0, 1e15)}.get(dtype.char, (0, 1e300))
     elif expression not in EXACT and SUMS_OF_PRODUCTS.search(expression):
-        low, high = {"d": (1e-300, 1e150), "f": (0, 1e19)}.get(dtype.char, (0, 1e300))
+        low, high = {"d": (1e-300, 1e150), "f": (0, 1e19), "E": (0, 1e19)}.get(
+            dtype.char, (0, 1e300)
+        )
     elif dtype.char == "d" and OVERFLOWS_IN_TORCH.search(expression):
         low, high = 1e-150, 1e150
     else:
@@ -177,6 +185,10 @@ def compare(expression, dtype, in_torch):
         return False
     try:
         (actual,) = traced(expression, arrays, in_torch)
+    except ValueError as error:
+        if "does not fit in" not in str(error) or arrays[0].dtype.name in ("int32", "int64"):
+            raise
+        return False  # Torch would wrap the number around
     except TypeError:  # a refusal, which only these may get
         assert arrays[0].dtype.kind in "bc" or re.search(r"^W\[|embedding", expression)
         return False
@@ -184,7 +196,7 @@ def compare(expression, dtype, in_torch):
     slack = 0 if expression in EXACT and arrays[0].dtype.kind != "c" else 8
     skipped = rows_beyond_the_library(expression, arrays)
     assert_agree(actual, [expected, *exact], arrays, slack, skipped)
-    if in_torch and arrays[0].dtype.kind in "fc" and expected.dtype.kind in "fc":
+    if in_torch and category(arrays[0].dtype) in "fc" and category(expected.dtype) in "fc":
         compare_gradients(expression, [x[:ORDINARY] for x in arrays], expected[:ORDINARY])
     return True
 
@@ -206,7 +218,7 @@ def compare_gradients(expression, arrays, result):
         is_defined = np.isfinite(result).reshape(ORDINARY, -1).all(1) & np.isfinite(theirs[0]).all(
             1
         )
-        narrowest = min(arrays[0], result, key=lambda x: np.finfo(x.dtype).bits).dtype
+        narrowest = min(arrays[0], result, key=lambda x: finfo(x.dtype).bits).dtype
         slack = 8 * TOLERANCES[narrowest.char] / TOLERANCES[ours.dtype.char]
         slack = max(slack, 1e6 * ("hardsigmoid" in expression))  # Torch has 1/6 as a float
         assert_agree(ours, theirs, arrays, slack, ~is_defined)
@@ -217,7 +229,7 @@ def compare_gradients(expression, arrays, result):
 )
 def test_each_dtype_at_ordinary_and_special_values(expression, in_torch):
     compared = []
-    for dtype in DTYPES:
+    for dtype in [name for name in DTYPES if in_torch or name != "bfloat16"]:
         try:
             compared.append(compare(expression, dtype, in_torch))
         except AssertionError as error:

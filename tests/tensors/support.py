@@ -18,10 +18,9 @@ DTYPES = ["float16", "float32", "float64", "complex64", "complex128", "int32", "
 
 def sample(shape, dtype="float64", seed=0):
     rng, kind = np.random.default_rng(seed), np.dtype(dtype).kind
-    if kind in "bi":
-        return np.asarray(
-            rng.integers(0 if kind == "b" else -9, 2 if kind == "b" else 9, shape), dtype
-        )
+    if kind in "biu":
+        values = rng.integers(0 if kind == "b" else -9, 2 if kind == "b" else 9, shape)
+        return np.asarray(values).astype(dtype)
     values = rng.standard_normal(shape)
     return np.asarray(values + 1j * rng.standard_normal(shape) if kind == "c" else values, dtype)
 

@@ -65,7 +65,7 @@ BAD_CALLS = {
         lambda x: tg.tensor([1], requires_grad=True),
         lambda x: tg.empty(2, dtype=None),
         lambda x: tg.from_numpy([1.0]),
-        lambda x: tg.from_numpy(np.ones(2, np.uint8)),
+        lambda x: tg.from_numpy(np.ones(2, np.uint16)),
         lambda x: tg.from_torch(np.ones(2)),
         lambda x: tg.from_torch(torch.eye(2).to_sparse()),
         lambda x: tg.open_array(3),

@@ -6,7 +6,7 @@ import numpy as np
 
 import tiga as tg
 from tiga.cli.results import chunks
-from tiga.dtypes import Array
+from tiga.dtypes import Array, category
 from tiga.storage import shares
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import spans
@@ -22,7 +22,7 @@ def highest(values: tg.Tensor, count: int) -> tuple[Array, Array]:
 def nearest(distances: tg.Tensor, count: int) -> tuple[Array, Array]:
     """Without the nodes that cannot be reached."""
     best, rows = (each.to_numpy() for each in distances.topk(count, largest=False))
-    reached = best != (np.inf if best.dtype.kind == "f" else np.iinfo(best.dtype).max)
+    reached = best != (np.inf if category(best.dtype) == "f" else np.iinfo(best.dtype).max)
     return rows[reached], best[reached]
 
 

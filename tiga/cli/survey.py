@@ -12,7 +12,7 @@ import numpy as np
 
 import tiga as tg
 from tiga.cli.results import chunks
-from tiga.dtypes import Array
+from tiga.dtypes import Array, category
 from tiga.graphs.reshaping.pairs import census
 from tiga.graphs.reshaping.streams import edge_records
 from tiga.storage.formats.gfg.manifest import DegreeTally
@@ -53,7 +53,7 @@ def field_range(graph: tg.Graph, role: str, name: str) -> Report:
         for begin, end in spans(rows.size, step):
             rows.read(begin, values := buffer[: end - begin])
             values = _as_times(
-                graph, role, name, np.abs(values) if rows.dtype.kind == "c" else values
+                graph, role, name, np.abs(values) if category(rows.dtype) == "c" else values
             )
             if (absent := values < 0 if is_text else np.isnan(values)).any():
                 values, missing = values[~absent], missing + int(np.count_nonzero(absent))
@@ -89,11 +89,11 @@ def first_values(graph: tg.Graph, role: str, name: str, row: int, most: int) -> 
 
 def plain(values: Array) -> list[object]:
     """JSON has no times, and no complex, infinite or undefined numbers, so those become text."""
-    if values.dtype.kind == "M":
+    if category(values.dtype) == "M":
         return [str(each).removesuffix(".000000") for each in values]
-    if values.dtype.kind not in "fc":
+    if category(values.dtype) not in "fc":
         return list(values.tolist())
-    is_real = values.dtype.kind == "f"
+    is_real = category(values.dtype) == "f"
     return [float(str(each)) if is_real and math.isfinite(each) else str(each) for each in values]
 
 

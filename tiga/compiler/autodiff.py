@@ -10,7 +10,7 @@ from typing import Any
 from tiga.compiler.ir import RESULT, Bundle, Node, Region, argument_like, next_serial, ordered
 from tiga.compiler.ops.elementwise import Elementwise, add
 from tiga.compiler.ops.views import alias, checkpoint, transfer
-from tiga.dtypes import CPU
+from tiga.dtypes import CPU, category
 
 POLICIES = ("auto", "save", "recompute")
 
@@ -69,7 +69,7 @@ def _between(targets: Sequence[Node], outputs: Iterable[Node]) -> list[Node]:
                 pending.append(arg)
     reached, path = set(targets), []
     for node in sorted(seen, key=lambda node: node.serial):
-        carries_gradient = node.op.differentiable and node.dtype.kind in "fc"
+        carries_gradient = node.op.differentiable and category(node.dtype) in "fc"
         if carries_gradient and any(_original(arg) in reached for arg in node.args):
             reached.add(node)
             path.append(node)

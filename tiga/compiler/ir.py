@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Final
 
-from tiga.dtypes import Array, Device, NumpyDType, Shape
+from tiga.dtypes import Array, Device, NumpyDType, Shape, category
 
 TRACED_ROWS = 104_729
 """The length of the first axis while an edge function is traced.
@@ -115,7 +115,9 @@ class Node:
         self.dtype: Final = dtype
         self.size: Final = math.prod(shape)
         self.serial: Final = next(_serials)  # arguments are older, so this orders a graph
-        self.requires_grad: Final[bool] = requires_grad and op.differentiable and dtype.kind in "fc"
+        self.requires_grad: Final[bool] = (
+            requires_grad and op.differentiable and category(dtype) in "fc"
+        )
         self.traced: Final[bool] = traced or is_traced
         self.device: Final[Device | None] = device or of_args  # None: wherever it is used
         self.origin: Final = origin  # the node that gradients take it for, if it is a copy of one

@@ -35,7 +35,7 @@ from tiga.compiler.ops.elementwise import (
 )
 from tiga.compiler.ops.reductions import accumulator, cumsum, is_chosen, sum_, widest
 from tiga.compiler.ops.views import detach, extend, full_like, pad, reshape, slice_
-from tiga.dtypes import CPU, Device, NumpyDType, Shape
+from tiga.dtypes import CPU, Device, NumpyDType, Shape, category
 
 
 class Topology(Protocol):
@@ -273,7 +273,7 @@ class _Backward:
         kernel = self.kernel
         steps = [step for fold in kernel.folds for step in fold.step]
         initial = [node for fold in kernel.folds for node in fold.initial]
-        moving = [i for i, state in enumerate(kernel.states) if state.dtype.kind in "fc"]
+        moving = [i for i, state in enumerate(kernel.states) if category(state.dtype) in "fc"]
         carried = [argument(steps[i].shape, steps[i].dtype, STATE) for i in moving]
         found = backpropagate(
             [*seeds, *((steps[i], c) for i, c in zip(moving, carried, strict=True))],

@@ -51,7 +51,14 @@ def text(module: Module) -> str:
 
 def element_type(dtype: NumpyDType) -> str:
     bits = dtype.itemsize * 8
-    names = {"b": "i1", "i": f"i{bits}", "f": f"f{bits}", "c": f"complex<f{bits // 2}>"}
+    names = {
+        "b": "i1",
+        "i": f"i{bits}",
+        "u": f"ui{bits}",
+        "V": "bf16",
+        "f": f"f{bits}",
+        "c": f"complex<f{bits // 2}>",
+    }
     return names[dtype.kind]
 
 
@@ -81,10 +88,12 @@ def _attribute(value: Any) -> str:
 
 def _literal(number: Any) -> str:
     """The shortest text that reads back as the same bits."""
-    if number.dtype.kind == "i":
+    if number.dtype.kind in "iu":
         return str(number)
     if not np.isfinite(number):
         return f"0x{number.view(f'u{number.itemsize}'):X}"
+    if number.dtype.char == "E":
+        number = np.float32(number)
     if number == 0 or 1e-4 <= abs(float(number)) < 1e16:
         return np.format_float_positional(number, trim="0")
     return np.format_float_scientific(number, trim="0")

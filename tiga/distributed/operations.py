@@ -19,7 +19,7 @@ from tiga.compiler.ops.views import Concat, checkpoint, constant
 from tiga.distributed import collectives
 from tiga.distributed.collectives import Route
 from tiga.distributed.runtime import DistributedRuntime
-from tiga.dtypes import Array
+from tiga.dtypes import Array, category
 from tiga.paging.outputs import Output
 from tiga.paging.routines.operations import ROUTINES
 from tiga.paging.routines.views import VIEWS, in_reading_order
@@ -63,9 +63,9 @@ class AllReduce(Op):
     dialect, is_collective = "gf_dist", True
 
     def __call__(self, x: Node, reduce: Reduce, ranks: range, runtime: DistributedRuntime) -> Node:
-        if reduce.combine is not add and x.dtype.kind == "c":
+        if reduce.combine is not add and category(x.dtype) == "c":
             raise TypeError(f"{reduce.name} is not defined for a {x}")
-        if reduce.combine is add and x.dtype.kind in "bi":
+        if reduce.combine is add and category(x.dtype) in "bi":
             x = cast(x, INT64)
         return checkpoint(Node(self, (x,), x.shape, x.dtype, _Reduction(reduce, ranks, runtime)))
 

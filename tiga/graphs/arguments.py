@@ -31,7 +31,7 @@ def index(value: object, name: str) -> RowSource:
 
 
 def _index(node: Node, name: str) -> RowSource:
-    if node.dtype.kind != "i":
+    if node.dtype.kind != "i" or node.dtype.itemsize < 4:
         raise TypeError(f"{name} must be int32 or int64, not {node.dtype}")
     if node.ndim != 1:
         raise ValueError(f"{name} must have one axis, but has shape {node.shape}")
@@ -104,7 +104,7 @@ def node_count(ids: RowSource, given: int | None, role: str) -> int:
 
 def index_dtype(dtype: DType, nodes: int) -> NumpyDType:
     chosen = as_dtype(dtype).dtype
-    if chosen.kind != "i":
+    if chosen.kind != "i" or chosen.itemsize < 4:
         raise TypeError(f"index_dtype is tg.int32 or tg.int64, not {dtype}")
     if nodes > np.iinfo(chosen).max:
         raise ValueError(f"{nodes} nodes need index_dtype=tg.int64")

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from tiga.borrowed import uninterrupted
 from tiga.compiler.ops.lookups import BoundsError
-from tiga.dtypes import CPU, Array, Device, DType, as_dtype, int64
+from tiga.dtypes import CPU, Array, Device, DType, as_dtype, category, int64
 from tiga.graphs import arguments, explicit, statistics, stores
 from tiga.graphs.attributes import Attributes, check_role
 from tiga.graphs.explicit import Recipe
@@ -398,7 +398,7 @@ class Graph:
         check_role(role)
         self._require_stored("fields")
         return {
-            name: self._tensor(source, bool(requires_grad) and source.dtype.kind in "fc")
+            name: self._tensor(source, bool(requires_grad) and category(source.dtype) in "fc")
             for name, source in self.attributes.fields[role].items()
         }
 

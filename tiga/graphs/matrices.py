@@ -26,9 +26,9 @@ def to_scipy(relation: Relation, attributes: Attributes, weight: Any) -> Any:
             rows = elements(checked_field(relation, "edge", "weight", weight), "weight")
         if len(rows.shape) != 1:
             raise ValueError(f"a weight is one number for each edge, not of shape {rows.shape}")
-        # SciPy has no float16, and would add up bools by `or`.
+        # SciPy has no halves, and would add up bools by `or`.
         values = rows.whole().astype(
-            {"float16": "f4", "bool": "f8"}.get(rows.dtype.name, rows.dtype), copy=False
+            {"e": "f4", "E": "f4", "?": "f8"}.get(rows.dtype.char, rows.dtype), copy=False
         )
     dtype = index_dtype(max(relation.num_src, relation.num_dst, relation.num_edges) + 1)
     columns, offsets = (Checked(relation, part, dtype).whole() for part in ("columns", "offsets"))

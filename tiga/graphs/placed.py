@@ -15,6 +15,7 @@ from tiga.distributed.operations import Stacked, all_reduce
 from tiga.distributed.placement import ByDestination, DeviceMesh, GraphPlacement, owned_ranges
 from tiga.distributed.runtime import active_runtime
 from tiga.distributed.shards import shard_of
+from tiga.dtypes import category
 from tiga.graphs.attributes import Attributes, check_role
 from tiga.graphs.graph import Graph
 from tiga.graphs.reshaping.streams import Contents
@@ -106,7 +107,7 @@ class PlacedGraph(Graph):
         return {
             name: self._tensor(
                 Window(rows, (end - begin, *rows.shape[1:]), begin * rows.row_size),
-                bool(requires_grad) and rows.dtype.kind in "fc",
+                bool(requires_grad) and category(rows.dtype) in "fc",
             )
             for name, rows in self.attributes.fields[role].items()
         }

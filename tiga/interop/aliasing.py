@@ -16,7 +16,7 @@ from tiga.compiler.ir import TRACED_ROWS, Node, RowMixingError, row_axes
 from tiga.compiler.ops import views
 from tiga.compiler.ops.elementwise import where
 from tiga.compiler.ops.functions import straight_through
-from tiga.dtypes import Array
+from tiga.dtypes import Array, category
 from tiga.tensors.tensor import Tensor
 from tiga.tensors.tracing import UntraceableError, active_trace, traced_rows
 
@@ -110,7 +110,7 @@ def _is_unrecorded(node: Node) -> bool:
 
 def _unseen_by_gradients(new: Node, old: Node) -> Node:
     """As in Torch, a write that is not recorded leaves the history as it was."""
-    return straight_through(views.detach(new), old) if old.dtype.kind in "fc" else new
+    return straight_through(views.detach(new), old) if category(old.dtype) in "fc" else new
 
 
 def _with_rows_traced(node: Node) -> Node:

@@ -10,12 +10,12 @@ import numpy as np
 
 from tiga.compiler.ir import Node
 from tiga.compiler.ops.elementwise import cast
-from tiga.dtypes import float16
+from tiga.dtypes import DType, category
 from tiga.interop import aliasing, numpy_functions
 from tiga.interop.aliasing import Mutable
 from tiga.interop.calling import UnsupportedFormError, apply, names, tensors_in
 from tiga.interop.torch_functions import FUNCTIONS, call, refusal
-from tiga.interop.torch_modes import autocasts
+from tiga.interop.torch_modes import autocast_dtype
 from tiga.tensors.operands import is_torch
 from tiga.tensors.selection import select
 from tiga.tensors.tensor import Tensor, as_node, wrap
@@ -31,7 +31,8 @@ _VIEWS = names(
 _VIEWS_IF_STRIDES_ALLOW = frozenset(["flatten", "reshape", "reshape_as", "view", "view_as"])
 _TORCH_VIEWS, _NUMPY_VIEWS = _VIEWS | {"conj", "imag"}, _VIEWS | {"flip"}
 _ITSELF_IF_UNCHANGED = names(
-    """bool contiguous double float half int long positive to type type_as"""
+    """bfloat16 bool byte char contiguous double float half int long positive short to
+    type type_as"""
 )
 
 _BASIC = (int, np.integer, slice)
@@ -54,9 +55,9 @@ def call_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
     changes_form = target is not None and name in _TORCH_VIEWS | _VIEWS_IF_STRIDES_ALLOW
     if name not in FUNCTIONS or changes_form:
         raise UntraceableError(refusal(asked))
-    if autocasts(name):
-        args = [_halved(x) for x in args]
-        options = {key: _halved(x) for key, x in options.items()}
+    if half := autocast_dtype(name):
+        args = [_halved(x, half) for x in args]
+        options = {key: _halved(x, half) for key, x in options.items()}
     if target is not None:
         return store(name, target, call(name, args, options))
     result = _with_aliases(name, _TORCH_VIEWS, args, partial(call, name, args, options))
@@ -115,7 +116,8 @@ def store(name: str, target: Any, result: Any) -> Any:
             "or start from zeros_like of a field"
         )
     old, new = target.node, result.node
-    if new.shape != old.shape or not np.can_cast(new.dtype, old.dtype, "same_kind"):
+    is_wider = "bifc".index(category(new.dtype)) > "bifc".index(category(old.dtype))
+    if new.shape != old.shape or is_wider:
         raise MisfitError(f"{name} gives a {new}, which cannot replace a {old} in place")
     aliasing.write(target, cast(new, old.dtype))
     return target
@@ -131,9 +133,9 @@ def _spelled_as_function(name: str) -> str:
     return _OPERATORS.get(name, name) + "_" * is_augmented
 
 
-def _halved(value: Any) -> Any:
+def _halved(value: Any, half: DType) -> Any:
     if (isinstance(value, Tensor) or is_torch(value)) and as_node(value).dtype == np.float32:
-        return wrap(cast(as_node(value), float16.dtype))
+        return wrap(cast(as_node(value), half.dtype))
     return value
 
 

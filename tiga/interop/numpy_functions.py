@@ -103,6 +103,10 @@ def _selection(name: str) -> Function:
     return lambda a, axis=None, *, keepdims=False: _along(name, a, axis, keepdims)
 
 
+def _truth(name: str) -> Function:
+    return lambda a, axis=None, *, keepdims=False: _along(name, a != 0, axis, keepdims)
+
+
 def _spread(
     name: str,
     a: Tensor,
@@ -179,7 +183,8 @@ def _filled(value: Any) -> Function:
 
 REDUCTIONS: dict[str, Function] = {
     **{name: _accumulation(name) for name in ("sum", "mean", "prod")},
-    **{name: _selection(name) for name in ("amax", "amin", "argmax", "argmin", "any", "all")},
+    **{name: _selection(name) for name in ("amax", "amin", "argmax", "argmin")},
+    **{name: _truth(name) for name in ("any", "all")},
     **{name: partial(_spread, name) for name in ("var", "std")},
     **{name: _selection(f"a{name}") for name in ("max", "min")},
 }

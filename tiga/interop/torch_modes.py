@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from types import FrameType
 
+from tiga.dtypes import DType, as_dtype
 from tiga.tensors.regions import is_staging
 from tiga.tensors.tensor import Tensor
 from tiga.tensors.tracing import UntraceableError, active_trace
@@ -13,17 +14,17 @@ _PRODUCTS = frozenset(["linear", "matmul", "mm", "bmm", "addmm", "prelu"])
 _OTHERS_THAT_AUTOCAST = frozenset(["einsum", "bilinear", "gru_cell", "linalg_vecdot", "prod"])
 
 
-def autocasts(name: str) -> bool:
-    """Whether the traced function has itself asked Torch to run `name` in float16."""
+def autocast_dtype(name: str) -> DType | None:
+    """The half in which the traced function has itself asked Torch to run `name`, if any."""
     trace = active_trace.get()
     dtype = trace and trace.own_autocast()
     if not trace or not dtype:
-        return False
+        return None
     if trace.device.type == "cpu" and name not in _PRODUCTS | _OTHERS_THAT_AUTOCAST:
-        return False
-    if dtype != sys.modules["torch"].float16 or name not in _PRODUCTS:
+        return None
+    if name not in _PRODUCTS:
         raise UntraceableError(f"{name} is not supported under autocast to {dtype}; cast by hand")
-    return True
+    return as_dtype(dtype)
 
 
 def refuse_foreign_backward(value: Tensor, asker: FrameType) -> None:

@@ -201,6 +201,8 @@ def _numpy_operator(name: str, ufunc: np.ufunc, swap: bool = False) -> Method:
     def method(self: TracedArray, *other: Any) -> Any:
         if not all(map(is_numpys, other)):
             return getattr(TracedTensor, name)(self, *other)
+        if name == "__pow__" and type(other[0]) is int and other[0] == 2:  # it differs for bools
+            return dispatch.call_ufunc(np.square, (self,), {}, TracedArray)
         return dispatch.call_ufunc(
             ufunc, (*other, self) if swap else (self, *other), {}, TracedArray
         )
@@ -254,6 +256,11 @@ class TracedArray(TracedTensor):
         order = axes[0] if len(axes) == 1 else axes or None
         return dispatch.call_numpy("transpose", (self, order), {}, TracedArray)
 
+    def conjugate(self) -> Any:
+        return np.conjugate(self) if self._node.dtype.kind == "c" else self
+
+    conj = conjugate
+
     def fill(self, value: Any) -> None:
         self.fill_(value)
 
@@ -282,4 +289,3 @@ for _name, _ufunc in ARITHMETIC.items():
     setattr(TracedArray, f"__r{_name}__", _numpy_operator(f"__r{_name}__", _ufunc, swap=True))
 for _name in NUMPY_METHODS:
     setattr(TracedArray, _name, _numpy_method(_name))
-TracedArray.conj = TracedArray.conjugate = _numpy_operator("conj", np.conjugate)  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from tiga.compiler.kernel import EDGE, STATE
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.reductions import accumulator
 from tiga.compiler.rowwise import placeholder, traced_region
-from tiga.dtypes import NumpyDType
+from tiga.dtypes import NumpyDType, category
 from tiga.messages.folding import Algebra, Lifted
 from tiga.tensors.operands import parts_of
 from tiga.tensors.tensor import Tensor, as_node, as_operand, wrap
@@ -41,7 +41,7 @@ def reducer_text(reducer: Algebra, dtypes: Sequence[NumpyDType], symbol: str) ->
         left = [state for fold in folds for state in fold.state]
         right = [argument(x.shape, x.dtype, STATE) for x in left]
         before, after = packed(stand_ins(left)), packed(stand_ins(right))
-        wide = [ew.cast(x, accumulator(x.dtype)) if x.dtype.kind == "f" else x for x in sent]
+        wide = [ew.cast(x, accumulator(x.dtype)) if category(x.dtype) == "f" else x for x in sent]
         finished = [as_node(part) for part in parts_of(reducer.finalize(before))]
         bodies = [
             ([], [node for fold in folds for node in fold.initial]),

@@ -15,6 +15,7 @@ from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.elementwise import FLOAT32
 from tiga.compiler.ops.reductions import matmul
 from tiga.compiler.rowwise import instantiate, placeholder, traced_region
+from tiga.dtypes import HALVES, category
 from tiga.graphs.placed import LocalGraph
 from tiga.interop.traced import TracedArray
 from tiga.messages.binding import Binding, Named
@@ -147,12 +148,12 @@ def _per_row(value: Any, function: str) -> Node:
 
 def _rounded(aggregate: Any, reducer: Reducer, messages: Sequence[Node]) -> Any:
     """A result in the messages' own precision, where the state was wider."""
-    floats = [each.dtype for each in messages if each.dtype.kind == "f"]
+    floats = [each.dtype for each in messages if category(each.dtype) == "f"]
     if not floats or not isinstance(aggregate, Tensor):
         return aggregate
     dtype, node = max(floats, key=lambda each: each.itemsize), aggregate.node
     was_widened = isinstance(reducer, OnlineSoftmaxReducer) or (
-        dtype.char == "e" and node.dtype == FLOAT32
+        dtype.char in HALVES and node.dtype == FLOAT32
     )
     return wrap(ew.cast(node, dtype)) if was_widened else aggregate
 

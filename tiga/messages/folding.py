@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-
 from tiga.compiler.ir import TRACED_ROWS, Node, Nodes, argument, ordered, substitute
 from tiga.compiler.kernel import DST, STATE, Fold, Merge
 from tiga.compiler.ops import elementwise as ew
@@ -16,7 +14,7 @@ from tiga.compiler.ops.elementwise import FLOAT32, Operand
 from tiga.compiler.ops.reductions import Reduce
 from tiga.compiler.ops.views import full_like
 from tiga.compiler.rowwise import Rowwise, placeholder
-from tiga.dtypes import NumpyDType
+from tiga.dtypes import HALVES, NumpyDType, category, finfo
 from tiga.tensors.operands import parts_of
 from tiga.tensors.tensor import as_operand, wrap
 
@@ -60,7 +58,9 @@ class Lifted:
 
     @classmethod
     def of(cls, reducer: Algebra, messages: Sequence[Node]) -> Lifted:
-        widened = [ew.cast(each, FLOAT32) if each.dtype.char == "e" else each for each in messages]
+        widened = [
+            ew.cast(each, FLOAT32) if each.dtype.char in HALVES else each for each in messages
+        ]
         state = reducer.lift(*map(wrap, widened))
         return cls(reducer, list(map(as_operand, parts_of(state))), packer(state), widened[0])
 
@@ -121,7 +121,7 @@ def _general_fold(of: Lifted, region: Rowwise, rows: int) -> Fold:
             initial[index] = region.inputs[copies, DST] = argument(like.shape, like.dtype, DST)
     if reducer._is_softmax:
         # A finite start, so that masking scores with -inf never computes inf - inf.
-        initial[0] = full_like(state[0], float(np.finfo(state[0].dtype).min))
+        initial[0] = full_like(state[0], float(finfo(state[0].dtype).min))
         return Fold("softmax", state, tuple(initial), step, sent[::2], merge, commutative=True)
     return Fold("scan", state, tuple(initial), step, (), merge, bool(reducer.commutative))
 
@@ -137,7 +137,7 @@ def _form(value: Operand, start: Operand, like: Node) -> tuple[tuple[int, ...], 
         "the reducer's state", [value, start] if has_rows else [value, start, like]
     )
     dtype = ew.common_dtype([value, start])
-    if not isinstance(value, Node) and dtype.kind == like.dtype.kind == "f":
+    if not isinstance(value, Node) and category(dtype) == category(like.dtype) == "f":
         dtype = ew.common_dtype([like, start])
     return shape, dtype
 

@@ -13,7 +13,7 @@ from tiga.compiler.ops import reductions, views
 from tiga.compiler.ops.functions import straight_through
 from tiga.compiler.ops.reductions import Reduce
 from tiga.compiler.ops.statistics import HEADROOM, is_finite
-from tiga.dtypes import DType, as_dtype, float32, float64, int64
+from tiga.dtypes import DType, as_dtype, category, float32, float64, int64
 from tiga.messages.algebra import reducer_text
 from tiga.tensors.creation import full
 from tiga.tensors.functions import maximum, minimum, where
@@ -162,7 +162,8 @@ class SumReducer(PlainReducer):
         self.start = _number(identity, "identity")
 
     def lift(self, message: Tensor) -> Tensor:
-        return message.astype(int64) if message.node.dtype.kind == "b" else message
+        dtype = message.node.dtype  # a few edges would overflow a narrow integer
+        return message.astype(int64) if dtype.itemsize < 4 and category(dtype) != "f" else message
 
     def finalize(self, state: Tensor) -> Tensor:
         return state + self.start if self.start else state
@@ -179,7 +180,7 @@ class MeanReducer(PlainReducer):
         self.empty = _number(empty, "empty")
 
     def lift(self, message: Tensor) -> Any:
-        is_whole = message.node.dtype.kind in "bi"
+        is_whole = category(message.node.dtype) in "bi"
         return message.astype(float64) if is_whole else message, _one_for_each_row(message)
 
     def finalize(self, state: Any) -> Any:
@@ -215,7 +216,7 @@ class _ExtremeReducer(PlainReducer):
         self.parts = (self.extreme,) if empty is None else (self.extreme, reductions.sum_)
 
     def lift(self, message: Tensor) -> Any:
-        if message.node.dtype.kind == "c":
+        if category(message.node.dtype) == "c":
             raise TypeError(f"complex messages have no {self.name}")
         return message if self.empty is None else (message, _one_for_each_row(message))
 
@@ -224,7 +225,7 @@ class _ExtremeReducer(PlainReducer):
             return state
         value, count = state
         empty: Any = self.empty
-        if value.node.dtype.kind in "bi" and float(empty).is_integer():
+        if category(value.node.dtype) in "bi" and float(empty).is_integer():
             empty = full((), empty, dtype=value.dtype)  # so that integers stay exact
         return where(_along_features(count, value) == 0, empty, value)
 
@@ -274,7 +275,7 @@ class OnlineSoftmaxReducer(_BuiltIn):
     ) -> None:
         super().__init__(deterministic=deterministic)
         self.accumulation_dtype = accumulation_dtype and as_dtype(accumulation_dtype)
-        if self.accumulation_dtype and self.accumulation_dtype.dtype.kind != "f":
+        if self.accumulation_dtype and category(self.accumulation_dtype.dtype) != "f":
             raise TypeError(f"accumulation_dtype must be a float type, not {accumulation_dtype}")
         threshold = block_prune_threshold
         if threshold is not None and (isinstance(threshold, bool) or not 0 < threshold <= 1):
@@ -297,11 +298,11 @@ class OnlineSoftmaxReducer(_BuiltIn):
                 "online_softmax takes a score (edges, *heads) and a value "
                 f"(edges, *heads, *features), not {score.node.shape} and {value.node.shape}"
             )
-        dtypes = [x.node.dtype for x in messages if x.node.dtype.kind in "fc"]
+        dtypes = [x.node.dtype for x in messages if category(x.node.dtype) in "fc"]
         dtype = as_dtype(
             np.result_type((self.accumulation_dtype or float32).dtype, np.float32, *dtypes)
         )
-        if dtype.dtype.kind == "c":
+        if category(dtype.dtype) == "c":
             raise TypeError("online_softmax takes real scores and values")
         return score.astype(dtype), full(score.node.shape, 1, dtype=dtype), value.astype(dtype)
 

@@ -57,6 +57,7 @@ def _numpy_method(name: str) -> Any:
     return method
 
 
+_HALVES = torch.float16, torch.bfloat16
 _TORCH_TYPES = torch.Tensor, torch.nn.Parameter
 _OPERATORS = [*ARITHMETIC, *OTHER_OPERATORS, *(f"r{name}" for name in ARITHMETIC)]
 for _name in (*NUMPY_METHODS, "reshape", "transpose", *(f"__{name}__" for name in _OPERATORS)):
@@ -110,10 +111,11 @@ def evaluate(binding: Binding) -> Any:
     sent = binding.messages(fields)
     messages = [torch.as_tensor(_plain(each), device=rows.device) for each in sent]
     messages = [each if each.ndim else each.expand(len(rows)) for each in messages]
-    wide = [each.float() if each.dtype == torch.float16 else each for each in messages]
+    wide = [each.float() if each.dtype in _HALVES else each for each in messages]
     aggregate = _reduce(binding.reducer, wide, rows, offsets)
-    if isinstance(aggregate, torch.Tensor) and all(x.dtype == torch.float16 for x in messages):
-        aggregate = aggregate.half()
+    dtype, *others = {each.dtype for each in messages}
+    if isinstance(aggregate, torch.Tensor) and dtype in _HALVES and not others:
+        aggregate = aggregate.to(dtype)
     if isinstance(aggregate, torch.Tensor) and all(isinstance(x, _NumpyField) for x in sent):
         aggregate = aggregate.as_subclass(_NumpyField)
     dst = {name: _field(value) for name, value in binding.fields["dst"].items()}
@@ -143,7 +145,7 @@ def _reduce(
         return start.scatter_reduce(0, _along(rows, x).expand_as(x), x, f"a{name}")
 
     if isinstance(reducer, reducers.SumReducer):
-        return summed(x.long() if x.dtype == torch.bool else x) + reducer.start
+        return summed(x.long() if x.element_size() < 4 else x) + reducer.start
     if isinstance(reducer, reducers.MeanReducer):
         x = x if x.is_floating_point() or x.is_complex() else x.double()
         wide = x.to(torch.promote_types(x.dtype, torch.float64))

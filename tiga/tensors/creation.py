@@ -13,7 +13,7 @@ from tiga.compiler.ir import Node
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops import views
 from tiga.compiler.ops.views import Scalar
-from tiga.dtypes import CPU, Array, Device, DType, NumpyDType, as_dtype, float32
+from tiga.dtypes import CPU, Array, Device, DType, NumpyDType, as_dtype, category, float32
 from tiga.storage.device.accelerator import usable_device
 from tiga.storage.device.blocks import DeviceBlock, filled, placed
 from tiga.storage.files.io import StrPath
@@ -59,14 +59,14 @@ def tensor(
     place = check_device(device)
     _check_plain(data)
     array = np.asarray(data)
-    if array.dtype.kind not in "biufc":
+    if category(array.dtype) not in "bifc":
         raise TypeError("a tensor holds numbers of up to 64 bits, but the data has something else")
     if dtype is not None:
         chosen = as_dtype(dtype).dtype
     elif hasattr(data, "dtype"):
         chosen = as_dtype(array.dtype).dtype
     else:
-        chosen = np.dtype(_PYTHON_DTYPES.get(array.dtype.kind, "int64"))
+        chosen = np.dtype(_PYTHON_DTYPES[category(array.dtype)])
     _check_fit(array, chosen)
     block = values.given_block(array.shape, chosen, place)
     with np.errstate(over="ignore"):
@@ -84,9 +84,9 @@ def _check_plain(data: Any) -> None:
 
 
 def _check_fit(array: Array, dtype: NumpyDType) -> None:
-    if array.dtype.kind == "c" and dtype.kind != "c":
+    if category(array.dtype) == "c" and category(dtype) != "c":
         raise TypeError(f"complex data does not fit in {dtype}")
-    if dtype.kind == "i" and array.size:
+    if category(dtype) == "i" and array.size:
         for extreme in (array.min(), array.max()):
             views.constant(extreme.item(), (), dtype)
 

@@ -15,13 +15,13 @@ from tiga.borrowed import lend_torch, snapshot
 from tiga.compiler.ir import TRACED_ROWS, Node, ordered
 from tiga.compiler.ops.views import detach
 from tiga.compiler.rowwise import RowCount
-from tiga.dtypes import CPU, Device, NumpyDType, Shape, as_dtype
+from tiga.dtypes import CPU, Device, NumpyDType, Shape, as_dtype, category
 from tiga.paging.execution.records import leaf
 from tiga.storage.device.blocks import OnDevice, placed
 from tiga.storage.device.memory import device_tier
 from tiga.storage.memory.buffers import BufferManager
 from tiga.storage.rows import InMemory, RowSource
-from tiga.torch_tools import refuse_recording
+from tiga.torch_tools import refuse_recording, torch_view
 
 if TYPE_CHECKING:
     import torch
@@ -72,12 +72,11 @@ def torch_sink(
     shape: Shape, dtype: NumpyDType, device: Device, memory: BufferManager
 ) -> tuple[InMemory | OnDevice, torch.Tensor]:
     """A tensor for the caller to keep, outside the budget, and the sink that fills it."""
-    import torch
 
     refuse_recording()
     if device is CPU:
         array = memory.lend(shape, dtype)
-        return InMemory(array), torch.from_numpy(array)
+        return InMemory(array), torch_view(array)
     tensor = device_tier(device, memory).allocate(shape, dtype, "a Torch result")
     return OnDevice(tensor, device), tensor
 
@@ -90,7 +89,7 @@ def source_leaf(
 ) -> Node:
     """As in Torch, a CPU value without axes may be used on any device."""
     as_dtype(source.dtype)
-    if requires_grad and source.dtype.kind not in "fc":
+    if requires_grad and category(source.dtype) not in "fc":
         raise TypeError(f"only float and complex values can require a gradient, not {source.dtype}")
     if device is not None:
         source = placed(source, device)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from tiga.compiler.ir import TRACED_ROWS, Node, RowMixingError
 from tiga.compiler.kernel import LaunchSizes
 from tiga.compiler.ops.elementwise import default_float
-from tiga.dtypes import CPU, Device, as_dtype
+from tiga.dtypes import CPU, Device, as_dtype, category
 from tiga.tensors.operands import source_leaf, torch_source
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Trace:
 
     def stops_gradient(self, node: Node) -> bool:
         """Whether the traced code is under a `no_grad` that applies to `node`."""
-        if _torch_records_gradients() or node.dtype.kind not in "fc":
+        if _torch_records_gradients() or category(node.dtype) not in "fc":
             return False
         return self._began_recording or (self.in_torch and node.requires_grad)
 

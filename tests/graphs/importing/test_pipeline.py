@@ -79,7 +79,7 @@ def test_counts_without_relabelling(imported, saved):
         ({"num_nodes": 5}, ValueError, "needs relabel=False"),
         ({"num_nodes": -1}, ValueError, "cannot be -1"),
         ({"columns": "ab"}, ValueError, r"columns is \(src, dst\)"),
-        ({"weight_dtype": "uint8"}, TypeError, "not supported"),
+        ({"weight_dtype": "uint16"}, TypeError, "not supported"),
         ({"memory": "64KiB"}, MemoryError, "needs 1 MiB of RAM"),
         ({"nodes": "absent.txt"}, FileNotFoundError, r"absent\.txt"),
     ],

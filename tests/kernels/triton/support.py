@@ -15,6 +15,7 @@ from tiga.kernels.runner import Allowance, Layout, Page
 from tiga.storage import shares
 from tiga.storage.device.memory import tier_of
 from tiga.storage.memory.scope import current_scope
+from tiga.torch_tools import numpy_view, torch_view
 
 DEVICE = os.environ.get("TIGA_TEST_DEVICE", "cpu")
 INT32 = np.dtype(np.int32)
@@ -80,14 +81,15 @@ def assert_rows_conform(kernel, arrays):
     """For a kernel without edges."""
     rows = len(arrays[0])
     expected = [np.zeros((rows, *x.shape), x.dtype) for x in kernel.row_outputs]
-    inputs, outputs = ([torch.tensor(x, device=DEVICE) for x in xs] for xs in (arrays, expected))
+    inputs, outputs = ([torch_view(x.copy()).to(DEVICE) for x in xs] for xs in (arrays, expected))
     totals = launched(kernel, Layout.ROWS, Page(rows, inputs, outputs))
-    actual = [x.cpu().numpy() for x in outputs] + totals
+    actual = [numpy_view(x.cpu()) for x in outputs] + totals
     oracle = OracleRunner(kernel, Layout.ROWS, INT32)
     expected += _launched(oracle, current_scope().memory, Page(rows, arrays, expected))
     for node, ours, theirs in zip(kernel.results, actual, expected, strict=True):
-        if node.dtype.kind in "bi":
+        if node.dtype.kind in "biu":
             np.testing.assert_array_equal(ours, theirs, node.op.name, strict=True)
         else:
-            tolerance = {"e": 2e-3, "f": 2e-5, "F": 2e-5}.get(node.dtype.char, 1e-12)
+            tolerance = {"e": 2e-3, "E": 1e-2, "f": 2e-5, "F": 2e-5}.get(node.dtype.char, 1e-12)
+            ours, theirs = (x.astype(np.promote_types(x.dtype, "f")) for x in (ours, theirs))
             np.testing.assert_allclose(ours, theirs, tolerance, tolerance, err_msg=node.op.name)

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from tests.kernels.triton.support import assert_rows_conform
-from tests.tensors.support import DTYPES, sample
+from tests.tensors.support import sample
 from tiga.compiler.ir import OPS, argument
 from tiga.compiler.kernel import DST, Kernel, LaunchSizes, Total
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops import views
 from tiga.compiler.ops.reductions import cumsum, max_, min_, sum_
+from tiga.dtypes import DTYPES, category
 from tiga.kernels.runner import Layout
 from tiga.kernels.triton.render import render
 
@@ -22,24 +23,33 @@ SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, 1e-7, 200.0, -200.0, np.inf, -np.inf, np.n
 def each_operation(a, b):
     for op in OPS.values():
         kinds = op._kinds if type(op) is ew.Elementwise else ""
-        if a.dtype.kind in kinds:
+        if category(a.dtype) in kinds and (op.name != "splitmix" or a.dtype == np.int64):
             yield op(*(a, b)[: op.arity])
     yield ew.where(
-        ew.eq(a, b), a, ew.add(b, {"c": 0.1 - 2j, "f": 0.1, "i": -7}.get(a.dtype.kind, b))
+        ew.eq(a, b), a, ew.add(b, {"c": 0.1 - 2j, "f": 0.1, "i": 7}.get(category(a.dtype), b))
     )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_operations_casts_and_totals(dtype):
-    dtype = np.dtype(dtype)
+    dtype = DTYPES[dtype].dtype
     a, b, finite = (argument((), dtype, DST) for _ in range(3))
     arrays = [sample(150, dtype, seed) for seed in range(3)]
-    if dtype.kind == "f":
+    if category(dtype) == "f":
         arrays[0][:121], arrays[1][:121] = np.repeat(SPECIAL, 11), np.tile(SPECIAL, 11)
     elif dtype.kind == "c":
         arrays[1][:3] = arrays[0][:3] = [1, -4, 2j]
-    outputs = [*each_operation(a, b), *(ew.cast(finite, np.dtype(each)) for each in DTYPES)]
-    totals = [Total(sum_, ew.cast(finite, np.dtype(np.int64)) if dtype.kind in "bi" else finite)]
+    outputs = [
+        *each_operation(a, b),
+        *(
+            ew.cast(finite, x.dtype)
+            for x in DTYPES.values()
+            if x.dtype.kind != "u" or category(dtype) in "bi"
+        ),
+    ]
+    totals = [
+        Total(sum_, ew.cast(finite, np.dtype(np.int64)) if category(dtype) in "bi" else finite)
+    ]
     if dtype.kind != "c":
         totals += [Total(max_, a), Total(min_, finite)]
     kernel = Kernel((a, b, finite), tuple(outputs), totals=tuple(totals), launch_sizes=ONE_EACH)

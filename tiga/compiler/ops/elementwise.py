@@ -11,7 +11,7 @@ import numpy as np
 
 from tiga.compiler.ir import Node, Op
 from tiga.compiler.ops.views import Scalar, broadcast, constant
-from tiga.dtypes import Array, NumpyDType, Shape
+from tiga.dtypes import HALVES, Array, NumpyDType, Shape, category
 
 Operand = Node | Scalar
 
@@ -43,7 +43,7 @@ def common_dtype(operands: Sequence[Operand]) -> NumpyDType:
         stronger = result
         for dtype in dtypes:
             if stronger is None or _kind(dtype) > _kind(stronger):
-                if stronger is not None and stronger.kind == "f":  # it decides the precision
+                if stronger is not None and category(stronger) == "f":  # it decides the precision
                     dtype = _COMPLEX64
                 result = dtype if result is None else _wider(result, dtype)
     assert result is not None
@@ -51,12 +51,16 @@ def common_dtype(operands: Sequence[Operand]) -> NumpyDType:
 
 
 def _kind(dtype: NumpyDType) -> int:
-    return _KINDS.index(dtype.kind)
+    return _KINDS.index(category(dtype))
 
 
 def _wider(a: NumpyDType, b: NumpyDType) -> NumpyDType:
     low, high = sorted((a, b), key=_kind)
-    return high if low.kind in "bi" and low.kind != high.kind else np.promote_types(low, high)
+    return (
+        high
+        if category(low) in "bi" and category(low) != category(high)
+        else np.promote_types(low, high)
+    )
 
 
 def common_shape(name: str, operands: Sequence[Operand]) -> Shape:
@@ -77,14 +81,14 @@ def conform(x: Operand, shape: Shape, dtype: NumpyDType) -> Node:
 
 
 def real_dtype(dtype: NumpyDType) -> NumpyDType:
-    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+    return np.dtype(f"f{dtype.itemsize // 2}") if category(dtype) == "c" else dtype
 
 
-def _is_finer(x: Operand) -> bool:
-    """Whether it is a number that float16 may not hold, as in `half * 1e5`."""
+def _is_finer(x: Operand, half: NumpyDType) -> bool:
+    """Whether it is a number that `half` may not hold, as in `x * 1e5` for float16."""
     if isinstance(x, Node):
-        return not x.shape and x.dtype.char not in "e?"
-    return not abs(x) <= 65504 or float(np.float16(x.real)) != x
+        return not x.shape and x.dtype not in (half, BOOL)
+    return not abs(x) <= 65504 or float(half.type(x.real)) != x
 
 
 class Elementwise(Op):
@@ -107,20 +111,24 @@ class Elementwise(Op):
 
     def __call__(self, *operands: Operand) -> Node:
         dtype = common_dtype(operands)
-        if dtype.kind in "bi" and "i" not in self._kinds:
+        if category(dtype) in "bi" and "i" not in self._kinds:
             dtype = default_float.get()
-        if dtype.kind not in self._kinds:
+        if category(dtype) not in self._kinds:
             described = " and ".join(f"a {x}" if isinstance(x, Node) else repr(x) for x in operands)
             raise TypeError(f"{self.name} is not defined for {described}")
         shape = common_shape(self.name, operands)
-        if dtype.char == "e" and self in (add, sub, mul, div) and any(map(_is_finer, operands)):
+        if (
+            dtype.char in HALVES
+            and self in (add, sub, mul, div)
+            and any(_is_finer(x, dtype) for x in operands)
+        ):
             return cast(self(*(conform(x, shape, FLOAT32) for x in operands)), dtype)
         args = tuple(conform(x, shape, dtype) for x in operands)
         return Node(self, args, shape, self._result(dtype))
 
     def meaning(self, node: Node, *args: Array) -> Array:
-        if args[-1].dtype == np.float16 and self is not cast:  # compute in float32, round once
-            args = tuple(x.astype(FLOAT32) if x.dtype == np.float16 else x for x in args)
+        if args[-1].dtype.char in HALVES and self is not cast:  # compute in float32, round once
+            args = tuple(x.astype(FLOAT32) if x.dtype.char in HALVES else x for x in args)
         return np.asarray(self._function(*args)).astype(node.dtype, copy=False)
 
     def gradient(self, node: Node, cotangent: Node, index: int) -> Node | None:
@@ -135,10 +143,10 @@ class Cast(Elementwise):
     def __call__(self, x: Node, dtype: NumpyDType) -> Node:  # type: ignore[override]
         if x.dtype == dtype:
             return x
-        return ne(x, 0) if dtype.kind == "b" else Node(self, (x,), x.shape, dtype)
+        return ne(x, 0) if category(dtype) == "b" else Node(self, (x,), x.shape, dtype)
 
     def meaning(self, node: Node, *args: Array) -> Array:
-        return (args[0] if node.dtype.kind == "c" else args[0].real).astype(node.dtype)
+        return (args[0] if category(node.dtype) == "c" else args[0].real).astype(node.dtype)
 
 
 class Where(Elementwise):
@@ -152,7 +160,7 @@ class Where(Elementwise):
 
 
 def conj(x: Node) -> Node:
-    return _conj(x) if x.dtype.kind == "c" else x
+    return _conj(x) if category(x.dtype) == "c" else x
 
 
 def _chain(derivative: Callable[[Node, Node], Node]) -> Callable[..., Node]:
@@ -181,7 +189,7 @@ def _sigmoid(x: Array) -> Any:
 
 
 def _power(a: Array, b: Array) -> Any:
-    if a.dtype.kind == "i":  # NumPy refuses negative exponents; the result rounds towards zero
+    if category(a.dtype) == "i":  # NumPy refuses negative exponents; the result rounds towards zero
         return np.where((b < 0) & (abs(a) != 1), 0, a ** np.where(b < 0, b & 1, b))
     return a**b
 
@@ -249,7 +257,7 @@ _conj = Elementwise("conj", np.conjugate, lambda g, y, x: conj(g), kinds="c")
 abs_: Elementwise = Elementwise(
     "abs",
     np.abs,
-    lambda g, y, x: mul(g, div(x, where(eq(y, 0), 1, y)) if x.dtype.kind == "c" else sign(x)),
+    lambda g, y, x: mul(g, div(x, where(eq(y, 0), 1, y)) if category(x.dtype) == "c" else sign(x)),
     result=real_dtype,
 )
 sign: Elementwise = Elementwise("sign", np.sign, kinds="if")
@@ -279,7 +287,7 @@ def power(base: Operand, exponent: Operand) -> Node:
     """`base ** exponent`, by multiplication or a square root for the usual exponents."""
     if isinstance(base, Node) and isinstance(exponent, int | float):
         x = cast(base, common_dtype([base, exponent]))
-        if x.dtype.kind in "bi" and exponent < 0:
+        if category(x.dtype) in "bi" and exponent < 0:
             raise ValueError(f"a {base} has no negative integer powers; cast it to a float first")
         if exponent in (2, 3):
             return mul(x, x) if exponent == 2 else mul(mul(x, x), x)

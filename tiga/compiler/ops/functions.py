@@ -32,7 +32,7 @@ from tiga.compiler.ops.elementwise import (
     where,
 )
 from tiga.compiler.ops.views import detach
-from tiga.dtypes import Array
+from tiga.dtypes import Array, category
 
 
 def _real(name: str, function: Callable[..., Any], rule: Callable[..., Node]) -> Elementwise:
@@ -124,7 +124,7 @@ def floor_divide(dividend: Operand, divisor: Operand) -> Node:
     """Python's `//`. It starts from the exact remainder, so `1 // 0.1` is 9."""
     a, b = map(detach, _alike(dividend, divisor))
     rest = fmod(a, b)
-    if a.dtype.kind == "i":
+    if category(a.dtype) == "i":
         return sub(quotient(a, b), conform(_was_rounded_up(rest, b), a.shape, a.dtype))
     near = sub(div(sub(a, rest), b), _was_rounded_up(rest, b))
     whole = floor(near)

@@ -17,7 +17,7 @@ from tiga.compiler.ops.reductions import (
     sum_,
     widest,
 )
-from tiga.dtypes import Array
+from tiga.dtypes import Array, category
 
 
 def check_bounds(index: Array, rows: int, what: str) -> None:
@@ -27,7 +27,7 @@ def check_bounds(index: Array, rows: int, what: str) -> None:
 
 
 def _check_operands(name: str, x: Node, index: Node) -> None:
-    if index.dtype.kind != "i":
+    if index.dtype.kind != "i" or index.dtype.itemsize < 4:
         raise TypeError(f"{name} of a {x} needs an int32 or int64 index, not a {index}")
     if x.ndim == 0 or index.ndim != 1:
         raise ValueError(f"{name} needs rows and a vector of indices, not a {x} and a {index}")
@@ -70,11 +70,11 @@ class Segment(Op):
             raise ValueError(f"{self.name} needs an index for each row of a {x}, not a {index}")
         if index.size and not count:
             raise BoundsError(f"{self.name}: there is no segment for the rows of a {x}")
-        if x.dtype.kind == "c" and self.reduce.combine is not add:
+        if category(x.dtype) == "c" and self.reduce.combine is not add:
             raise TypeError(f"{self.name} is not defined for a {x}")
         wide = cast(x, accumulator(x.dtype)) if self.reduce.combine is add else x
         result = Node(self, (wide, index), (count, *x.shape[1:]), wide.dtype)
-        return cast(result, x.dtype) if x.dtype.kind == "f" else result
+        return cast(result, x.dtype) if category(x.dtype) == "f" else result
 
     def meaning(self, node: Node, *args: Array) -> Array:
         identity = identity_of(self.reduce.combine, node.dtype)
@@ -98,7 +98,7 @@ class Rank(Op):
     """
 
     def __call__(self, x: Node, k: int, largest: bool) -> Node:
-        if x.dtype.kind == "c":
+        if category(x.dtype) == "c":
             raise TypeError(f"topk is not defined for a {x}")
         if x.ndim == 0 or not 0 <= k <= x.shape[-1]:
             raise ValueError(f"a {x} has no top {k}")
@@ -106,7 +106,7 @@ class Rank(Op):
 
     def keys(self, node: Node, values: Array) -> Array:
         """int64 keys whose ascending order is the wanted one."""
-        if values.dtype.kind == "f":
+        if category(values.dtype) == "f":
             numbers = np.where(np.isnan(values), np.nan, values.astype(np.float64) + 0.0)
             bits = numbers.view(np.int64)
             keys: Array = bits ^ (bits >> 63 & np.iinfo(np.int64).max)

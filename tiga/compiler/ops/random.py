@@ -13,7 +13,7 @@ from tiga.compiler.ir import Node
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.elementwise import FLOAT32, FLOAT64, INT64, Elementwise, add, cast, mul
 from tiga.compiler.ops.functions import bitwise_and
-from tiga.dtypes import Array, NumpyDType
+from tiga.dtypes import Array, NumpyDType, finfo
 
 _INT32 = np.dtype(np.int32)
 _STEP = 0x9E3779B97F4A7C15  # from one state to the next
@@ -43,7 +43,7 @@ def bits(rows: Node, first: Node) -> Node:
 
 def uniform(source: Node, dtype: NumpyDType) -> Node:
     """In [0, 1): the multiples of the spacing that `dtype` has just below 1."""
-    digits = np.finfo(dtype).nmant + 1
+    digits = finfo(dtype).nmant + 1
     whole = bitwise_and(source if digits > 31 else cast(source, _INT32), (1 << digits) - 1)
     return cast(mul(cast(whole, FLOAT64 if digits > 31 else FLOAT32), 2.0**-digits), dtype)
 

@@ -34,25 +34,25 @@ from tiga.compiler.ops.views import (
     reshape,
     swap_last_axes,
 )
-from tiga.dtypes import Array, NumpyDType, Shape
+from tiga.dtypes import HALVES, Array, NumpyDType, Shape, category
 
 
 def accumulator(dtype: NumpyDType) -> NumpyDType:
     """The type in which a few values of `dtype` are added."""
-    return FLOAT32 if dtype == np.float16 else INT64 if dtype.kind == "b" else dtype
+    return FLOAT32 if dtype.char in HALVES else INT64 if category(dtype) == "b" else dtype
 
 
 def widest(dtype: NumpyDType) -> NumpyDType:
     """The type in which very many values of `dtype` are added."""
-    return np.promote_types(dtype, FLOAT64) if dtype.kind in "fc" else dtype
+    return np.promote_types(dtype, FLOAT64) if category(dtype) in "fc" else dtype
 
 
 def identity_of(combine: Op, dtype: NumpyDType) -> float:
     if combine is add:
         return 0
-    if dtype.kind == "i":
+    if category(dtype) == "i":
         return int(np.iinfo(dtype).min if combine is maximum else np.iinfo(dtype).max)
-    if dtype.kind == "b":
+    if category(dtype) == "b":
         return combine is minimum
     return -math.inf if combine is maximum else math.inf
 
@@ -70,11 +70,11 @@ class Reduce(Op):
         )
         shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
         if self.combine is not add:
-            if x.dtype.kind == "c" or any(x.shape[axis] == 0 for axis in axes):
-                error = TypeError if x.dtype.kind == "c" else ValueError
+            if category(x.dtype) == "c" or any(x.shape[axis] == 0 for axis in axes):
+                error = TypeError if category(x.dtype) == "c" else ValueError
                 raise error(f"{self.name} over axes {axes} is not defined for a {x}")
             return Node(self, (x,), shape, x.dtype, axes) if axes else x
-        x = cast(x, INT64) if x.dtype.kind in "bi" else x
+        x = cast(x, INT64) if category(x.dtype) in "bi" else x
         if not axes:
             return x
         wide = cast(x, accumulator(x.dtype))
@@ -102,7 +102,7 @@ class Reduce(Op):
 class Cumsum(Op):
     def __call__(self, x: Node, axis: int, reverse: bool = False) -> Node:
         axis = normalize_axis_index(axis, x.ndim)
-        x = cast(x, INT64) if x.dtype.kind in "bi" else x
+        x = cast(x, INT64) if category(x.dtype) in "bi" else x
         return Node(self, (x,), x.shape, x.dtype, (axis, reverse))
 
     def meaning(self, node: Node, *args: Array) -> Array:
@@ -128,7 +128,7 @@ class Matmul(Op):
         if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
             raise ValueError(f"matmul needs (m, k) and (k, n) matrices, not a {a} and a {b}")
         dtype = common_dtype([a, b])
-        if dtype.kind == "b":
+        if category(dtype) == "b":
             raise TypeError(f"matmul is not defined for a {a} and a {b}")
         return Node(self, (cast(a, dtype), cast(b, dtype)), (a.shape[0], b.shape[1]), dtype)
 
@@ -161,7 +161,7 @@ broadcast.adjoint = sum_
 def is_chosen(x: Node, extreme: Node) -> Node:
     """Where `x` is what a minimum or maximum returned, which is NaN if `x` has one."""
     same = eq(x, extreme)
-    return maximum(same, ne(x, x)) if x.dtype.kind == "f" else same
+    return maximum(same, ne(x, x)) if category(x.dtype) == "f" else same
 
 
 def without_axes(shape: Shape, axes: Sequence[int]) -> Shape:

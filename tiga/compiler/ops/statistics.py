@@ -30,7 +30,7 @@ from tiga.compiler.ops.elementwise import (
 )
 from tiga.compiler.ops.reductions import max_, min_, sum_, widest
 from tiga.compiler.ops.views import concat, constant, detach, extend, reshape, slice_
-from tiga.dtypes import NumpyDType
+from tiga.dtypes import NumpyDType, category
 
 HEADROOM = 2.0**-40
 """A sum of values that were multiplied by this cannot overflow, even over a trillion of them."""
@@ -40,7 +40,7 @@ _EXPONENTS = {4: (40, 88), 8: (400, 600)}
 
 
 def _as_floats(x: Node) -> Node:
-    return cast(x, FLOAT64) if x.dtype.kind in "bi" else x
+    return cast(x, FLOAT64) if category(x.dtype) in "bi" else x
 
 
 def _widened(x: Node) -> Node:
@@ -52,7 +52,7 @@ def _count(x: Node, axes: Sequence[int]) -> int:
 
 
 def _squared(x: Node) -> Node:
-    size = abs_(x) if x.dtype.kind == "c" else x
+    size = abs_(x) if category(x.dtype) == "c" else x
     return mul(size, size)
 
 
@@ -84,7 +84,7 @@ def scale_for_squares(x: Node, axes: Sequence[int]) -> Node:
 
 def mean(x: Node, axes: Sequence[int]) -> Node:
     floats, count = _as_floats(x), _count(x, axes)
-    if x.dtype.kind in "bi" or not _is_widest(x.dtype):
+    if category(x.dtype) in "bi" or not _is_widest(x.dtype):
         return cast(div(sum_(_widened(floats), axes), count), floats.dtype)
     # Side by side, so that one pass takes both sums and `x` need not be stored.
     column = extend(x, x.ndim + 1)

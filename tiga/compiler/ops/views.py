@@ -20,9 +20,10 @@ class Constant(Op):
     """One value at every position."""
 
     def __call__(self, value: Scalar, shape: Shape, dtype: NumpyDType) -> Node:
-        if dtype.kind == "i":
-            limit = 1 << 8 * dtype.itemsize - 1
-            if isinstance(value, complex) or not -limit <= value < limit:
+        if dtype.kind in "iu":
+            count = 1 << 8 * dtype.itemsize
+            least = -count // 2 if dtype.kind == "i" else 0
+            if isinstance(value, complex) or not least <= value < least + count:
                 raise ValueError(f"{value} does not fit in {dtype}")
             value = int(value)
         elif dtype.kind != "c" and isinstance(value, complex):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tiga.dtypes import Array
+from tiga.dtypes import Array, category
 from tiga.graphs.exporting.delimited import Progress, write_rows
 from tiga.graphs.exporting.files import TABLE_SUFFIXES, TableFile, table_file
 from tiga.graphs.exporting.lookups import Lookups
@@ -124,7 +124,7 @@ def _write_matrix(out: TableFile, graph: Graph, names: list[str], progress: Prog
             stacklevel=3,
         )
     values = [fields[name] for name in kept]
-    kind = _MATRIX_FIELDS[values[0].dtype.kind] if values else "pattern"
+    kind = _MATRIX_FIELDS[category(values[0].dtype)] if values else "pattern"
     sources, targets = _endpoints(graph.relation)
     size = f"{graph.num_dst} {graph.num_src} {sources.size}"
     out.file.write(f"%%MatrixMarket matrix coordinate {kind} general\n{size}\n".encode())

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from tiga.dtypes import Array, NumpyDType
+from tiga.dtypes import Array, NumpyDType, category
 
 RULES = ("sum", "min", "max", "first")
 
@@ -54,16 +54,16 @@ def _reduced(values: Array, firsts: Array, rule: str) -> Array:
 
 def _widened(values: Array, rule: str) -> Array:
     """Floats add up in double precision, and integers as their high and low halves."""
-    if rule != "sum" or values.dtype.kind == "b":
+    if rule != "sum" or category(values.dtype) == "b":
         return values
-    if values.dtype.kind in "fc":
+    if category(values.dtype) in "fc":
         return values.astype(np.promote_types(values.dtype, np.float64))
     wide = values.astype(np.int64)
     return np.stack([wide >> 32, wide & 0xFFFFFFFF], -1)
 
 
 def _narrowed(totals: Array, dtype: NumpyDType, rule: str) -> Array:
-    if rule != "sum" or dtype.kind in "bfc":
+    if rule != "sum" or category(dtype) in "bfc":
         with np.errstate(over="ignore"):  # infinity is the rounded sum
             return totals.astype(dtype, copy=False)
     high = totals[..., 0] + (totals[..., 1] >> 32)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tiga.dtypes import Array
+from tiga.dtypes import Array, category
 from tiga.graphs.attributes import MISSING_TIME, Attributes
 from tiga.graphs.reshaping import pairs
 from tiga.graphs.reshaping.combining import RULES
@@ -108,7 +108,7 @@ def _rules(attributes: Attributes, combine: str | Mapping[str, str]) -> list[str
                     f"{name!r} holds {'texts' if is_text else 'times'}, which have no {rule}"
                 )
             rule = "first"
-        if rows.dtype.kind == "c" and rule in ("min", "max"):
+        if category(rows.dtype) == "c" and rule in ("min", "max"):
             raise ValueError(f"{name!r} is complex, and has no {rule}; use 'sum' or 'first' for it")
         rules.append(rule)
     return rules
@@ -124,13 +124,13 @@ def _fills(attributes: Attributes, fill: Any) -> list[Array]:
         elif ("edge", name) in attributes.times:
             default = MISSING_TIME
         value = np.asarray(named.get(name, default))
-        if value.dtype.kind not in ("biufc" if field.dtype.kind == "c" else "biuf"):
+        if category(value.dtype) not in ("bifc" if category(field.dtype) == "c" else "bif"):
             raise TypeError(
                 f"the fill of {name!r} must be of {field.dtype}, not {value.tolist()!r}"
             )
         with np.errstate(invalid="ignore"):
             row = np.broadcast_to(value, field.shape[1:]).astype(field.dtype)
-        if field.dtype.kind in "biu" and (row != value).any():
+        if category(field.dtype) in "bi" and (row != value).any():
             raise ValueError(
                 f"the {field.dtype} field {name!r} cannot hold the fill {value}; "
                 f"give it its own, as in fill={{{name!r}: 1}}"

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tiga.dtypes import Array
+from tiga.dtypes import Array, category
 from tiga.graphs.reshaping.combining import combined
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.sorting.radix import Column, row_bytes
@@ -169,7 +169,7 @@ def _digest(fields: Sequence[Array]) -> Array:
     digest = np.zeros(len(fields[0]), np.uint64)
     for field in fields:
         values = np.ascontiguousarray(field).reshape(len(field), -1)
-        if values.dtype.kind in "fc":
+        if category(values.dtype) in "fc":
             values = values.view(values.real.dtype)
             values = np.where(np.isnan(values), np.nan, values + 0)  # -0.0 + 0 is 0.0
         salts = _mixed(np.arange(1, values.shape[1] + 1, dtype=np.uint64))

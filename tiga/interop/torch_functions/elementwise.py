@@ -14,7 +14,7 @@ from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops import functions as fn
 from tiga.compiler.ops import lookups, views
 from tiga.compiler.ops.statistics import is_finite
-from tiga.dtypes import DTYPES, as_dtype
+from tiga.dtypes import DTYPES, as_dtype, category, finfo
 from tiga.interop.calling import Function, UnsupportedFormError
 from tiga.interop.torch_functions.table import FUNCTIONS, alias, named, rounded_once
 from tiga.storage.device.accelerator import usable_device
@@ -33,7 +33,7 @@ def binary(op: Callable[..., Node]) -> Function:
 
 
 def kind_of(x: Tensor) -> str:
-    return x.node.dtype.kind
+    return category(x.node.dtype)
 
 
 def _also_complex(op: ew.Elementwise, formula: Function) -> Function:
@@ -54,7 +54,8 @@ for _op in (ew.atan2, fn.hypot, fn.copysign, fn.bitwise_and, fn.bitwise_or, fn.b
 for _op in (ew.floor, fn.ceil, fn.trunc):
     FUNCTIONS[_op.name] = _rounding(_op)
 for _name, _dtype in {
-    **{"float": "float32", "double": "float64", "half": "float16"},
+    **{"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16"},
+    **{"char": "int8", "byte": "uint8", "short": "int16"},
     **{"long": "int64", "int": "int32", "bool": "bool"},
 }.items():
     FUNCTIONS[_name] = partial(Tensor.astype, dtype=DTYPES[_dtype])
@@ -103,7 +104,7 @@ def _division(op: Callable[..., Node]) -> Function:
 
 
 def _truncated(a: ew.Operand, b: ew.Operand) -> Node:
-    return fn.trunc(ew.div(a, b)) if ew.common_dtype([a, b]).kind == "f" else fn.quotient(a, b)
+    return fn.trunc(ew.div(a, b)) if category(ew.common_dtype([a, b])) == "f" else fn.quotient(a, b)
 
 
 _DIVISIONS = {
@@ -150,7 +151,7 @@ def _nan_to_num(x: Tensor, nan: float = 0.0, posinf: Any = None, neginf: Any = N
         return x
     if kind_of(x) == "c":
         raise UnsupportedFormError("nan_to_num of complex numbers is not supported")
-    largest = float(np.finfo(x.node.dtype).max)
+    largest = float(finfo(x.node.dtype).max)
     result = where(x == math.inf, largest if posinf is None else posinf, x)
     result = where(x == -math.inf, -largest if neginf is None else neginf, result)
     return where(x != x, nan, result)
@@ -255,7 +256,7 @@ FUNCTIONS |= {
     "ge": lambda x, other: x >= other,
     "eq": lambda x, other: x == other,
     "ne": lambda x, other: x != other,
-    "bitwise_not": lambda x: wrap(fn.bitwise_xor(x.node, True if kind_of(x) == "b" else -1)),
+    "bitwise_not": lambda x: wrap(fn.bitwise_xor(x.node, (~np.zeros((), x.node.dtype)).item())),
     "logical_and": lambda x, other: (x != 0) & (other != 0),
     "logical_or": lambda x, other: (x != 0) | (other != 0),
     "logical_xor": lambda x, other: (x != 0) != (other != 0),

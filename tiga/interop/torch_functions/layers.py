@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from functools import wraps
 from typing import Any
 
-import numpy as np
-
 from tiga.compiler.ops.statistics import scale_for_squares
+from tiga.dtypes import finfo
 from tiga.interop.calling import Function, UnsupportedFormError
 from tiga.interop.torch_functions.elementwise import clamp, erfc, expm1, like, log1p
 from tiga.interop.torch_functions.reductions import amax, matmul, sum_
@@ -107,7 +106,7 @@ def _standardized(x: Tensor, shape: Sequence[int], eps: Any, centred: bool) -> A
     scale = wrap(scale_for_squares(x.node, axes))
     if eps:  # it outweighs any square that underflows, and must itself stay above zero
         scale = minimum(scale, 1)
-        eps = maximum(eps * scale * scale, min(eps, float(np.finfo(x.node.dtype).tiny)))
+        eps = maximum(eps * scale * scale, min(eps, float(finfo(x.node.dtype).tiny)))
     x = x * scale
     if centred:
         x = x - sum_(x, axes, True) / count
@@ -125,7 +124,7 @@ def _in_dtype_of_input(function: Function) -> Function:
 def _rms_norm(
     x: Tensor, normalized_shape: Sequence[int], weight: Any = None, eps: Any = None
 ) -> Any:
-    eps = float(np.finfo(x.node.dtype).eps) if eps is None else eps
+    eps = float(finfo(x.node.dtype).eps) if eps is None else eps
     x = _standardized(x, normalized_shape, eps, centred=False)
     return x if weight is None else x * weight
 

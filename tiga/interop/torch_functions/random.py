@@ -6,7 +6,7 @@ from typing import Any
 
 from tiga.compiler.ops import random
 from tiga.compiler.ops.elementwise import default_float
-from tiga.dtypes import as_dtype
+from tiga.dtypes import as_dtype, category
 from tiga.interop.calling import Function
 from tiga.interop.torch_functions.table import FUNCTIONS, named, rounded_once
 from tiga.tensors.operands import integers
@@ -26,7 +26,7 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, train: bool = T
         raise ValueError(f"dropout's probability is between 0 and 1, not {p}")
     if not (training and train and p):
         return x
-    if x.node.dtype.kind not in "fc":
+    if category(x.node.dtype) not in "fc":
         raise TypeError(f"dropout is not defined for a {x.node}")
     kept, scale = _happens(x, 1 - p), 1 / (1 - p) if p < 1 else 0
     return rounded_once(lambda x: x * (kept.astype(x.dtype) * scale))(x)  # a NaN stays, as in Torch

@@ -14,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import reductions, statistics, views
 from tiga.compiler.ops.elementwise import common_dtype
-from tiga.dtypes import Shape, as_dtype, int64
+from tiga.dtypes import Shape, as_dtype, int64, uint8
 from tiga.interop.calling import Function, UnsupportedFormError
 from tiga.interop.torch_functions.elementwise import clamp, kind_of
 from tiga.interop.torch_functions.shapes import axis_of, chunk, narrow
@@ -42,6 +42,11 @@ def reduced(op: Function, x: Tensor, dim: Any, keepdim: bool) -> Tensor:
     axes = axes_of(x, dim)
     result = wrap(op(x.node, axes))
     return result if keepdim else result.reshape(reductions.without_axes(x.shape, axes))
+
+
+def _truth(x: Tensor, result: Tensor) -> Tensor:
+    """Torch's `any` and `all` of uint8 are uint8."""
+    return result.astype(uint8) if x.node.dtype == uint8.dtype else result
 
 
 def _reduction(op: Function) -> Function:
@@ -254,8 +259,8 @@ FUNCTIONS |= {
     "argmin": partial(_position, reductions.min_),
     "max": partial(_extremes, "max"),
     "min": partial(_extremes, "min"),
-    "any": lambda x, dim=None, keepdim=False: sum_(x != 0, dim, keepdim) > 0,
-    "all": lambda x, dim=None, keepdim=False: sum_(x == 0, dim, keepdim) == 0,
+    "any": lambda x, dim=None, keepdim=False: _truth(x, sum_(x != 0, dim, keepdim) > 0),
+    "all": lambda x, dim=None, keepdim=False: _truth(x, sum_(x == 0, dim, keepdim) == 0),
     "var": partial(_variance, False),
     "std": partial(_variance, True),
     "pairwise_distance": rounded_once(

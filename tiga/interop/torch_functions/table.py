@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tiga.compiler.ops.elementwise import FLOAT32, common_dtype
-from tiga.dtypes import float16, float32
+from tiga.dtypes import HALVES, as_dtype, float32
 from tiga.interop.calling import Function, apply, map_tensors, tensors_in
 from tiga.tensors.tensor import Tensor
 from tiga.tensors.tracing import UntraceableError
@@ -34,22 +34,23 @@ def alias(**targets: str) -> None:
 
 
 def rounded_once(function: Function) -> Function:
-    """For a function of several steps: on float16 it works in float32, as Torch's kernels do."""
+    """For a function of several steps: on halves it works in float32, as Torch's kernels do."""
 
     def widened(x: Tensor) -> Tensor:
-        return x.astype(float32) if x.node.dtype == np.float16 else x
-
-    def narrowed(x: Tensor) -> Tensor:
-        return x.astype(float16) if x.node.dtype == FLOAT32 else x
+        return x.astype(float32) if x.node.dtype.char in HALVES else x
 
     @wraps(function)
     def wide(*args: Any, **kwargs: Any) -> Any:
         nodes = [x.node for x in tensors_in([*args, *kwargs.values()])]
-        if not any(node.dtype.char == "e" for node in nodes):
+        if not any(node.dtype.char in HALVES for node in nodes):
             return function(*args, **kwargs)
         options = {key: map_tensors(widened, x) for key, x in kwargs.items()}
         result = function(*map_tensors(widened, args), **options)
-        return map_tensors(narrowed, result) if common_dtype(nodes).char == "e" else result
+        if (half := common_dtype(nodes)).char not in HALVES:
+            return result
+        return map_tensors(
+            lambda x: x.astype(as_dtype(half)) if x.node.dtype == FLOAT32 else x, result
+        )
 
     return wide
 

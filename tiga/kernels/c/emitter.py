@@ -19,7 +19,7 @@ from tiga.compiler.ops.lookups import put, take
 from tiga.compiler.ops.reductions import Reduce, cumsum, identity_of, widest
 from tiga.compiler.ops.views import broadcast, concat, constant, permute, reshape, slice_
 from tiga.dtypes import NumpyDType, Shape
-from tiga.kernels.c.scalars import apply, c_type, is_computed, literal
+from tiga.kernels.c.scalars import PACKINGS, apply, c_type, is_computed, literal
 
 Index = Sequence[str]
 
@@ -34,7 +34,7 @@ class Variable:
     shape: Shape
     dtype: NumpyDType
     is_array: bool = True
-    packed: bool = False  # float16 as it is in memory; a local one is a rounded float
+    packed: bool = False  # as it is in memory; a local float16 or bfloat16 is a rounded float
 
     def at(self, index: Index) -> str:
         if not self.is_array:
@@ -46,11 +46,14 @@ class Variable:
         return f"{self.name}[{' + '.join(terms) or 0}]"
 
     def load(self, index: Index, dtype: NumpyDType | None = None) -> str:
-        code = f"unpack_half({self.at(index)})" if self.packed else self.at(index)
+        code = self._converted("unpack", self.at(index))
         return code if dtype in (None, self.dtype) else apply(cast, self.dtype, dtype, code)
 
     def store(self, index: Index, value: str) -> str:
-        return f"{self.at(index)} = {f'pack_half({value})' if self.packed else value};"
+        return f"{self.at(index)} = {self._converted('pack', value)};"
+
+    def _converted(self, way: str, code: str) -> str:
+        return f"{way}_{PACKINGS[self.dtype.char]}({code})" if self.packed else code
 
 
 class Emitter:

@@ -1,6 +1,8 @@
 /* What every generated kernel starts with. It includes no system header: they are slow to parse.
    The float functions have no branches or calls, so that loops over them vectorise. */
 
+typedef __INT8_TYPE__ i8;
+typedef __INT16_TYPE__ i16;
 typedef __INT32_TYPE__ i32;
 typedef __INT64_TYPE__ i64;
 typedef __UINT8_TYPE__ u8;
@@ -34,17 +36,19 @@ typedef double _Complex c128;
   INLINE T minimum_##T(T a, T b) { T m = a < b ? a : b; return a != a ? a : m; } \
   INLINE T abs_##T(T a) { return a < 0 ? -a : a; } \
   INLINE T sign_##T(T a) { return a != a ? a : (T)((a > 0) - (a < 0)); }
-ORDERED(u8) ORDERED(i32) ORDERED(i64) ORDERED(f32) ORDERED(f64)
+ORDERED(i8) ORDERED(u8) ORDERED(i16) ORDERED(u32)
+ORDERED(i32) ORDERED(i64) ORDERED(f32) ORDERED(f64)
 
 /* Both sides are evaluated first, which lets the compiler blend instead of branching. */
 #define SELECT(T) INLINE T select_##T(int condition, T a, T b) { return condition ? a : b; }
-SELECT(u8) SELECT(i32) SELECT(i64) SELECT(f32) SELECT(f64) SELECT(c64) SELECT(c128)
+SELECT(i8) SELECT(u8) SELECT(i16) SELECT(u32)
+SELECT(i32) SELECT(i64) SELECT(f32) SELECT(f64) SELECT(c64) SELECT(c128)
 
 /* The processor traps on a divisor of 0, and on the least integer over -1. */
 #define DIVISION(T) \
-  INLINE T quotient_##T(T a, T b) { return b == 0 ? 0 : b == -1 ? -a : a / b; } \
-  INLINE T fmod_##T(T a, T b) { return b == 0 || b == -1 ? 0 : a % b; }
-DIVISION(i32) DIVISION(i64)
+  INLINE T quotient_##T(T a, T b) { return b == 0 ? 0 : (i64)b == -1 ? -a : a / b; } \
+  INLINE T fmod_##T(T a, T b) { return b == 0 || (i64)b == -1 ? 0 : a % b; }
+DIVISION(i8) DIVISION(u8) DIVISION(i16) DIVISION(u32) DIVISION(i32) DIVISION(i64)
 
 INLINE u32 bits_of(f32 x) { return (union { f32 f; u32 u; }){.f = x}.u; }
 INLINE f32 from_bits(u32 x) { return (union { u32 u; f32 f; }){.u = x}.f; }
@@ -67,6 +71,15 @@ INLINE u16 pack_half(f32 x) {
 }
 
 INLINE f32 round_half(f32 x) { return unpack_half(pack_half(x)); }
+
+INLINE f32 unpack_bfloat(u16 h) { return from_bits((u32)h << 16); }
+
+INLINE f32 round_bfloat(f32 x) {
+  u32 nearest = bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1); /* ties go to even */
+  return from_bits(x != x ? 0x7fc00000 : nearest & 0xffff0000);
+}
+
+INLINE u16 pack_bfloat(f32 x) { return (u16)(bits_of(round_bfloat(x)) >> 16); }
 
 /* On the way to a half. An inexact result is made odd, so that it never looks like a tie there. */
 INLINE f32 narrow_to_odd(f64 x) {

@@ -19,7 +19,7 @@ from pathlib import Path
 from tiga.compiler.ir import ARGUMENT, Node, ordered
 from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, PARAM, SRC, Fold, Kernel
 from tiga.compiler.ops.reductions import identity_of, widest
-from tiga.dtypes import NumpyDType, Shape
+from tiga.dtypes import HALVES, NumpyDType, Shape
 from tiga.kernels.c.emitter import Emitter, Variable
 from tiga.kernels.c.prefetching import ROWS_PER_SAMPLE, is_scattered, prefetches, row_prefetches
 from tiga.kernels.c.scalars import c_type, inlined_operations, is_computed, literal, stored_type
@@ -228,7 +228,7 @@ class _Renderer(Emitter):
         dtypes = zip(self.kernel.states, tile_state_dtypes(self.kernel), strict=True)
         stored = {
             state: replace(
-                _row_of(f"state{i}", "row", state), dtype=dtype, packed=dtype.char == "e"
+                _row_of(f"state{i}", "row", state), dtype=dtype, packed=dtype.char in HALVES
             )
             for i, (state, dtype) in enumerate(dtypes)
         }
@@ -427,9 +427,9 @@ class _Renderer(Emitter):
 
 def _row_of(array: str, row: str, node: Node) -> Variable:
     start = array if row == "0" else f"({array} + {row} * {node.size})"
-    return Variable(start, node.shape, node.dtype, packed=node.dtype.char == "e")
+    return Variable(start, node.shape, node.dtype, packed=node.dtype.char in HALVES)
 
 
 def _in_buffer(buffer: str, offset: int, shape: Shape, dtype: NumpyDType) -> Variable:
     start = f"(({stored_type(dtype)} *)({buffer} + {offset}))"
-    return Variable(start, shape, dtype, packed=dtype.char == "e")
+    return Variable(start, shape, dtype, packed=dtype.char in HALVES)

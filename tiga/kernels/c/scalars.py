@@ -6,9 +6,11 @@ import math
 
 from tiga.compiler.ir import Node, Op
 from tiga.compiler.ops.lookups import take
-from tiga.dtypes import NumpyDType
+from tiga.dtypes import HALVES, NumpyDType, category
 
-_TYPES = {"?": "u8", "e": "f32", "f": "f32", "d": "f64", "F": "c64", "D": "c128"}
+_TYPES = {"?": "u8", "e": "f32", "E": "f32", "f": "f32", "d": "f64", "F": "c64", "D": "c128"}
+PACKINGS = {"e": "half", "E": "bfloat"}
+"""By a dtype's `char`: the name in the prelude's functions that pack, unpack and round it."""
 
 # By name, then by the C type of the last argument, its kind (b, i, f or c), or "" for any.
 # What is not here is the C library's function of that name.
@@ -53,25 +55,30 @@ def c_type(dtype: NumpyDType) -> str:
 
 
 def stored_type(dtype: NumpyDType) -> str:
-    return "u16" if dtype.char == "e" else c_type(dtype)
+    return "u16" if dtype.char in HALVES else c_type(dtype)
 
 
 def apply(op: Op, operand: NumpyDType, result: NumpyDType, *args: str) -> str:
     name, choices = c_type(operand), _TEMPLATES.get(op.name, {})
-    template = choices.get(name) or choices.get(operand.kind) or choices.get("")
-    if op.name == "cast" and result.char == "e" and name in ("f64", "c128"):
+    template = choices.get(name) or choices.get(category(operand)) or choices.get("")
+    if op.name == "cast" and result.char in HALVES and name in ("f64", "c128"):
         template = "narrow_to_odd((f64){0})"
+    elif op.name == "cast" and result.kind == "u":  # as Torch does; C leaves -1.0 undefined
+        template = "({result})(i64){0}"
     if template is None:
         code = f"{_library(op.name, operand)}({', '.join(args)})"
     else:
         code = template.format(
             *args, type=name, result=c_type(result), exp=_library("exp", operand)
         )
-    return f"round_half({code})" if result.char == "e" else code
+    if result.char in HALVES:
+        return f"round_{PACKINGS[result.char]}({code})"
+    is_narrow = result.kind in "iu" and result.itemsize < 4  # C computes on these as int
+    return f"({c_type(result)}){code}" if is_narrow else code
 
 
 def _library(function: str, dtype: NumpyDType) -> str:
-    return f"__builtin_{'c' * (dtype.kind == 'c')}{function}{'f' * (dtype.char in 'efF')}"
+    return f"__builtin_{'c' * (category(dtype) == 'c')}{function}{'f' * (dtype.char in 'eEfF')}"
 
 
 def literal(value: float, dtype: NumpyDType) -> str:
@@ -86,8 +93,8 @@ def inlined_operations(node: Node) -> int:
     """Roughly how much code `node` is, once the prelude's functions are inlined."""
     if not is_computed(node):
         return 0
-    is_series = node.op.name in ("exp", "log", "tanh", "sigmoid") and node.dtype.char in "ef"
-    return 1 + 40 * is_series + 10 * (node.dtype.char == "e")
+    is_series = node.op.name in ("exp", "log", "tanh", "sigmoid") and node.dtype.char in "eEf"
+    return 1 + 40 * is_series + 10 * (node.dtype.char in HALVES)
 
 
 def is_computed(node: Node) -> bool:

@@ -119,6 +119,24 @@ def integer_fmod(a, b):
 
 
 @jit
+def round_bfloat(x):
+    """By its bits, since Triton's interpreter truncates. Ties go to even."""
+    bits = x.to(tl.uint32, bitcast=True)
+    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+    return tl.where(x != x, float("nan"), nearest.to(tl.float32, bitcast=True))
+
+
+@jit
+def pack_bfloat(x):
+    return (round_bfloat(x).to(tl.uint32, bitcast=True) >> 16).to(tl.uint16)
+
+
+@jit
+def unpack_bfloat(bits):
+    return (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+
+@jit
 def splitmix(state):
     z = state.to(tl.uint64)
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9

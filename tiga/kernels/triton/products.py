@@ -15,7 +15,7 @@ from tiga.compiler.kernel import PARAM, Total
 from tiga.compiler.ops.elementwise import BOOL, FLOAT32, FLOAT64, add, cast, mul
 from tiga.compiler.ops.reductions import sum_
 from tiga.compiler.ops.views import broadcast, reshape
-from tiga.dtypes import Shape
+from tiga.dtypes import Shape, category
 from tiga.kernels.triton.emitter import Emitter, Position
 from tiga.kernels.triton.tiles import ONE, Place, Value, along, frame_of, padded
 
@@ -59,7 +59,7 @@ def outer_products(total: Total) -> list[tuple[Node, Node]]:
 
 
 def _terms(node: Node) -> list[tuple[Node, Node]]:
-    if node.op is reshape or (node.op is cast and node.dtype.kind == "f"):
+    if node.op is reshape or (node.op is cast and category(node.dtype) == "f"):
         return _terms(node.args[0])
     if node.op is add:
         left, right = map(_terms, node.args)

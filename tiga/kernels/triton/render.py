@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from tiga.compiler.kernel import BLOCK_EDGES, DST, PARAM, Kernel
 from tiga.compiler.ops.elementwise import BOOL, INT64
 from tiga.compiler.ops.reductions import widest
-from tiga.dtypes import NumpyDType
+from tiga.dtypes import NumpyDType, category
 from tiga.kernels.runner import Layout, tile_state_dtypes
 from tiga.kernels.triton.folding import Folder, States
 from tiga.kernels.triton.geometry import Geometry, choose_geometry, prunes
@@ -110,7 +110,7 @@ class _Renderer(Folder):
             self._arrays("state", [(x.size, dtype) for x, dtype in dtypes])
         self.bind(PARAM)
         for position, node in enumerate(kernel.variables):
-            kind = "int64" if node.dtype.kind in "bi" else "float64"
+            kind = "int64" if category(node.dtype) in "bi" else "float64"
             names = [f"constant{position}_{part}" for part in range(part_count(node.dtype))]
             self.signature |= dict.fromkeys(names, "i64" if kind == "int64" else "fp64")
             parts = [f"tl.full({ONE}, {name}, tl.{kind})" for name in names]

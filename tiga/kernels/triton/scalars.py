@@ -6,10 +6,16 @@ import math
 from collections.abc import Sequence
 
 from tiga.compiler.ir import Op
-from tiga.compiler.ops.elementwise import FLOAT32, cast, real_dtype
-from tiga.dtypes import NumpyDType
+from tiga.compiler.ops.elementwise import cast, real_dtype
+from tiga.dtypes import NumpyDType, category
 
 Parts = Sequence[str]  # a real value's one tensor, or a complex value's two
+
+_WIDER = {
+    **dict.fromkeys(("float16", "bfloat16"), "float32"),
+    **dict.fromkeys(("int8", "uint8", "int16"), "int32"),
+    "uint32": "int64",
+}
 
 # By name, then by the kind of the last argument (b, i, f or c), or "" for any but c. The parts of
 # the arguments are numbered in turn. What is not here is libdevice's function of that name, or
@@ -58,15 +64,15 @@ def part_count(dtype: NumpyDType) -> int:
 
 
 def computed_type(dtype: NumpyDType) -> str:
-    """The type of each part in registers, where a float16 is a rounded float32."""
+    """The type of each part in registers, which is wider for a half or for an uncommon integer."""
     if dtype.kind == "b":
         return "tl.int1"
-    return f"tl.{FLOAT32 if dtype.char == 'e' else real_dtype(dtype)}"
+    return f"tl.{_WIDER.get(dtype.name) or real_dtype(dtype)}"
 
 
 def stored_type(dtype: NumpyDType) -> str:
     """The type of each part in memory, as a signature names it."""
-    prefix = {"b": "u", "i": "i", "u": "u"}.get(dtype.kind, "fp")
+    prefix = {"b": "u", "i": "i", "u": "u", "V": "u"}.get(dtype.kind, "fp")
     return f"{prefix}{real_dtype(dtype).itemsize * 8}"
 
 
@@ -74,18 +80,34 @@ def apply(op: Op, operand: NumpyDType, result: NumpyDType, parts: Parts) -> str:
     if op is cast:
         return converted(parts, result)
     choices, is_complex = _TEMPLATES.get(op.name, {}), operand.kind == "c"
-    template = choices.get(operand.kind) or (not is_complex and choices.get(""))
+    template = choices.get(category(operand)) or (not is_complex and choices.get(""))
     library = "complex_" if is_complex else "libdevice."
     code = template.format(*parts) if template else f"{library}{op.name}({', '.join(parts)})"
-    return converted([f"({code})"], result) if result.char == "e" else code
+    return converted([f"({code})"], result) if result.name in _WIDER else code
 
 
 def converted(parts: Parts, dtype: NumpyDType) -> str:
-    rounding = ".to(tl.float16)" * (dtype.char == "e")
+    if dtype.char == "E":
+        return f"round_bfloat({parts[0]}.to(tl.float32))"
+    rounding = ".to(tl.int64)" * (dtype.kind == "u") + f".to(tl.{dtype})" * (dtype.name in _WIDER)
     new = [f"{part}{rounding}.to({computed_type(dtype)})" for part in parts[: part_count(dtype)]]
     if len(new) < part_count(dtype):
         new.append(f"constant_like({new[0]}, 0)")
     return ", ".join(new)
+
+
+def loaded(code: str, dtype: NumpyDType) -> str:
+    """From the type in memory to the type in registers."""
+    if dtype.char == "E":
+        return f"unpack_bfloat({code})"
+    if dtype.name in _WIDER:
+        return f"{code}.to({computed_type(dtype)})"
+    return f"{code} != 0" if dtype.kind == "b" else code
+
+
+def stored(code: str, dtype: NumpyDType) -> str:
+    """The reverse, where `tl.store` would not do it."""
+    return {"E": "pack_bfloat({})", "?": "{}.to(tl.uint8)"}.get(dtype.char, "{}").format(code)
 
 
 def literal(value: float) -> str:

@@ -18,7 +18,7 @@ import numpy as np
 from tiga.compiler.ir import Op
 from tiga.compiler.ops.elementwise import BOOL, add, cast, where
 from tiga.compiler.ops.reductions import Reduce, min_
-from tiga.dtypes import NumpyDType, Shape
+from tiga.dtypes import NumpyDType, Shape, category
 from tiga.kernels.triton import scalars
 
 ONE = (1, 1)
@@ -114,7 +114,7 @@ class Writer:
                 "that it takes at a time; split the features among several calls"
             )
         name = self.name()
-        parts = (f"{name}_re", f"{name}_im") if dtype.kind == "c" else (name,)
+        parts = (f"{name}_re", f"{name}_im") if category(dtype) == "c" else (name,)
         self.line(f"{', '.join(parts)} = {code}")
         if shape[:2] != ONE:
             self.widest = max(self.widest, math.prod(shape[2:]) * len(parts))
@@ -174,7 +174,7 @@ class Writer:
         length, before, after = value.shape[axis], value.shape[:axis], value.shape[axis + 1 :]
         if length == 1:
             return value
-        if reduce.combine is not add or value.dtype.kind not in "fc":
+        if reduce.combine is not add or category(value.dtype) not in "fc":
             code = f"{reduce.name}_over({{}}, {axis})"
             if value.dtype == BOOL:
                 function = "min_over" if reduce is min_ else "max_over"
@@ -198,8 +198,7 @@ class Writer:
 
     def load_at(self, place: Place, size: int, frame: Shape, at: str, valid: list[str]) -> Value:
         shape, pointers, mask = self._pointers(place, size, frame, at, valid)
-        suffix = {"?": " != 0", "e": ".to(tl.float32)"}.get(place.dtype.char, "")
-        code = ", ".join(f"tl.load({pointer}{mask}){suffix}" for pointer in pointers)
+        code = ", ".join(scalars.loaded(f"tl.load({x}{mask})", place.dtype) for x in pointers)
         return self.let(code, shape, place.dtype)
 
     def store(self, place: Place, shape: Shape, value: Value) -> None:
@@ -212,9 +211,8 @@ class Writer:
     ) -> None:
         shape, pointers, mask = self._pointers(place, size, frame, at, valid)
         value = self.spread(self.convert(value, place.dtype), shape)
-        suffix = ".to(tl.uint8)" * (place.dtype == BOOL)
         for pointer, part in zip(pointers, value.parts, strict=True):
-            self.line(f"tl.store({pointer}, {part}{suffix}{mask})")
+            self.line(f"tl.store({pointer}, {scalars.stored(part, place.dtype)}{mask})")
 
     def _pointers(
         self, place: Place, size: int, frame: Shape, at: str, valid: list[str]

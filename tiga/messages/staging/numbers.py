@@ -10,6 +10,7 @@ import numpy as np
 
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import elementwise as ew
+from tiga.dtypes import category
 from tiga.interop.torch_functions import call
 from tiga.messages.programs import taken
 from tiga.tensors.regions import is_staging
@@ -23,7 +24,7 @@ _EXAMPLES: dict[str, Any] = {"b": True, "i": 1, "f": 1.0, "c": 1j}
 
 def example(node: Node) -> Any:
     """A Python number of the node's kind, for the rules of promotion."""
-    return _EXAMPLES[node.dtype.kind]
+    return _EXAMPLES[category(node.dtype)]
 
 
 def as_number(value: Any) -> Number:

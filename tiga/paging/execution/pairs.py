@@ -15,7 +15,7 @@ from tiga.compiler.ops.indexing import Segment, check_bounds, gather, segment_ma
 from tiga.compiler.ops.reductions import Reduce
 from tiga.compiler.ops.views import Alias
 from tiga.compiler.rowwise import Rowwise
-from tiga.dtypes import CPU, Array
+from tiga.dtypes import CPU, Array, category
 from tiga.paging.execution.records import has_value, leaf, value_of
 from tiga.paging.routines.views import in_reading_order
 from tiga.paging.topology.building import is_in_memory, layout_room, sorted_relation
@@ -94,7 +94,7 @@ class Pairwise:
         if isinstance(node.op, Segment):
             return message(Kernel((), folds=(Fold.of(node.op.reduce, value),)), values, edges)[0]
         (by_edge,) = message(Kernel((), edge_outputs=(value,)), values, edges)
-        scatter = segment_sum if node.dtype.kind in "fc" else segment_max  # of one row each
+        scatter = segment_sum if category(node.dtype) in "fc" else segment_max  # of one row each
         return scatter(by_edge, order, order.size)
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tiga.compiler.ops.indexing import check_bounds
-from tiga.dtypes import CPU, DeviceArray
+from tiga.dtypes import CPU, DeviceArray, category
 from tiga.paging.outputs import Output
 from tiga.storage import shares
 from tiga.storage.device.blocks import OnDevice, extremes
@@ -17,7 +17,7 @@ from tiga.storage.strided import Strided, copy_rows
 
 def matmul(a: RowSource, b: RowSource, output: Output) -> bool:
     """cuBLAS has no integers."""
-    return a.dtype.kind in "fc" and _run("matmul", [a, b], output, lambda work, x: x)
+    return category(a.dtype) in "fc" and _run("matmul", [a, b], output, lambda work, x: x)
 
 
 def gather(source: RowSource, index: RowSource, output: Output, trusted: bool = False) -> bool:

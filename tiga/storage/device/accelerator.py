@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tiga.dtypes import CPU, Array, Device, DeviceArray, NumpyDType, Shape, as_device
+from tiga.torch_tools import torch_view
 
 Stream = Any
 Event = Any
@@ -57,7 +58,7 @@ class Accelerator:
         """Either may be a NumPy array, which must be pinned unless the host waits for the copy."""
         torch = self.torch
         target, source = (
-            torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in (target, source)
+            torch_view(x) if isinstance(x, np.ndarray) else x for x in (target, source)
         )
         with torch.inference_mode():  # the target may have been made in it, by another thread
             target.copy_(source, non_blocking=not wait)

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tiga.dtypes import DTYPES, NumpyDType, Shape
+from tiga.dtypes import DTYPES, NumpyDType, Shape, category
 from tiga.storage.files.checksums import new_hash
 from tiga.storage.files.handles import damaged
 
@@ -97,5 +97,5 @@ def is_shape(lengths: Collection[object]) -> bool:
 
 
 def require_numbers(dtype: NumpyDType, name: object) -> None:
-    if dtype.kind not in "biufc":
+    if category(dtype) not in "bifc":
         raise TypeError(f"{name} holds {dtype}, and only arrays of numbers can be used")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tiga.dtypes import DTYPES, Array, NumpyDType, Shape
+from tiga.dtypes import Array, NumpyDType, Shape
 from tiga.storage.budgets import MiB, format_bytes
 from tiga.storage.files.handles import OpenFile, damaged
 from tiga.storage.formats.metadata import Metadata, sealed
@@ -19,8 +19,6 @@ FAMILY = "tiga.gfg."
 FORMATS = tuple(f"{FAMILY}csr.v{version}" for version in (1, 2, 3, 4))
 CURRENT_FORMAT = FORMATS[-1]
 ROLES = ("src", "dst", "node", "edge")
-LATER_DTYPES = ("bfloat16", "int8", "uint8", "int16", "uint32")
-"""The format has these too, so a store with one is not damaged."""
 MAX_MANIFEST_BYTES = 16 * MiB
 
 MANIFEST = "manifest.json"
@@ -217,8 +215,6 @@ def _member_name(entry: Metadata, key: str) -> str:
 
 def _field(entry: Metadata) -> Field:
     role, name = entry.choice("role", ROLES), entry.get("name", str)
-    if (dtype := entry.get("dtype", str)) in LATER_DTYPES and dtype not in DTYPES:
-        raise ValueError(f"{entry.path} has the {dtype} field {name!r}. Upgrade Tiga to open it")
     categories = None
     if entry.values.get("categories") is not None:
         texts = entry.child("categories")
