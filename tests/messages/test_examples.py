@@ -1,16 +1,16 @@
 import pytest
 import torch
 
-from examples import causal_attention, features_on_disk, gat, gcn, graphsage, particle_forces
+from examples import causal_attention, communities, features_on_disk, gcn, particle_forces
 
 
 def test_gcn_on_cora(public_data):
     assert 79.5 < gcn.main(public_data / "planetoid" / "cora.npz", seeds=1) < 83.5
 
 
-@pytest.mark.parametrize("example", [graphsage, gat])
-def test_communities_are_found(example):
-    assert example.main() > 0.9
+@pytest.mark.parametrize("kind", [communities.GraphSAGE, communities.GAT])
+def test_communities_are_found(kind):
+    assert communities.main(kind) > 0.9
 
 
 def test_causal_attention():

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 import tiga as tg
-from benchmarks import importing
+from benchmarks import importing, training
 from benchmarks.analytics import budget
 from benchmarks.graphs import Workload
 from benchmarks.harness import peak_rss
@@ -107,6 +107,8 @@ JOBS = [
     (import_attributes_and_append, 22, 1 << 23, "64MiB", importing.parquet, _unchecked),
     (import_wide_nodes, 20, 1 << 20, "64MiB", importing.wide_nodes, _unchecked),
     (attention, 15, 0, "256MiB", _write_attention_inputs, _check_attention),
+    (training.train_sage, 19, 10_000_000, "128MiB", training.dataset, _unchecked),
+    (training.train_gat, 19, 10_000_000, "128MiB", training.dataset, _unchecked),
 ]
 
 

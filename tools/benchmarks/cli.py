@@ -11,7 +11,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import benchmarks
-from benchmarks import budgets, machine, report, scale
+from benchmarks import budgets, machine, report, scale, training
 from benchmarks.graphs import KINDS, Workload
 from benchmarks.harness import compare
 from tiga.kernels.threads import thread_count
@@ -46,6 +46,12 @@ def parse():
         help="instead, grow a graph: to 20 M, 200 M or 2^31 edges",
     )
     parser.add_argument("--rss", action="store_true", help="instead, hold whole jobs to budgets")
+    parser.add_argument(
+        "--products",
+        type=int,
+        metavar="EPOCHS",
+        help="instead, train GraphSAGE at the size of ogbn-products under 1 GiB",
+    )
     return parser.parse_args()
 
 
@@ -60,8 +66,11 @@ def main():
         if options.scale:
             scale.run(folder, options.shrink, options.scale)
         if options.rss:
-            budgets.run(folder, options.shrink)
-        if options.scale or options.rss:
+            jobs = [x for x in budgets.JOBS if any(fnmatch(x[0].__name__, y) for y in options.rows)]
+            budgets.run(folder, options.shrink, jobs)
+        if options.products:
+            training.products(folder, options.shrink, options.products)
+        if options.scale or options.rss or options.products:
             return 0
         results = measure(options, folder, threads)
     if options.chart:

@@ -1,0 +1,90 @@
+"""PyG's `Data`, to and from a `.gfg` store."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from typing import Any
+
+import torch
+from torch_geometric.data import Data
+
+from tiga.dtypes import CPU
+from tiga.graphs import persistence
+from tiga.graphs.attributes import Attributes
+from tiga.graphs.graph import Graph
+from tiga.pyg import expressions
+from tiga.pyg.conversion import handle_of
+from tiga.pyg.edges import Edges, stored
+from tiga.pyg.operations import elements
+from tiga.pyg.tensors import EdgeHandle
+from tiga.storage.files.io import StrPath
+from tiga.tensors.creation import from_torch
+
+
+def save(data: Data, path: StrPath, *, overwrite: bool = False) -> None:
+    """Write `edge_index`, and each tensor that has a row for each node or edge, as a store."""
+    if not isinstance(data, Data):
+        advice = "; save data.to_homogeneous()" * hasattr(data, "to_homogeneous")
+        raise TypeError(f"save takes a torch_geometric Data, not {type(data).__name__}{advice}")
+    if data.edge_index is None:
+        raise ValueError("this Data has no edge_index")
+    edges, nodes = handle_of(data.edge_index).edges, data.num_nodes
+    graph = edges.graph(nodes, nodes, CPU)
+    order = edges.order
+    graph.attributes = Attributes(
+        ids=edges.ids if nodes == edges.relation.num_dst else None,
+        edge_order="identity" if order is None else stored(order),
+    )
+    fields: dict[str, dict[str, Any]] = {"node": {}, "edge": {}}
+    left_out = []
+    for name, value in data.items():
+        if name in ("edge_index", "num_nodes"):
+            continue
+        role = _role(data, name, value, edges.count)
+        if role is None:
+            left_out.append(name)
+            continue
+        rows = from_torch(elements(value), requires_grad=False).to(CPU)
+        fields[role][name] = rows if role == "node" or order is None else rows.gather(order)
+    persistence.save(graph, path, fields=fields, overwrite=overwrite)
+    if left_out:
+        warnings.warn(
+            f"not saved, as they have no row for each node or edge: {', '.join(left_out)}",
+            stacklevel=2,
+        )
+
+
+def _role(data: Data, name: str, value: object, edges: int) -> str | None:
+    """Where there are as many nodes as edges, the name decides, as it does in PyG."""
+    if not isinstance(value, torch.Tensor) or not value.ndim or data.__cat_dim__(name, value):
+        return None
+    if len(value) == edges and ("edge" in name or edges != data.num_nodes):
+        return "edge"
+    return "node" if len(value) == data.num_nodes else None
+
+
+def load(path: StrPath) -> Data:
+    """Any store as a `Data`, whose fields are paged tensors. None of it is read yet.
+
+    A name that fields of several roles have gets the role before it, as in `edge_time`.
+    """
+    graph = Graph.open(path)
+    data, edges = Data(), Edges.of(graph)
+    data.edge_index = EdgeHandle.of(edges, torch.device("cpu"))
+    if graph.num_src == graph.num_dst:
+        data.num_nodes = graph.num_dst
+    fields = [
+        (role, *each)
+        for role in ("node", "src", "dst", "edge")
+        for each in graph.fields(role).items()
+    ]
+    uses = Counter(["edge_index", "num_nodes", *(name for _, name, _ in fields)])
+    for role, name, rows in fields:
+        if role == "edge":
+            tensor = expressions.in_given_order(edges, rows).as_torch()
+            expressions.note_sorted(tensor, edges, rows)
+        else:
+            tensor = rows.as_torch()
+        data[name if uses[name] == 1 else f"{role}_{name}"] = tensor
+    return data
