@@ -15,7 +15,7 @@ from tiga.compiler.expression import Expression
 from tiga.compiler.ir import RESULT, Bundle, Node, is_row_local, row_axes
 from tiga.compiler.kernel import DST, Kernel, Total
 from tiga.compiler.message import Traversal, message
-from tiga.compiler.ops.reductions import Reduce
+from tiga.compiler.ops.reductions import Reduce, matmul
 from tiga.compiler.ops.views import constant
 from tiga.compiler.rowwise import Rowwise
 from tiga.dtypes import CPU, Device
@@ -78,6 +78,16 @@ def schedule(
             live.append(_trimmed(step, [node in needed for node in step.outputs]))
             needed.update(live[-1].inputs)
     return live[::-1]
+
+
+def products_read_once(steps: Sequence[Step]) -> set[Node]:
+    """The matrix products whose only reader is a kernel that takes their rows in order."""
+    roles: dict[Node, list[object]] = defaultdict(list)
+    for step in steps:
+        for index, node in enumerate(step.inputs):
+            if node.op is matmul:
+                roles[node].append(step.kernel and step.kernel.inputs[index].attr)
+    return {node for node, its in roles.items() if its == [DST]}
 
 
 def _load(node: Node, rows: int, widest_row: int) -> int:

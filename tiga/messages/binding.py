@@ -185,6 +185,7 @@ def _check_fields(graph: Graph, role: str, named: Named) -> None:
 def _is_on(value: Any, device: Device) -> bool:
     if device is CPU and (type(value) is np.ndarray or getattr(value, "is_cpu", False) is True):
         return True
+    value = value.as_tiga() if hasattr(value, "as_tiga") else value  # a paged Torch tensor
     return (own := value.device) is device or str(own) == str(device)
 
 

@@ -5,10 +5,10 @@ import torch
 import tiga as tg
 from tiga.interop.paged import PagedTensor
 
-ROWS, WIDTH, CLASSES = 3000, 12, 5  # 281 KiB of float64
+ROWS, WIDTH, CLASSES = 1500, 12, 5  # 141 KiB of float64
 
 
-def small_budget(folder, ram="192KiB", **more):
+def small_budget(folder, ram="128KiB", **more):
     return tg.execution(memory={"ram": ram, **more}, eviction="lru", spill_dir=folder)
 
 
@@ -33,7 +33,8 @@ def assert_trains_alike(model, loss_of, tensors, folder, steps=2):
     with small_budget(folder):
         for _ in range(steps):
             losses = []
-            for each, optimizer, given in zip(models, optimizers, (tensors, map(paged, tensors))):
+            inputs = tensors, map(paged, tensors)
+            for each, optimizer, given in zip(models, optimizers, inputs, strict=True):
                 optimizer.zero_grad()
                 losses.append(loss_of(each, *given))
                 losses[-1].backward()

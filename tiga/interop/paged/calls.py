@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from tiga.tensors.torch_bridge import Captured, run
 from tiga.tensors.values import scope_of
 from tiga.torch_tools import refuse_recording, refuse_transforms
 
+_NBYTES = attrgetter("nbytes")
 _NEVER_MISSED = 4 * MiB  # beside the interpreter and Torch themselves
 
 
@@ -46,10 +48,7 @@ def are_whole(roots: Sequence[Node], scope: ExecutionScope) -> bool:
     """Whether results of their sizes are ordinary tensors."""
     budget = scope.memory.ram.limit or UNLIMITED
     room = max(budget * shares.WHOLE_RESULT.part, min(budget, _NEVER_MISSED))
-    for root in roots:
-        if root.size * root.dtype.itemsize > room:
-            return False
-    return True
+    return max(map(_NBYTES, roots)) <= room
 
 
 def as_torch(node: Node) -> torch.Tensor:
@@ -158,7 +157,7 @@ def _compute_with_their_pass(states: Sequence[Node]) -> None:
     """A reducer's states that the gradient reads, such as the counts of a mean, are kept."""
     for bundle in {state.args[0] for state in states}:
         its = [weakref.ref(state) for state in states if state.args[0] is bundle]
-        record(bundle).companions = lambda its=its: [x for each in its if (x := each())]  # type: ignore[misc]
+        record(bundle).companions = lambda its=its: [x for each in its if (x := each())]
 
 
 class _Expression(torch.autograd.Function):

@@ -9,18 +9,45 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import torch
 
 from tiga.compiler.ir import Node
-from tiga.compiler.ops.views import constant
-from tiga.interop.paged.elements import compute, copied
+from tiga.compiler.ops.views import constant, full_like
+from tiga.interop.paged.elements import Storage, compute, copied
 from tiga.interop.paged.tensor import PagedTensor, device_of, scope_for
 from tiga.storage.memory.scope import current_scope
+from tiga.tensors.tensor import Tensor
 
-_noted: weakref.WeakKeyDictionary[Node, int] = weakref.WeakKeyDictionary()
-"""The gradients that are yet to be computed, each with the number of its backward pass."""
+
+class _Backward:
+    """The gradients that one backward pass has yet to compute. Only Torch's engine holds it."""
+
+    _running: ClassVar[weakref.WeakValueDictionary[int, _Backward]] = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self.in_transit: list[Storage] = []  # on their way to ordinary tensors
+        self.leaves: list[PagedTensor] = []
+
+    @classmethod
+    def current(cls) -> _Backward:
+        if (found := cls._running.get(task := torch._C._current_graph_task_id())) is None:
+            found = cls._running[task] = cls()
+            torch.autograd.Variable._execution_engine.queue_callback(found.finish)
+        return found
+
+    def finish(self) -> None:
+        gradients = [x.grad for x in self.leaves if isinstance(x.grad, PagedTensor)]
+        storages = [*self.in_transit, *(x.elements.storage for x in gradients)]
+        compute([each.value.node for each in storages])
+        self.in_transit.clear()
+        self.leaves.clear()
+
+    def __del__(self) -> None:
+        """After an error Torch keeps its waiting steps until the next pass, with their scratch."""
+        for storage in self.in_transit:
+            storage.value = Tensor(full_like(storage.value.node, 0))
 
 
 def to_paged(
@@ -49,21 +76,7 @@ def watch_leaf(leaf: PagedTensor) -> None:
 
 
 def _note_accumulated(leaf: PagedTensor) -> None:
-    _note(leaf.grad)
-    torch.autograd.Variable._execution_engine.queue_callback(_compute_noted)
-
-
-def _note(gradient: torch.Tensor | None) -> None:
-    if isinstance(gradient, PagedTensor):
-        _noted[gradient.elements.storage.value.node] = torch._C._current_graph_task_id()
-
-
-def _compute_noted() -> None:
-    task = torch._C._current_graph_task_id()
-    nodes = [node for node, its_task in list(_noted.items()) if its_task == task]
-    for node in nodes:
-        del _noted[node]
-    compute(nodes)
+    _Backward.current().leaves.append(leaf)
 
 
 class _Page(torch.autograd.Function):
@@ -75,7 +88,7 @@ class _Page(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        _compute_noted()
+        _Backward.current().finish()
         if isinstance(gradient, PagedTensor):
             gradient = _Read.apply(gradient)  # type: ignore[no-untyped-call]
         return None if gradient is None else gradient.to(ctx.device), None, None
@@ -89,7 +102,10 @@ class _Note(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        _note(gradient)
+        if isinstance(gradient, PagedTensor):
+            with torch._C.DisableTorchFunctionSubclass():
+                gradient = own = cast(PagedTensor, gradient.clone())
+            _Backward.current().in_transit.append(own.elements.storage)
         return gradient
 
 

@@ -31,13 +31,15 @@ from tiga.storage.memory.scope import current_scope
 from tiga.tensors.tensor import Tensor
 from tiga.tensors.tracing import active_trace
 
-Args, Options = Sequence[Any], Mapping[str, Any]
+Args = Sequence[Any]
+Options = Mapping[str, Any]
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ABOUT_MEMORY = names("device layout memory_format non_blocking pin_memory implicit")
 # Besides those of element-wise and backward operators. Others may index or loop over all rows.
 _DECOMPOSED = names(
     """aminmax binary_cross_entropy binary_cross_entropy_with_logits count_nonzero huber_loss
-    log_sigmoid_forward mse_loss nansum native_group_norm rsub smooth_l1_loss soft_margin_loss
+    log_sigmoid_forward mse_loss nansum rsub smooth_l1_loss soft_margin_loss
     std_mean var_mean _prelu_kernel _safe_softmax"""
 )
 _decomposing: ContextVar[frozenset[Any]] = ContextVar("decomposing", default=frozenset())
@@ -82,6 +84,9 @@ class _Call:
         operator, args, kwargs = self.operator, self.args, self.kwargs
         if operator.namespace == "prims":  # what some of Torch's formulas are written in
             return operator.impl_aten(*args, **kwargs)
+        if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE):
+            # Autograd has already taken these apart, except where it is off altogether.
+            return operator._op_dk(_COMPOSITE, *args, **kwargs)
         if operator.namespace == "aten":
             if aliases.is_view(operator):
                 return aliases.view(operator, args, kwargs)
@@ -104,7 +109,7 @@ class _Call:
 
     def _by_function(self) -> Any:
         name = self.name.strip("_") if self.name.startswith("__") else self.name.removesuffix("_")
-        name = name.removeprefix("special_")
+        name = self.name if self.name in OPERATORS else name.removeprefix("special_")
         if (name not in OPERATORS and name not in FUNCTIONS) or len(self.written) > 1:
             return NotImplemented
         if self.kwargs.get("generator"):  # Tiga's numbers come from the default one
@@ -153,8 +158,6 @@ class _Call:
 
     def _by_decomposition(self) -> Any:
         operator, name = self.operator, self.name
-        if operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
-            return operator.decompose(*self.args, **self.kwargs)  # under `inference_mode`
         is_safe = name in _DECOMPOSED or "backward" in name or torch.Tag.pointwise in operator.tags
         if not is_safe or operator not in decomposition_table or operator in _decomposing.get():
             return NotImplemented
@@ -208,5 +211,5 @@ class _Call:
         return paged
 
 
-def _is_tigas(dtype: torch.dtype) -> bool:
+def _is_tigas(dtype: object) -> bool:
     return str(dtype).removeprefix("torch.") in DTYPES

@@ -29,6 +29,12 @@ View = Callable[[Node], Node]
 _ALWAYS_SMALL = 4 * KiB
 
 
+def held(node: Node) -> Tensor:
+    """The tensor by which the engine knows that a value is still wanted, and worth keeping."""
+    known = (reference := record(node).tensor) and reference()
+    return known if type(known) is Tensor else Tensor(node)
+
+
 @dataclass(eq=False)
 class Storage:
     """What a tensor shares with its views. A write in place replaces `value`, so whatever was
@@ -58,7 +64,7 @@ class Elements:
         view = self._seen_in(whole)
         while view is not whole:
             new, view = _parent_with(view, new), view.args[0]
-        self.storage.value = Tensor(new)
+        self.storage.value = held(new)
         self.storage.scope = current_scope()
 
     def _seen_in(self, node: Node) -> Node:
@@ -107,7 +113,7 @@ def without_repeats(node: Node, strides: Sequence[int]) -> Node:
 
 @uninterrupted
 def copied(tensor: torch.Tensor, device: Device = CPU) -> Node:
-    """The present values of an ordinary tensor, which an optimiser may change before they are used."""
+    """The present values of an ordinary tensor, which may change before they are used."""
     shape, tensor = tuple(tensor.shape), tensor.detach()
     if 0 in tensor.stride():
         tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

@@ -119,6 +119,23 @@ def native_layer_norm(
     return (y if bias is None else y + bias).to(x.dtype), mean, scale
 
 
+@_formula
+def native_group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    rows: int,
+    channels: int,
+    places: int,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grouped, (_, shape, _) = x.reshape(rows, groups, -1), _channels(x)
+    y, mean, scale = native_layer_norm(grouped, grouped.shape[2:], None, None, eps)
+    y = y.view(x.shape) if weight is None else y.view(x.shape) * weight.view(shape)
+    return (y if bias is None else y + bias.view(shape)).to(x.dtype), mean[..., 0], scale[..., 0]
+
+
 def _chosen(x: Tensor, target: Tensor, ignore_index: int) -> Tensor:
     """Where in each row its class is."""
     classes = torch.arange(x.shape[-1], device=x.device)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.grad_mode import _force_original_view_tracking
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tiga.interop.calling import names
@@ -27,7 +28,7 @@ def run(function: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     # After a write in place Torch takes a view again, and there is no memory to stride over.
     with (
         torch._C.DisableTorchFunctionSubclass(),
-        torch.autograd._force_original_view_tracking(True),
+        _force_original_view_tracking(True),
     ):
         if name == "__set__":
             return _set(function, *args)
@@ -71,15 +72,15 @@ def _into_ordinary(
 
 
 def _with_small_results_read(result: Any, given: Sequence[PagedTensor]) -> Any:
-    """What is small, is no view, and has not the rows of an argument becomes ordinary."""
+    """What is small, is no view, and has not the rows of its longest argument becomes ordinary."""
     storages = {x.elements.storage for x in given}
-    rows = {x.shape[0] for x in given if x.ndim}
+    rows = max(x.shape[:1] for x in given)
     small = [
         x
         for x in tree_leaves(result)
         if isinstance(x, PagedTensor)
         and x.elements.storage not in storages
-        and not (x.ndim and x.shape[0] in rows)
+        and not (rows and x.shape[:1] == rows)
         and is_small(x.nbytes)
     ]
     if not small:

@@ -100,7 +100,7 @@ def _counts(index: Tensor, count: int) -> Tensor:
 
 
 def _merged(x: Tensor, index: Tensor, rows: Tensor, how: str | None, with_own: bool = True) -> Any:
-    """`x` with each of `rows` put into the row that `index` names. Without `how`, the last stays."""
+    """`x` with each of `rows` put into the row that `index` names. By default the last stays."""
     count, rows = x.shape[0], rows.astype(x.dtype)
     if not index.node.size:
         return x

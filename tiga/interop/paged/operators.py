@@ -11,6 +11,8 @@ from tiga.interop.paged import indexing
 from tiga.interop.torch_functions import FUNCTIONS
 from tiga.tensors.tensor import Tensor, wrap
 
+_MOST_PRODUCTS = 128
+
 
 def _to_copy(x: Tensor, *, dtype: Any = None) -> Tensor:
     return x.astype(dtype or x.dtype)
@@ -19,6 +21,16 @@ def _to_copy(x: Tensor, *, dtype: Any = None) -> Tensor:
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     """Torch lets an empty vector stand among tensors of any shape."""
     return FUNCTIONS["cat"]([x for x in tensors if x.shape != (0,)] or tensors, dim)
+
+
+def _bmm(a: Tensor, b: Tensor) -> Any:
+    """A few large matrices, such as one for each head, go to BLAS. Many small ones are rows."""
+    count = a.shape[0]
+    if count != b.shape[0]:
+        raise RuntimeError(f"bmm cannot pair {count} matrices with {b.shape[0]}")
+    if not 0 < count < min(max(*a.shape[1:], *b.shape[1:]), _MOST_PRODUCTS):
+        return FUNCTIONS["bmm"](a, b)
+    return FUNCTIONS["stack"]([a[n] @ b[n] for n in range(count)], 1).transpose(0, 1)
 
 
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
@@ -56,6 +68,8 @@ def _new_empty_strided(x: Tensor, size: Sequence[int], stride: Any, **options: A
 OPERATORS: dict[str, Function] = {
     "_to_copy": _to_copy,
     "cat": _cat,
+    "bmm": _bmm,
+    "mv": lambda matrix, vector: (matrix @ vector[:, None])[:, 0],
     "roll": _roll,
     "slice_backward": _slice_backward,
     "select_backward": _select_backward,
@@ -63,6 +77,8 @@ OPERATORS: dict[str, Function] = {
     "_log_softmax": _of_scores("log_softmax"),
     "new_empty_strided": _new_empty_strided,
     "constant_pad_nd": lambda x, pad, value=0: FUNCTIONS["pad"](x, pad, "constant", value),
-    "bernoulli": lambda x, p=None: FUNCTIONS["bernoulli"](x, p),
+    "uniform_": lambda x, low=0.0, high=1.0: FUNCTIONS["rand_like"](x) * (high - low) + low,
+    "normal_": lambda x, mean=0.0, std=1.0: FUNCTIONS["randn_like"](x) * std + mean,
+    "bernoulli_": lambda x, p=0.5: FUNCTIONS["bernoulli"](x, p),
     **indexing.OPERATORS,
 }

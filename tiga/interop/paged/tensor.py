@@ -11,7 +11,15 @@ import torch
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import views
 from tiga.dtypes import CPU, Array, Device, as_device, as_dtype
-from tiga.interop.paged.elements import Elements, Storage, compute, copied, read, without_repeats
+from tiga.interop.paged.elements import (
+    Elements,
+    Storage,
+    compute,
+    copied,
+    held,
+    read,
+    without_repeats,
+)
 from tiga.paging.execution.records import value_of
 from tiga.storage.memory.scope import ExecutionScope, current_scope
 from tiga.storage.rows import RowSource
@@ -34,7 +42,7 @@ class PagedTensor(torch.Tensor):
         dtype = getattr(torch, as_dtype(node.dtype).name)
         layout = torch.empty(node.shape, dtype=dtype, device="meta")
         device = device or torch.device(str(node.device or CPU) if _has_gpu(node) else "cpu")
-        return cls.over(Elements(Storage(Tensor(node), scope)), layout, device)
+        return cls.over(Elements(Storage(held(node), scope)), layout, device)
 
     @classmethod
     def over(cls, elements: Elements, layout: torch.Tensor, device: torch.device) -> PagedTensor:
@@ -99,7 +107,7 @@ class PagedTensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.whole().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """It computes nothing."""
         device = "" if self.is_cpu else f", device='{self.device}'"
         history = f", grad_fn=<{type(self.grad_fn).__name__}>" if self.grad_fn else ""
@@ -114,7 +122,7 @@ class PagedTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As an ordinary tensor, so that a checkpoint opens without Tiga."""
-        return self.whole().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        return self.whole().requires_grad_(self.requires_grad).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if not self.is_leaf:
@@ -139,7 +147,7 @@ def _has_gpu(node: Node) -> bool:
 def scope_for(tensors: Iterable[PagedTensor]) -> ExecutionScope:
     """The current scope. Outside `tg.execution`, what was computed in one keeps to its budget."""
     scopes = (current_scope(), *(x.elements.storage.scope for x in tensors))
-    return next((scope for scope in scopes if scope and scope.explicit), scopes[0])
+    return next((scope for scope in scopes if scope and scope.explicit), current_scope())
 
 
 def device_of(tensors: Iterable[PagedTensor]) -> Device:

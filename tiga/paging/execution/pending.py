@@ -8,6 +8,7 @@ from tiga.compiler.expression import Expression
 from tiga.compiler.ir import ARGUMENT, RESULT, Node
 from tiga.compiler.message import message, result
 from tiga.compiler.ops import views
+from tiga.compiler.ops.reductions import matmul
 from tiga.paging.execution.program import Program, program_of, widest_row
 from tiga.paging.execution.records import record, records_of, value_of
 from tiga.storage.memory.scope import ExecutionScope, current_scope
@@ -60,7 +61,7 @@ class Pending:
                 states |= dict.fromkeys((node, n) for n in range(len(node.attr.kernel.states)))
             if node.op is RESULT and (node.args[0], node.attr) in states:
                 states[node.args[0], node.attr] = node
-            if node.op is RESULT or not costly.isdisjoint(node.args):
+            if node.op is RESULT or node.op is matmul or not costly.isdisjoint(node.args):
                 if its.tensor and its.tensor() is not None and not node.op.is_view:
                     kept.append(number[node])
                 else:

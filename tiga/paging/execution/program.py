@@ -33,6 +33,7 @@ class Step(NamedTuple):
     bundle: int | None
     is_view: bool
     nbytes: int  # of its inputs and outputs
+    is_read_once: bool  # a product that one kernel reads, row by row, and that nothing else wants
 
 
 class Program(NamedTuple):
@@ -59,8 +60,10 @@ def program_of(
     if not known:
         nodes = expression.nodes
         own = {node: scope for node, scope in zip(nodes, scopes, strict=False) if scope}
-        steps = fusion.schedule(expression, widest_row, [nodes[n] for n in kept], own, 1)
-        known.append(_numbered(steps, expression.number, expression.roots))
+        wanted = [nodes[n] for n in kept]
+        steps = fusion.schedule(expression, widest_row, wanted, own, 1)
+        read_once = fusion.products_read_once(steps) - {*wanted, *expression.roots}
+        known.append(_numbered(steps, expression.number, expression.roots, read_once))
     return known[0]
 
 
@@ -70,7 +73,10 @@ def _recent(key: Hashable) -> list[Program]:
 
 
 def _numbered(
-    steps: Sequence[fusion.Step], number: Mapping[Node, int], roots: Collection[Node]
+    steps: Sequence[fusion.Step],
+    number: Mapping[Node, int],
+    roots: Collection[Node],
+    read_once: Collection[Node],
 ) -> Program:
     def numbers(nodes: Collection[Node]) -> Numbers:
         return tuple(number[node] for node in nodes)
@@ -92,6 +98,7 @@ def _numbered(
             None if step.kernel or not step.bundles else number[step.bundles[0]],
             not step.kernel and not step.bundles and step.outputs[0].op in VIEWS,
             sum(node.nbytes for node in (*step.inputs, *step.outputs)),
+            step.outputs[0] in read_once,
         )
         for step in steps
     )

@@ -20,6 +20,7 @@ from tiga.paging.execution.pending import Pending
 from tiga.paging.execution.program import Step, widest_row
 from tiga.paging.execution.records import has_value, record, remember, value_of
 from tiga.paging.outputs import Output
+from tiga.paging.routines.blas import Product
 from tiga.paging.routines.views import in_reading_order
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.jobs import Job
@@ -121,7 +122,8 @@ class _Realization(BoundProgram):
                 scope = self._scopes[step.scope]
                 assert scope
                 with Job(scope, self._bytes_of(step)):
-                    self._keep(step, self.run_step(step, scope.memory), unwritten)
+                    if not (step.is_read_once and self._defers(step)):
+                        self._keep(step, self.run_step(step, scope.memory), unwritten)
                 self.kernels.clear()
                 for number in step.finishes:  # so that what they hold can be freed
                     self.nodes[number] = None
@@ -133,6 +135,19 @@ class _Realization(BoundProgram):
         if self.run.steps:
             for number in self._sinks:  # written out, and perhaps not kept
                 record(self.nodes[number]).report = self.run
+
+    def _defers(self, step: Step) -> bool:
+        """Whether the product is left to its reader, which then multiplies page by page."""
+        values, (number,) = self.values, step.outputs
+        # Tiga's own gradient would have to multiply again.
+        if step.device is not CPU or self.nodes[number].requires_grad:
+            return False
+        if (product := Product.of(*(values[n] for n in step.inputs))) is None:
+            return False
+        for finished in step.finishes:
+            values[finished] = None
+        values[number] = product
+        return True
 
     def output(self, number: int, inputs: Sequence[RowSource]) -> Output:
         node, sink = self.nodes[number], self._sinks.get(self._direct.get(number, -1))
