@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tiga as tg
-from tests.device.support import on_disk
+from tests.device.support import on_disk, put
 
 ROWS = 4000
 
@@ -33,9 +33,8 @@ def test_a_model_trains_with_its_rows_on_the_device(card, tmp_path):
     wanted, _ = step(expected, x, y, mask, lambda x: torch.zeros_like(x).index_add(0, dst, x[src]))
     memory = {"ram": "1MiB", "device": "256KiB"}
     with tg.execution(device="cuda", memory=memory, eviction="lru", spill_dir=tmp_path):
-        graph = tg.Graph.from_coo(
-            src.numpy(), dst.numpy(), num_src=ROWS, num_dst=ROWS
-        )
+        edges = tg.Graph.from_coo(src, dst, num_src=ROWS, num_dst=ROWS).resolve_csr()
+        graph = tg.Graph.from_csr(*map(put, edges), num_src=ROWS)
         fields = [
             on_disk(each, tmp_path / f"{n}.npy").as_torch() for n, each in enumerate([x, y, mask])
         ]

@@ -13,6 +13,7 @@ from tiga.borrowed import is_lent, uninterrupted
 from tiga.compiler.autodiff import backpropagate
 from tiga.compiler.ir import RESULT, Node, Region, argument_like, ordered, substitute
 from tiga.compiler.ops import views
+from tiga.dtypes import category
 from tiga.interop.paged.crossing import as_paged_gradient, empty_beside, to_paged, watch_leaf
 from tiga.interop.paged.elements import compute, copied, is_small
 from tiga.interop.paged.tensor import PagedTensor, node_of, scope_for
@@ -134,7 +135,7 @@ class _Gradient:
         forward = set(ordered(roots, has_value))
         self._seeds = [argument_like(root) for root in roots]
         pairs = zip(roots, self._seeds, strict=True)
-        found = backpropagate([pair for pair in pairs if pair[0].dtype.kind in "fc"], inputs)
+        found = backpropagate([pair for pair in pairs if category(pair[0].dtype) in "fc"], inputs)
         self.reaches = [each is not None for each in found]
         self._roots = [each for each in found if each is not None]
         nodes = ordered(self._roots, lambda x: x in inputs or has_value(x))
@@ -142,7 +143,9 @@ class _Gradient:
         # For a second derivative: a copy that never runs, and so never forgets its arguments.
         fixed = {x for x in nodes if x in inputs or has_value(x)}
         fixed |= {
-            x for x in nodes if x.op is RESULT and x.args[0] in forward and x.dtype.kind in "bi"
+            x
+            for x in nodes
+            if x.op is RESULT and x.args[0] in forward and category(x.dtype) in "bi"
         }
         self.reads = [x for x in ordered(self._roots, fixed.__contains__) if x in fixed]
         self._copy = Region.around([*self.reads, *self._seeds], self._roots)

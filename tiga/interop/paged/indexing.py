@@ -11,7 +11,7 @@ import numpy as np
 
 from tiga.compiler.ops import views
 from tiga.compiler.ops.elementwise import INT64, common_shape
-from tiga.dtypes import CPU, Shape, int64
+from tiga.dtypes import CPU, Shape, category, int64
 from tiga.interop.calling import Function, UnsupportedFormError
 from tiga.interop.paged.elements import compute
 from tiga.interop.torch_functions import FUNCTIONS
@@ -68,7 +68,7 @@ def _true_positions(mask: Tensor) -> Tensor:
 
 def _checked(index: Tensor, length: int, from_end: bool = False) -> Tensor:
     """Checked now, so that the error comes from the line that is wrong."""
-    if index.node.dtype.kind != "i":
+    if category(index.node.dtype) != "i":
         raise IndexError(f"an index is int32 or int64, not {index.node.dtype}")
     if not index.node.size:
         return index
@@ -107,7 +107,7 @@ def _merged(x: Tensor, index: Tensor, rows: Tensor, how: str | None, with_own: b
     if how is None:
         last = _reduced(_positions(index.shape[0]) + 1, index, count, "max")
         return where(_extended(last > 0, x.ndim), _rows(rows, maximum(last, 1) - 1), x)
-    if how == "prod" or (how == "mean" and x.node.dtype.kind != "f"):
+    if how == "prod" or (how == "mean" and category(x.node.dtype) != "f"):
         raise UnsupportedFormError(f"a scatter by {how}")
     result = _reduced(rows, index, count, {"amax": "max", "amin": "min"}.get(how, "sum"))
     if with_own:
