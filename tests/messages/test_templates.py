@@ -18,7 +18,7 @@ GRAPH, SCALE, TABLE = tg.Graph.regular(3, 1), 2.0, {"scale": 2.0}
 
 @pytest.fixture
 def traces(monkeypatch):
-    templates._recent.cache_clear()
+    templates._templates.clear()
     seen, capture = [], templates.capture
     monkeypatch.setattr(templates, "capture", lambda *x: seen.append(x) or capture(*x))
     return seen
@@ -40,6 +40,24 @@ def test_a_pure_call_is_traced_once_and_has_each_call_s_values_and_gradients(tra
             layer, [x, y, w], graph=graph, src={"x": x}, dst={"x": y}, edge={"w": w}
         )
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * np.exp([1.0, 2.0, 3.0]),
+        lambda x: np.where([True, False, True], x, 0.0),
+        lambda x: np.clip(x, 0, (1.0, 2.0, 3.0)),
+    ],
+)
+def test_a_pure_function_may_make_arrays(function):
+    x = np.arange(9.0).reshape(3, 3)
+    for layer in [
+        program(lambda src, dst, edge: function(src.x)),
+        program(lambda src, dst, edge: src.x, node=lambda dst, total: function(total)),
+    ] * 2:
+        loops = tg.Graph.from_csr(np.arange(4), np.arange(3))
+        np.testing.assert_allclose(layer(loops, {"x": x}, {}), function(x))
 
 
 def test_numbers_that_it_reads_may_change(monkeypatch):

@@ -1,5 +1,6 @@
 """What a plan states is what its run counts, and what repeats is planned once."""
 
+import asyncio
 import re
 import sys
 import threading
@@ -93,6 +94,36 @@ def test_a_torch_call_s_plan_can_be_printed_without_running_it(tmp_path):
     assert int(re.search(r"(\d+) pages", text)[1]) > 1
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_a_result_too_large_to_hold_is_planned_as_saved_and_no_field_is_read(order, tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((40_000, 32), order=order))
+    layer, graph = PROGRAMS[0](), tg.Graph.regular(40_000, 2)
+    with tg.execution(memory={"ram": "2MiB"}) as scope:
+        result = layer(graph, {"x": tg.open_array(tmp_path / "x.npy")}, {})
+        assert "9.8 MiB written" in layer.explain()
+        assert scope.traffic.bytes_read < 1 << 20 and scope.traffic.bytes_written == 0
+        result.save(tmp_path / "out.npy")
+    assert (np.load(tmp_path / "out.npy") == 2).all()
+
+
+def test_a_plan_is_no_call():
+    layer = PROGRAMS[0]()
+    layer(tg.Graph.regular(9, 2), {"x": np.ones(9)}, {}).realize()
+    before = layer.explain()
+    assert "not run yet" in layer.plan(tg.Graph.regular(5, 1), {"x": np.ones((5, 2))}, {})
+    assert layer.explain() == before
+
+
+def test_a_prepared_call_is_planned_again_when_its_field_leaves_memory(tmp_path):
+    graph = tg.Graph.from_csr(np.arange(101) * 4, np.arange(400) * 250, num_src=100_000)
+    with tg.execution(memory={"ram": "8MiB"}, spill_dir=tmp_path):
+        x = (tg.ones((100_000, 8)) + tg.tensor(np.ones(8, np.float32))).realize()
+        prepared = PROGRAMS[0]().prepare(graph, {"x": x}, {})
+        prepared(), prepared(), x.spill()
+        other = (tg.ones((100_000, 15)) + tg.tensor(np.ones(15, np.float32))).realize()
+        assert (prepared().to_numpy() == 8).all() and other.shape
+
+
 @pytest.fixture(scope="module")
 def matrix():
     random, nodes = np.random.default_rng(0), 60_000
@@ -172,3 +203,37 @@ def test_threads_that_join_a_scope_each_get_the_plan_that_one_alone_does(matrix,
         for each in [threads.submit(job, scope, True) for _ in range(6)]:
             assert each.result() == (strategy, pytest.approx(rows, 0.02))
     assert 1000 << 10 < scope.memory_report()["peak_bytes"]["ram"] <= 1500 << 10
+
+
+def test_prepared_and_plain_calls_take_turns():
+    graph, x = tg.Graph.regular(100_000, 4), np.ones(100_000, np.float32)
+    scope, totals = tg.execution(memory={"ram": "8MiB"}), []
+
+    def job(is_prepared):
+        with scope:
+            layer = PROGRAMS[0]()
+            call = layer.prepare(graph, {"x": x}, {}) if is_prepared else None
+            results = (call() if call else layer(graph, {"x": x}, {}) for _ in range(50))
+            totals.append(sum(each.to_numpy()[0] for each in results))
+
+    threads = [threading.Thread(target=job, args=[n % 2], daemon=True) for n in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    assert totals == [200] * 3
+
+
+def test_tasks_can_share_a_scope():
+    scope = tg.execution(memory={"ram": "8MiB"})
+
+    async def job():
+        with scope:
+            await asyncio.sleep(0)
+            return tg.ones(1000).cumsum(0).realize()
+
+    async def both():
+        return await asyncio.gather(job(), job())
+
+    kept = asyncio.run(both())
+    assert scope.memory_report()["live_bytes"]["ram"] == 4000 * len(kept)

@@ -112,7 +112,7 @@ class MessagePassing:
     ) -> Any:
         binding = bind(self, graph, src, dst, edge, ndata, params)
         paging = paging_options(page_rows, prefetch, prefetch_depth)
-        captured, trace = self._trace(binding, graph, paging)
+        captured, trace = self._trace(binding, graph, paging, self._history)
         in_torch = _returns_torch(binding, trace, captured)
         if binding.recorded is None:
             results = _results(captured, trace, in_torch, graph)
@@ -144,7 +144,7 @@ class MessagePassing:
         @uninterrupted
         def schedule() -> tuple[Prepared, object, bool]:
             binding = bind(self, graph, src, dst, edge, ndata, params)
-            captured, trace = self._trace(binding, graph, paging)
+            captured, trace = self._trace(binding, graph, paging, self._history)
             as_tensor = None if _returns_torch(binding, trace, captured) else Borrowed
             prepared = Prepared(captured.roots, scope, as_tensor)
             return prepared, graph.relation, captured.is_tuple
@@ -179,13 +179,13 @@ class MessagePassing:
     ) -> str:
         """What `explain()` would say of this call's forward pass, without running it.
 
-        Counting its pages and bytes reads the graph, but none of the fields.
+        Counting its pages and bytes reads the graph, and builds the tiles that the call would.
         """
         binding = bind(self, graph, src, dst, edge, ndata, params)
         paging = paging_options(page_rows, prefetch, prefetch_depth)
-        captured, trace = self._trace(binding, graph, paging)
-        in_torch = _returns_torch(binding, trace, captured)
-        return replace(self.last_variant, for_caller=in_torch).explain()
+        captured, trace = self._trace(binding, graph, paging, history := _History())
+        assert history.last
+        return replace(history.last, for_caller=_returns_torch(binding, trace, captured)).explain()
 
     def reference(
         self,
@@ -213,13 +213,15 @@ class MessagePassing:
     def _history(self) -> _History:
         return _History()
 
-    def _trace(self, binding: Binding, graph: Graph, paging: Paging) -> tuple[Captured, Trace]:
+    def _trace(
+        self, binding: Binding, graph: Graph, paging: Paging, history: _History
+    ) -> tuple[Captured, Trace]:
         """`graph` is the user's; on several ranks, the binding has this one's share of it."""
         is_exact = bool(self.reducer.deterministic)
         traversal = Traversal(binding.graph.relation, False, is_exact, paging, graph.device)
         trace, observer = Trace(in_torch=binding.uses_torch, device=graph.device), Observer()
         captured, expression = traced_call(binding, trace, traversal, observer)
-        record(captured.message).scope, history = current_scope(), self._history
+        record(captured.message).scope = current_scope()
         name = f"{type(self).__name__} with {self.reducer.name}"
         history.last = CompiledVariant(
             name, graph.explain(), expression, observer, list(map(weakref.ref, captured.roots))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Hashable
-from functools import lru_cache
 from typing import NamedTuple
 
 from tiga.compiler.ir import Node, Nodes, argument_like, ordered
@@ -29,6 +28,10 @@ class _Template(NamedTuple):
     outline: list[Node]
 
 
+_MOST_TEMPLATES = 256
+_templates: dict[Hashable, _Template | None] = {}
+
+
 def traced_call(
     binding: Binding, trace: Trace, traversal: Traversal, observer: object
 ) -> tuple[Captured, list[Node]]:
@@ -42,12 +45,14 @@ def traced_call(
             )
             inputs[role][name] = node
             fields.append(node)
-    if (key := _key(binding, fields, trace, traversal)) is None:
+    if (key := _key(binding, fields, trace, traversal)) and key not in _templates:
+        if len(_templates) >= _MOST_TEMPLATES:
+            _templates.clear()
+        _templates[key] = _template(binding, inputs, trace, traversal)
+    if (template := _templates.get(key)) is None:
         captured = capture(binding, inputs, trace, traversal, observer)
         return captured, _outline(captured)
-    known = _recent(key)
-    known[:] = known or [_template(binding, inputs, trace, traversal)]
-    template, real = known[0], dict(zip(known[0].fields, fields, strict=True))
+    real = dict(zip(template.fields, fields, strict=True))
     roots, is_tuple, main = template.captured
     for node in template.nodes:
         attr = Pass(node.attr.kernel, traversal, observer) if node is main else node.attr
@@ -89,18 +94,18 @@ def _key(binding: Binding, fields: list[Node], trace: Trace, traversal: Traversa
     return tuple(parts)
 
 
-@lru_cache(maxsize=256)
-def _recent(key: Hashable) -> list[_Template]:
-    return []
-
-
-def _template(binding: Binding, inputs: Inputs, trace: Trace, traversal: Traversal) -> _Template:
+def _template(
+    binding: Binding, inputs: Inputs, trace: Trace, traversal: Traversal
+) -> _Template | None:
+    """None if the functions make arrays of their own, which belong to one call's budget."""
     fields = [x for named in inputs.values() for x in named.values()]
     stand_ins = {x: argument_like(x, x.requires_grad) for x in fields}
     inputs = {role: {n: stand_ins[x] for n, x in named.items()} for role, named in inputs.items()}
     bare = traversal.over(Counts.of(traversal.relation), traversal.paging)
     captured, given = capture(binding, inputs, trace, bare, None), set(stand_ins.values())
     nodes = [x for x in ordered([captured.message, *captured.roots]) if x not in given]
+    if any(map(has_value, nodes)):
+        return None
     return _Template(tuple(map(stand_ins.__getitem__, fields)), nodes, captured, _outline(captured))
 
 

@@ -72,7 +72,6 @@ def _move(node: Node, block: BaseBlock) -> None:
 
 
 @uninterrupted
-@uninterrupted
 def copy_out(node: Node) -> Array:
     with Job(scope := scope_of(node), 0):
         _keep_if_possible(node, scope.memory)

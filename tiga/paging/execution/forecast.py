@@ -12,6 +12,7 @@ from tiga.paging.execution.pending import Pending
 from tiga.paging.execution.records import value_of
 from tiga.paging.outputs import Output
 from tiga.paging.passes.reports import PassReport
+from tiga.paging.routines.views import is_slow_to_read
 from tiga.storage import shares
 from tiga.storage.memory.jobs import Job
 from tiga.storage.memory.ledger import lock
@@ -23,8 +24,8 @@ class _Future(RowSource):
 
     resident = False
 
-    def __init__(self, node: Node, resident: bool, lent: bool = False) -> None:
-        self.shape, self.dtype, self.resident, self.lent = node.shape, node.dtype, resident, lent
+    def __init__(self, like: Node | RowSource | Output, resident: bool, lent: bool = False) -> None:
+        self.shape, self.dtype, self.resident, self.lent = like.shape, like.dtype, resident, lent
 
     def read(self, start: int, out: Array) -> None:
         out[...] = 0
@@ -35,8 +36,8 @@ def forecast(
 ) -> list[tuple[list[Any], PassReport]]:
     """Each pass over a graph with its observers, if the roots were realized now.
 
-    With `for_caller` they would be written to the caller's own arrays. It assumes that no step
-    evicts what a later one reads.
+    With `for_caller` they would be written to the caller's own arrays, and if they are too large
+    to hold, to files. It assumes that no step evicts what a later one reads.
     """
     with lock:
         pending = Pending(roots)
@@ -50,19 +51,25 @@ def forecast(
         scope = pending.scopes[step.scope]
         assert scope
         with Job(scope, step.nbytes):
+            given = {values[n] for n in step.inputs}
+            made = [x for x in given if isinstance(x, _Future) and x.resident and not x.lent]
+            free = scope.memory.available() - sum(x.nbytes for x in made)
+            for n in step.inputs:
+                if values[n] is not None and is_slow_to_read(values[n]):  # the run would copy it
+                    values[n] = _Future(values[n], values[n].nbytes <= shares.RESULT(free))
             if step.is_view:
                 bound.run_step(step, scope.memory)
                 continue
             inputs, results = [values[n] for n in step.inputs], [nodes[n] for n in step.outputs]
-            made = {x for x in inputs if isinstance(x, _Future) and x.resident and not x.lent}
-            free = scope.memory.available() - sum(x.nbytes for x in made)
             in_memory = [x.nbytes <= shares.RESULT(free) for x in results]
             if step.kernel:
                 outputs = [Output(x.shape, x.dtype, device=x.device or CPU) for x in results]
-                for number, output in zip(step.outputs, outputs, strict=True):
-                    output.held = number in final and not for_caller
-                    if number in final and for_caller:
-                        output.sink = _Future(nodes[number], True, lent=True)  # type: ignore[assignment]
+                wanted = [x for n, x in zip(step.outputs, outputs, strict=True) if n in final]
+                for output in wanted:
+                    output.held = not for_caller
+                if for_caller or sum(x.bytes_to_hold for x in wanted) > free:  # it has to be saved
+                    for output in wanted:
+                        output.sink = _Future(output, for_caller, lent=for_caller)  # type: ignore[assignment]
                 kernel_step = bound.bind(step, scope.memory)
                 kernel_step.prepare(inputs)
                 is_counted = counted and bool(step.messages)

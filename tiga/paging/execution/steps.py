@@ -69,6 +69,7 @@ class KernelStep:
     def run(self, inputs: list[RowSource], outputs: Sequence[Output]) -> PassReport:
         if self._device is not CPU or not _READY.issuperset(map(_STATE, inputs)):
             self.prepare(inputs)
+            self.kernel_pass.survey_again()
         if (relation := self._transpose) is None:
             return self.kernel_pass.run(inputs, outputs)
         with self._memory.workspace("edge fields in transposed order") as work:

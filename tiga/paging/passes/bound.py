@@ -23,7 +23,7 @@ from tiga.storage.rows import RowSource
 class BoundPass(Driver):
     """A driver is a subclass: `pages` is its part of the planning, and `run` obeys the plan."""
 
-    suits_any_inputs: ClassVar[bool] = False  # so the plan holds wherever later inputs may lie
+    suits_inputs_in_memory: ClassVar[bool] = False  # its plan holds for any such later inputs
 
     def __init__(
         self,

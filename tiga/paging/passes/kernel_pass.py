@@ -51,7 +51,8 @@ class KernelPass:
         kernel, self._guards = kernel.guarded
         self.kernel, self.rows, self.traversal, self.device = kernel, rows, traversal, device
         self.tier = memory if device is CPU else device_tier(device, memory)
-        self._loop, self._runs = loop, 0
+        self._loop = loop
+        self._surveys_left = 2  # a loop's first state often lies elsewhere than the later ones
         self._relation = cast(Relation, traversal.relation) if traversal else None
         self.report: PassReport | None = None  # adds up all of its runs
         self._bound: BoundPass | None = None
@@ -61,15 +62,18 @@ class KernelPass:
         if self._guards:
             outputs = self._with_faults(outputs)
         bound, free = self._bound, self.tier.available()
-        # A loop's first state often lies elsewhere than the later ones, so it is surveyed twice.
-        is_settled = bound and bound.suits_any_inputs and self._runs > 1
+        is_settled = bound and bound.suits_inputs_in_memory and self._surveys_left <= 0
         if not (bound and is_settled and bound.plan.footprint <= free):
             bound = self._bind(inputs, outputs, free)
-        self._runs += 1
+        self._surveys_left -= 1
         bound.run(inputs, outputs)
         if self._guards:
             self._raise_faults(outputs[-len(self._guards) :])
         return bound.report
+
+    def survey_again(self) -> None:
+        """For when an input may have left memory since the plan was made."""
+        self._surveys_left = max(self._surveys_left, 1)
 
     def forecast(
         self, inputs: Sequence[RowSource], outputs: Sequence[Output], free: int, counted: bool

@@ -18,12 +18,17 @@ Sources = Sequence[RowSource]
 _DEEPEST_VIEW = 2
 
 
+def is_slow_to_read(source: RowSource) -> bool:
+    """Whether it is a transpose of something on disk, or a deep pile of views."""
+    is_scattered = isinstance(source, Strided) and source.is_scattered
+    return bool(source.size) and (is_scattered or nesting(source) > _DEEPEST_VIEW)
+
+
 def in_reading_order(source: RowSource) -> RowSource:
-    """`source`, or a copy if it is a transpose of something on disk, or a deep pile of views."""
+    """`source`, or a copy if it is slow to read from start to end."""
     if source.device is not CPU:
         source = packed_on(source, source.device)
-    is_scattered = isinstance(source, Strided) and source.is_scattered
-    if not source.size or not (is_scattered or nesting(source) > _DEEPEST_VIEW):
+    if not is_slow_to_read(source):
         return source
     output = Output(source.shape, source.dtype)
     copy_tiles(source, output.open(), source.shape, (0,) * len(source.shape))

@@ -9,10 +9,14 @@ from typing import Any
 
 from tiga.storage.budgets import MiB
 from tiga.storage.files.io import traffic
+from tiga.storage.memory.buffers import BufferManager
 from tiga.storage.memory.ledger import lock
 from tiga.storage.memory.scope import ExecutionScope, active_scope
 
-_queue: list[Job] = []  # running or waiting, in order of arrival
+_Ticket = tuple[BufferManager, int, threading.Lock]
+"""A budget, a claim on it, and a lock that is held until the job ends."""
+
+_queue: list[_Ticket] = []  # running or waiting, in order of arrival
 _running: ContextVar[Job | None] = ContextVar("job", default=None)
 os.register_at_fork(after_in_child=_queue.clear)
 
@@ -28,31 +32,34 @@ class Job:
     def __init__(self, scope: ExecutionScope, nbytes: int) -> None:
         self._scope = scope
         self._claim = nbytes and 4 * nbytes + MiB  # for copies, indices and sort buffers
-        self._unfinished = threading.Lock()  # unlike an Event, Ctrl-C cannot leave it locked
+        self._ticket: _Ticket | None = None
         self._tokens: tuple[Token[Any], ...] = ()
 
     def __enter__(self) -> None:
         scope, job = self._scope, _running.get()
         if self._claim and job is None:
+            # A new lock for each run, since others may still be about to wait for the last one.
+            job, unfinished = self, threading.Lock()  # Ctrl-C could leave an Event locked inside
+            unfinished.acquire()
             with lock:
-                job, earlier = self, _queue.copy()
-                self._unfinished.acquire()
-                _queue.append(self)
+                self._ticket, earlier = (scope.memory, self._claim, unfinished), _queue.copy()
+                _queue.append(self._ticket)
             if earlier:
-                self._wait_for([each for each in earlier if each._scope.memory is scope.memory])
+                self._wait_for([each for each in earlier if each[0] is scope.memory])
         self._tokens = active_scope.set(scope), traffic.set(scope.traffic), _running.set(job)
 
     def __exit__(self, *exception: object) -> None:
-        for token in self._tokens:
+        tokens, self._tokens = self._tokens, ()
+        for token in tokens:
             token.var.reset(token)
-        if self in _queue:
-            _queue.remove(self)
-            self._unfinished.release()
+        if (ticket := self._ticket) and ticket in _queue:
+            _queue.remove(ticket)
+            ticket[2].release()
 
-    def _wait_for(self, earlier: list[Job]) -> None:
+    def _wait_for(self, earlier: list[_Ticket]) -> None:
         try:
-            while earlier and sum(job._claim for job in (*earlier, self)) > self._room():
-                with earlier.pop(0)._unfinished:
+            while earlier and self._claim + sum(claim for _, claim, _ in earlier) > self._room():
+                with earlier.pop(0)[2]:
                     pass
         except BaseException:
             self.__exit__()

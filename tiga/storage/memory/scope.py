@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import resource
 import sys
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -36,20 +35,21 @@ class ExecutionScope:
     prefetch_depth: int | None = None
     explicit: bool = False
     traffic: Traffic = field(default_factory=Traffic)
-    # Each `with` that is open on it, by thread.
-    _entered: dict[int, AbstractContextManager[object]] = field(default_factory=dict)
+    _entered: set[object] = field(default_factory=set)  # each `with` that is open on it
 
     def __enter__(self) -> Self:
-        """Other threads join the scope, and share its budget, by entering it too."""
+        """Other threads and tasks join the scope, and share its budget, by entering it too."""
         if current_scope().explicit:
             raise RuntimeError("tg.execution scopes do not nest; leave the outer one first")
-        self._entered[threading.get_ident()] = entered = self.activated()
+        _entry.set(entered := self.activated())
+        self._entered.add(entered)
         self.memory.pool.is_open = True
         entered.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._entered.pop(threading.get_ident()).__exit__(None, None, None)
+        self._entered.remove(entered := _entry.get())
+        entered.__exit__(None, None, None)
         if not self._entered:
             self.retire()
 
@@ -103,6 +103,7 @@ class ExecutionScope:
 
 
 active_scope: ContextVar[ExecutionScope | None] = ContextVar("scope", default=None)
+_entry: ContextVar[AbstractContextManager[object]] = ContextVar("entry")
 _offload_threshold: ContextVar[int | None] = ContextVar("offload_threshold", default=None)
 
 
@@ -160,7 +161,7 @@ def ram_budget(budget: int | str | None) -> Iterator[ExecutionScope]:
     limits = outer.memory.limits | {"ram": parse_budget(budget)}
     manager = BufferManager(limits, spill_dir=outer.memory.spill_dir)
     outer.drain()
-    with replace(outer, memory=manager, _entered={}).activated() as inner:
+    with replace(outer, memory=manager, _entered=set()).activated() as inner:
         try:
             yield inner
         finally:

@@ -23,7 +23,7 @@ from tiga.storage.rows import RowSource
 
 
 class OnePage(BoundPass):
-    name, suits_any_inputs = "one page", True
+    name, suits_inputs_in_memory = "one page", True
 
     @classmethod
     def pages(cls, draft: Draft, strategy: type[Strategy]) -> PageSize | None:
