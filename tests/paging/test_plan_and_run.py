@@ -70,7 +70,7 @@ def test_the_pages_buffers_and_bytes_of_a_plan_are_those_of_its_run(tmp_path, mo
         ((_, report),) = layer.last_variant.observer.reports
         plan, measured = report.plan, scope.memory_report()
         assert measured["bytes_written"] == report.bytes_written, seed
-        if plan.work.locality:  # the survey has read some columns, and taken memory for them
+        if plan.workload.locality:  # the survey has read some columns, and taken memory for them
             assert 0 <= measured["bytes_read"] - report.bytes_read <= 4 * memory["ram"] // 14, seed
             assert (
                 plan.nbytes <= measured["peak_bytes"]["ram"] <= max(plan.nbytes, memory["ram"] / 2)

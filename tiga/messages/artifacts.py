@@ -27,7 +27,7 @@ class Artifacts(Mapping[str, str]):
         if reports:
             makers["iter"] = lambda: "".join(map(_iteration, reports))
             makers["kernel"] = lambda: "".join(
-                printing.kernel_text(x.plan.work.kernel) for x in reports
+                printing.kernel_text(x.plan.workload.kernel) for x in reports
             )
         makers |= {alias: makers[name] for alias, name in _ALIASES.items() if name in makers}
         for kind in (kind for report in reports for kind in report.build.code):
@@ -57,7 +57,7 @@ def _iteration(report: PassReport) -> str:
         "page_edges": report.plan.size.edges,
         "read_ahead": report.plan.size.slots - 1,
     }
-    return printing.iteration_text(report.plan.work.kernel, plan)
+    return printing.iteration_text(report.plan.workload.kernel, plan)
 
 
 def _code(reports: Sequence[PassReport], kind: str) -> str:

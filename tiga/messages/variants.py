@@ -160,11 +160,11 @@ def findings_of(stage: str, report: PassReport) -> list[AnalysisFinding]:
     if report.edge_scratch:
         text = f"edge-sized scratch: {format_bytes(report.edge_scratch)}"
         findings.append(note("remark", text, resource="nvme", estimate=report.edge_scratch))
-    if report.plan.work.kernel.pruning and report.plan.layout is Layout.BAND:
+    if report.plan.workload.kernel.pruning and report.plan.layout is Layout.BAND:
         findings.append(
             note("accepted", f"{report.pruned_tiles} tiles pruned", estimate=report.pruned_tiles)
         )
-    elif report.plan.work.kernel.pruning:
+    elif report.plan.workload.kernel.pruning:
         why = (
             "pruning needs a dense or triangular graph and resident sources, so the result is exact"
         )
@@ -185,7 +185,7 @@ def _memory_of(plan: PassPlan) -> str:
 def _schedules(report: PassReport) -> list[MachineSchedule]:
     """That of the pass or, on a GPU, one for each kernel that it launched."""
     reads_ahead = report.plan.size.slots > 1
-    is_vector = math.prod(node.size for node in report.plan.work.kernel.states) > 1
+    is_vector = math.prod(node.size for node in report.plan.workload.kernel.states) > 1
     whole = MachineSchedule(
         family=report.plan.layout.value,
         row_tile=BAND_ROWS if report.plan.layout is Layout.BAND else report.plan.size.rows,
@@ -193,7 +193,7 @@ def _schedules(report: PassReport) -> list[MachineSchedule]:
         subgroups=report.plan.allowance.threads,
         pipeline_stages=report.plan.size.slots,
         resources=("page slots", "source fields")
-        if report.plan.work.kernel.reads_sources
+        if report.plan.workload.kernel.reads_sources
         else ("page slots",),
         roles=("reader", "kernel") if reads_ahead else ("kernel",),
         handoffs=(("reader", "kernel"),) * reads_ahead,

@@ -58,7 +58,7 @@ def generated_code(node: Node, kind: str | None) -> str | None:
     if kind == "gf_tensor":
         return module_text(run.expression)
     if kind == "cpu_loop":
-        texts = [kernel_text(each.plan.work.kernel) for each in run.passes]
+        texts = [kernel_text(each.plan.workload.kernel) for each in run.passes]
     else:
         texts = [code[kind] for code in codes if kind in code]
     return "\n".join(dict.fromkeys(texts)) or None

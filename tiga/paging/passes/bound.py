@@ -36,7 +36,7 @@ class BoundPass(Driver):
     ) -> None:
         self.plan, self.strategy, self.relation, self.loop = plan, strategy, relation, loop
         self.tier = tier
-        self.runner = plan.work.backend(plan.work.kernel, plan.layout, plan.index_dtype)
+        self.runner = plan.workload.backend(plan.workload.kernel, plan.layout, plan.index_dtype)
         self.report = report or PassReport(plan, self.runner.build)
         self.report.plan = plan
 

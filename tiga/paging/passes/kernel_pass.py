@@ -105,15 +105,15 @@ class KernelPass:
         is_forecast: bool = False,
     ) -> BoundPass:
         tier, bound, relation = self.tier, self._bound, self._relation
-        work = survey.workload(self.kernel, self.rows, self.traversal, tier, inputs, outputs)
-        if bound and work == self._surveyed and bound.plan.footprint <= free:
+        workload = survey.describe(self.kernel, self.rows, self.traversal, tier, inputs, outputs)
+        if bound and workload == self._surveyed and bound.plan.footprint <= free:
             return bound
 
         def plan_within(nbytes: int) -> _Chosen:
-            room, full = survey.room(tier, nbytes), work
+            room, full = survey.room(tier, nbytes), workload
             if relation and self.kernel.reads_sources:
                 full = survey.with_layouts(
-                    work, room, relation, inputs, bool(self._loop), is_forecast
+                    workload, room, relation, inputs, bool(self._loop), is_forecast
                 )
             return _choose(full, room)
 
@@ -128,13 +128,13 @@ class KernelPass:
             ledger = tier.host.ledger if error.on_host else tier.ledger
             raise ledger.shortage(error.nbytes, error.what, error.advice) from None
         self._bound = bound = driver(plan, strategy, tier, relation, self._loop, self.report)
-        self._surveyed, self.report = work, bound.report
+        self._surveyed, self.report = workload, bound.report
         return bound
 
 
 @lru_cache(maxsize=1024)
-def _choose(work: Workload, room: Room) -> _Chosen:
+def _choose(workload: Workload, room: Room) -> _Chosen:
     """The planner is pure, so equal workloads are planned once."""
-    plan = planner.plan_pass(work, room, STRATEGIES, DRIVERS)
+    plan = planner.plan_pass(workload, room, STRATEGIES, DRIVERS)
     driver = next(each for each in DRIVERS if each.name == plan.driver)
     return plan, driver, next(each for each in STRATEGIES if each.name == plan.strategy)

@@ -35,7 +35,7 @@ class PassMemory:
         self.stores: dict[Name, Any] = dict(sources)
         self.whole: dict[Name, Any] = {}
         self.buffers: dict[Hashable, list[Array]] = {}
-        plan, kernel = self.plan, self.plan.work.kernel
+        plan, kernel = self.plan, self.plan.workload.kernel
         with lock:
             # Pins come first, or an allocation might evict what the plan counts on.
             for name in plan.on_host:
@@ -49,20 +49,21 @@ class PassMemory:
             edge_results = range(len(kernel.row_outputs), len(outputs) - len(kernel.totals))
             for index, output in enumerate(outputs):
                 name = len(kernel.inputs) + index
-                is_new = plan.work.results[index].place is not Place.ELSEWHERE
-                room = UNLIMITED if name in plan.in_memory else 0 if is_new else None
+                room: int | None = UNLIMITED if name in plan.in_memory else 0  # else it is on disk
+                if not room and plan.workload.results[index].place is Place.ELSEWHERE:
+                    room = None  # in a file or in another tier, which the plan does not divide
                 in_order = not (kernel.reverse and index in edge_results)
                 self.stores[name] = sink = output.open(room, in_order)
                 if name in plan.in_memory:
                     (self.whole[name],) = work.pin_all([sink])
             if plan.buffers or plan.staging:
                 self._allocate()
-        if len(self.whole) < len(self.stores) or plan.work.on_device:
+        if len(self.whole) < len(self.stores) or plan.workload.on_device:
             self._fill(sources)
 
     def send(self, name: Hashable, slot: int, rows: Array) -> Array:
         """Rows that the host has made, where the kernel runs. Valid until the slot's next page."""
-        if not self.plan.work.on_device:
+        if not self.plan.workload.on_device:
             return rows
         there = self.buffers["sent", name][slot][: len(rows)]
         self.work.read(InMemory(rows), 0, there)

@@ -1,4 +1,4 @@
-"""The stages of a page, which a driver puts in order: take, load, launch and flush."""
+"""A page's stages, which a driver puts in order: take, load, the strategy's launch, flush."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class PageLoader:
         loop: LoopCache | None,
     ) -> None:
         self.memory, self.sources, self._relation = memory, sources, relation
-        plan, inputs = memory.plan, memory.plan.work.kernel.inputs
+        plan, inputs = memory.plan, memory.plan.workload.kernel.inputs
         streams = {x.name: Stream(x, memory) for x in plan.streams}
         self._columns = streams.pop("columns", None) or streams.pop("first_sources", None)
         self._reads = {name: x for name, x in streams.items() if not x.operand.is_result}
@@ -48,7 +48,12 @@ class PageLoader:
             for name, x in enumerate(inputs)
         ]
         first_offsets = None
-        if loop and sources.keeps_sources and not plan.work.on_device and not plan.work.tiles:
+        if (
+            loop
+            and sources.keeps_sources
+            and not plan.workload.on_device
+            and not plan.workload.tiles
+        ):
             first_offsets = self._keep_first_rows(loop)
         window = memory.buffers.get("offset window", [None])[0]
         extents = sources.extents(plan, relation, window, first_offsets)
@@ -63,7 +68,7 @@ class PageLoader:
         report.pages += 1
         report.split_rows += extent.suspend and not extent.resume
         if offsets is not None:
-            takes_any = report.plan.work.backend.takes_any_offsets
+            takes_any = report.plan.workload.backend.takes_any_offsets
             if not (extent.is_kept and takes_any and report.plan.layout is Layout.CSR):
                 offsets = extent.local_offsets(self.memory.buffers["offsets"][slot])
         return Taken(extent, offsets, number, slot)
@@ -75,7 +80,7 @@ class PageLoader:
             inputs[int(name)] = stream.load(extent, slot)
         page = Page(len(extent.rows), inputs, [x.place(extent, slot) for x in self.writes], offsets)
         page.resume, page.suspend = extent.resume, extent.suspend
-        if offsets is not None and memory.plan.work.on_device:
+        if offsets is not None and memory.plan.workload.on_device:
             page.degrees = Degrees.of(offsets)
             if layout is not Layout.TILE:
                 page.offsets = memory.send("offsets", slot, offsets)

@@ -29,9 +29,9 @@ class PassReport(Traffic):
     @property
     def edge_scratch(self) -> int:
         """The bytes of the engine's own values that have an entry for each edge."""
-        work = self.plan.work
-        written = [x for x in work.operands(EDGE) if x.location.place is Place.NEW_SCRATCH]
-        tiles = work.edges * self.plan.index_dtype.itemsize if self.plan.work.tiles else 0
+        workload = self.plan.workload
+        written = [x for x in workload.operands(EDGE) if x.location.place is Place.NEW_SCRATCH]
+        tiles = workload.edges * self.plan.index_dtype.itemsize if self.plan.workload.tiles else 0
         return self.transpose_bytes + sum(x.nbytes for x in written) + tiles
 
     def add_times(self, threads: Sequence[Stopwatch]) -> None:

@@ -62,7 +62,7 @@ def room(tier: Tier, free: int) -> Room:
     )
 
 
-def workload(
+def describe(
     kernel: Kernel,
     rows: int,
     traversal: Traversal | None,
@@ -91,40 +91,40 @@ def workload(
 
 
 def with_layouts(
-    work: Workload,
+    workload: Workload,
     room: Room,
     relation: Relation,
     inputs: Sequence[RowSource],
     is_repeated: bool,
     is_forecast: bool,
 ) -> Workload:
-    """With what takes reading the graph: its tiles if the sources fit, or else its locality."""
-    shortfall, width = _source_needs(work, room)
+    """Add the facts that cost a read of the graph: its tiles if sources fit, else locality."""
+    shortfall, width = _source_needs(workload, room)
     if shortfall:
-        sources = [inputs[int(x.name)] for x in work.operands(SRC)]
-        return work._replace(locality=costs_by_page_size(sources, relation.columns))
-    if work.on_device or not tile_cache.could_help(relation, width, work.tuning):
-        return work
-    if not may_reorder(work) or work.kernel.has_edge_values:
-        return work
-    held = sum(x.nbytes for x in work.operands(DST) if x.location.place is Place.NEW_HELD)
-    cost = unpinned_cost(work)
-    cost = cost._replace(row=cost.row + state_bytes(work.kernel))
+        sources = [inputs[int(x.name)] for x in workload.operands(SRC)]
+        return workload._replace(locality=costs_by_page_size(sources, relation.columns))
+    if workload.on_device or not tile_cache.could_help(relation, width, workload.tuning):
+        return workload
+    if not may_reorder(workload) or workload.kernel.has_edge_values:
+        return workload
+    held = sum(x.nbytes for x in workload.operands(DST) if x.location.place is Place.NEW_HELD)
+    cost = unpinned_cost(workload)
+    cost = cost._replace(row=cost.row + state_bytes(workload.kernel))
     free = room.kernel_tier - held - width * relation.num_src
     if is_repeated:
         tile_cache.note_use(relation)
-    tiles = tile_cache.for_pass(relation, width, cost, free, work.tuning)
+    tiles = tile_cache.for_pass(relation, width, cost, free, workload.tuning)
     if not is_forecast:
         tile_cache.note_use(relation)
     if tiles is None:
-        return work
+        return workload
     (entries,) = _locations([tiles.entries], CPU, current_scope().memory, {}, first_number=-1)
-    return work._replace(tiles=TileSizes(len(tiles.stripes), tiles.rows, tiles.edges, entries))
+    return workload._replace(tiles=TileSizes(len(tiles.stripes), tiles.rows, tiles.edges, entries))
 
 
 @lru_cache(maxsize=1024)
-def _source_needs(work: Workload, room: Room) -> tuple[int, int]:
-    return sources_shortfall(work, room), sum(x.row_bytes for x in work.operands(SRC))
+def _source_needs(workload: Workload, room: Room) -> tuple[int, int]:
+    return sources_shortfall(workload, room), sum(x.row_bytes for x in workload.operands(SRC))
 
 
 def _locations(

@@ -35,8 +35,8 @@ class PageCost(NamedTuple):
     def at(self, rows: int, edges: int) -> int:
         return self.fixed + rows * self.row + edges * self.edge
 
-    def least(self, work: Workload) -> int:
-        return self.at(2, min(work.tuning.block_edges, work.edges))
+    def least(self, workload: Workload) -> int:
+        return self.at(2, min(workload.tuning.block_edges, workload.edges))
 
 
 class Offer(NamedTuple):
@@ -52,8 +52,13 @@ class Offer(NamedTuple):
 class Draft:
     """A strategy and a driver add to it in turn. Whatever has a fixed size is charged at once."""
 
-    def __init__(self, work: Workload, room: Room, layout: Layout, index_dtype: NumpyDType):
-        self.work, self.room, self.layout, self.index_dtype = work, room, layout, index_dtype
+    def __init__(self, workload: Workload, room: Room, layout: Layout, index_dtype: NumpyDType):
+        self.workload, self.room, self.layout, self.index_dtype = (
+            workload,
+            room,
+            layout,
+            index_dtype,
+        )
         self.left, self.host_left = room.kernel_tier, room.host
         self.buffers: list[BufferSpec] = []
         self.streams: list[Operand] = []
@@ -64,7 +69,7 @@ class Draft:
         self.allowance = Allowance()
         self.staging: Staging | None = None
         self.result_bytes = 0
-        for result in work.operands(DST, EDGE, PARAM):
+        for result in workload.operands(DST, EDGE, PARAM):
             if result.location.place is Place.NEW_HELD:
                 self.keep(result)
         if self.left < 0:
@@ -84,11 +89,14 @@ class Draft:
 
     def add_sent(self, name: Hashable, per: str, row_shape: Shape, dtype: NumpyDType) -> None:
         """In a pass for a GPU: the array there, for rows that the host makes."""
-        if self.work.on_device:
+        if self.workload.on_device:
             self.add(BufferSpec(("sent", name), per, row_shape, dtype, int(name == "offsets")))
 
     def keep(self, x: Operand, leaving: int = 0) -> bool:
-        """Have it whole in memory, if it is there or new, unless less than `leaving` remained."""
+        """Plan to have it whole in memory, and say whether that can be.
+
+        It cannot if it lies elsewhere, or if that would leave fewer than `leaving` bytes.
+        """
         location = x.location
         if location.place is Place.ELSEWHERE or x.name in self.in_memory:
             return x.name in self.in_memory
@@ -124,15 +132,15 @@ class Draft:
 
     def add_kernel(self, scratches_per_slot: int = 0, slots: int = 0) -> None:
         """The kernel's own memory: a scratch for each thread, unless slots have their own."""
-        work = self.work
-        if not work.backend.is_compiled_c:
+        workload = self.workload
+        if not workload.backend.is_compiled_c:
             self.allowance = Allowance(nbytes=shares.KERNEL_BATCH(max(self.left, 0)))
         else:
             # A plan that the reducer rules out has no code, and is drafted only to compare.
-            has_code = self.layout is not Layout.TILE or work.kernel.takes_edges_in_any_order
+            has_code = self.layout is not Layout.TILE or workload.kernel.takes_edges_in_any_order
             layout = self.layout if has_code else Layout.CSR
-            scratch = work.backend.scratch(work.kernel, layout, self.index_dtype)
-            threads = work.threads
+            scratch = workload.backend.scratch(workload.kernel, layout, self.index_dtype)
+            threads = workload.threads
             if scratch.nbytes(threads) and not slots:
                 affordable = shares.KERNEL_SCRATCH(self.left) // max(scratch.each, 1)
                 threads = max(1, min(threads, affordable))
@@ -141,7 +149,7 @@ class Draft:
         self._charge(self.allowance.nbytes, on_host=False)
 
     def add_staging(self, readers: int) -> None:
-        if self.work.on_device:
+        if self.workload.on_device:
             self.staging = Staging.within(self.host_left, self.room.pinned, readers)
             self._charge(math.prod(self.staging), on_host=True)
 
@@ -150,7 +158,7 @@ class Draft:
 
     def is_apart(self, on_host: bool) -> bool:
         """Whether such memory is in another tier than the kernel's."""
-        return on_host and self.work.on_device
+        return on_host and self.workload.on_device
 
     def _left(self, on_host: bool) -> int:
         return self.host_left if self.is_apart(on_host) else self.left
@@ -175,15 +183,15 @@ class Draft:
     def pages(self, offer: Offer) -> PageSize:
         """The largest pages within the offer, with fewer slots if need be."""
         size = self._largest(offer, on_host=False)
-        if self.work.on_device:  # they must also fit in RAM, as far as the host works on them
+        if self.workload.on_device:  # they must also fit in RAM, as far as the host works on them
             room = shares.LARGE_PAGES(self.host_left)
             if size.slots * self.page_cost(on_host=True).at(size.rows, size.edges) > room:
                 return self._largest(Offer(room, size.slots, size.rows, size.edges), on_host=True)
         return size
 
     def _largest(self, offer: Offer, on_host: bool) -> PageSize:
-        work, cost, left = self.work, self.page_cost(on_host), self._left(on_host)
-        least = cost.least(work)
+        workload, cost, left = self.workload, self.page_cost(on_host), self._left(on_host)
+        least = cost.least(workload)
         if least > left:
             total = self.room.host if on_host else self.room.kernel_tier
             raise NoRoomError(total - left + least, "the smallest plan for this pass", on_host)
@@ -192,14 +200,14 @@ class Draft:
         # Reading ahead is not worth shrinking pages to a few rows.
         slots = min(offer.slots, max(room // max(least, 1) // 2, 1))
         spare = room // slots - least
-        per_row = cost.row + cost.edge * work.edges / max(work.rows, 1)
-        rows = max(1, min(1 + int(spare / max(per_row, 1e-9)), work.rows, offer.rows))
+        per_row = cost.row + cost.edge * workload.edges / max(workload.rows, 1)
+        rows = max(1, min(1 + int(spare / max(per_row, 1e-9)), workload.rows, offer.rows))
         spare -= (rows - 1) * cost.row
-        edges = work.tuning.block_edges + spare // cost.edge if cost.edge else work.edges
-        edges = min(edges, work.edges, offer.edges, work.tuning.most_page_edges)
-        return PageSize(rows, edges, min(slots, math.ceil(fewest_pages(work, rows, edges))))
+        edges = workload.tuning.block_edges + spare // cost.edge if cost.edge else workload.edges
+        edges = min(edges, workload.edges, offer.edges, workload.tuning.most_page_edges)
+        return PageSize(rows, edges, min(slots, math.ceil(fewest_pages(workload, rows, edges))))
 
 
-def fewest_pages(work: Workload, rows: int, edges: int) -> float:
+def fewest_pages(workload: Workload, rows: int, edges: int) -> float:
     """How many pages of this size it takes if all are full."""
-    return max(work.rows / rows, work.edges / max(edges, 1), 1)
+    return max(workload.rows / rows, workload.edges / max(edges, 1), 1)

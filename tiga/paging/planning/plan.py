@@ -55,7 +55,7 @@ class BufferSpec(NamedTuple):
 class PassPlan:
     """`explain()` prints it, and the pass obeys it."""
 
-    work: Workload
+    workload: Workload
     strategy: str  # how source fields reach the edges
     driver: str  # how pages reach the threads, or the GPU
     layout: Layout
@@ -78,7 +78,7 @@ class PassPlan:
     @cached_property
     def shapes(self) -> list[tuple[int, Shape]]:
         """Of the kernel's inputs and of its row and edge results, each whole."""
-        arrays = self.work.operands(DST, SRC, EDGE, PARAM)
+        arrays = self.workload.operands(DST, SRC, EDGE, PARAM)
         return [
             (name, x.row_shape if x.role == PARAM else (x.rows, *x.row_shape))
             for name, x in enumerate(arrays)

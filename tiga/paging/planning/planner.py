@@ -30,14 +30,14 @@ class Strategy(ABC):
     suits: ClassVar[str] = ""  # what kind of graph it is the best for
 
     @classmethod
-    def applies(cls, work: Workload) -> bool:
+    def applies(cls, workload: Workload) -> bool:
         return True
 
     @classmethod
-    def layout_for(cls, work: Workload) -> tuple[Layout, NumpyDType]:
+    def layout_for(cls, workload: Workload) -> tuple[Layout, NumpyDType]:
         """How its pages list their edges, and the type of the columns."""
-        assert work.graph
-        return Layout.CSR, work.graph.columns.dtype
+        assert workload.graph
+        return Layout.CSR, workload.graph.columns.dtype
 
     @classmethod
     @abstractmethod
@@ -50,8 +50,8 @@ class Strategy(ABC):
         """Add the buffers that pages are cut with, and return the graph's arrays that stream."""
 
     @classmethod
-    def fewest_rows(cls, work: Workload) -> int:
-        """For which keeping other arrays in memory must leave room."""
+    def fewest_rows(cls, workload: Workload) -> int:
+        """The shortest page that is worth having. Room for it comes before keeping arrays."""
         return 2
 
     @classmethod
@@ -77,74 +77,77 @@ class Driver(ABC):
 
 
 def plan_pass(
-    work: Workload,
+    workload: Workload,
     room: Room,
     strategies: Sequence[type[Strategy]],
     drivers: Sequence[type[Driver]],
 ) -> PassPlan:
     """Each strategy gets the first driver that suits it. Of equal plans, the earlier one wins."""
-    shortfall = sources_shortfall(work, room)
+    shortfall = sources_shortfall(workload, room)
     plans: list[tuple[PassPlan, type[Strategy]]] = []
-    failures = []
+    failures, sources_fit = [], not shortfall
     for strategy in strategies:
-        if strategy.keeps_sources == (not shortfall) and strategy.applies(work):
+        # Sources that fit are always kept, and those that do not fit cannot be.
+        if strategy.keeps_sources == sources_fit and strategy.applies(workload):
             try:
-                plans.append((_plan_with(strategy, drivers, work, room), strategy))
+                plans.append((_plan_with(strategy, drivers, workload, room), strategy))
             except NoRoomError as failure:
                 failures.append(failure)
-    plans.sort(key=lambda each: (each[0].strategy != work.tuning.strategy, each[0].source_bytes))
+    plans.sort(
+        key=lambda each: (each[0].strategy != workload.tuning.strategy, each[0].source_bytes)
+    )
     if not plans:
         smallest = min(failures, key=lambda failure: failure.nbytes)
         if shortfall and not smallest.on_host:
-            enough = _enough(work, room, shortfall)
+            enough = _enough(workload, room, shortfall)
             smallest.advice = f"Raise the budget; with {enough} the source fields stay in memory"
         raise smallest
-    if not shortfall:
+    if sources_fit:
         return plans[0][0]
-    return _best_allowed(plans, _enough(work, room, shortfall))
+    return _best_allowed(plans, _enough(workload, room, shortfall))
 
 
-def sources_shortfall(work: Workload, room: Room) -> int:
+def sources_shortfall(workload: Workload, room: Room) -> int:
     """How much more room would let the source fields stay in memory; 0 if they can."""
-    if not (sources := work.operands(SRC)) or not any(x.nbytes for x in sources):
+    if not (sources := workload.operands(SRC)) or not any(x.nbytes for x in sources):
         return 0
-    if work.tuning.strategy:
-        return int(work.tuning.strategy != RESIDENT)
-    draft = Draft(work, room, Layout.CSR, sources[0].dtype)
-    for x in (*work.operands(PARAM), *sources):
+    if workload.tuning.strategy:
+        return int(workload.tuning.strategy != RESIDENT)
+    draft = Draft(workload, room, Layout.CSR, sources[0].dtype)
+    for x in (*workload.operands(PARAM), *sources):
         draft.load(x)
-    least = unpinned_cost(work).least(work)
+    least = unpinned_cost(workload).least(workload)
     if copied := sum(x.nbytes for x in sources if x.name not in draft.in_memory):
         least = max(2 * least, shares.LEFT_FOR_PAGES(draft.left + copied))
     return max(least - draft.left, 0)
 
 
-def unpinned_cost(work: Workload) -> PageCost:
+def unpinned_cost(workload: Workload) -> PageCost:
     """Of a page whose arrays all go through buffers."""
-    streams = work.operands(DST, EDGE)
-    if work.graph and work.kernel.reads_sources:
-        streams.append(work.vector("columns"))
+    streams = workload.operands(DST, EDGE)
+    if workload.graph and workload.kernel.reads_sources:
+        streams.append(workload.vector("columns"))
     row, edge = (sum(x.row_bytes for x in streams if x.role == role) for role in (DST, EDGE))
     fixed = sum(x.location.read_scratch for x in streams)
-    if work.graph:
-        row, fixed = row + OFFSET_BYTES, fixed + work.graph.offsets.location.read_scratch
-    return PageCost(row, edge, 0 if work.on_device else fixed)
+    if workload.graph:
+        row, fixed = row + OFFSET_BYTES, fixed + workload.graph.offsets.location.read_scratch
+    return PageCost(row, edge, 0 if workload.on_device else fixed)
 
 
 def _plan_with(
-    strategy: type[Strategy], drivers: Sequence[type[Driver]], work: Workload, room: Room
+    strategy: type[Strategy], drivers: Sequence[type[Driver]], workload: Workload, room: Room
 ) -> PassPlan:
     for driver in drivers:
-        draft = Draft(work, room, *strategy.layout_for(work))
+        draft = Draft(workload, room, *strategy.layout_for(workload))
         if size := driver.pages(draft, strategy):
             break
     assert size, "the last drivers suit any pass"
     buffers = [each for each in draft.buffers if not draft.is_apart(each.on_host)]
     nbytes = sum(each.nbytes(size) for each in buffers) + draft.result_bytes
     nbytes += draft.allowance.nbytes
-    sources = _source_fields(work)
+    sources = _source_fields(workload)
     return PassPlan(
-        work,
+        workload,
         strategy.name,
         driver.name,
         draft.layout,
@@ -161,19 +164,19 @@ def _plan_with(
         draft.result_bytes,
         footprint=nbytes + sum(pinned for _, pinned in draft.pinned),
         source_bytes=strategy.cost(draft, size),
-        reason=f"{sources} fit" if work.kernel.reads_sources else "there are no source fields",
+        reason=f"{sources} fit" if workload.kernel.reads_sources else "there are no source fields",
     )
 
 
 def _best_allowed(plans: Sequence[tuple[PassPlan, type[Strategy]]], enough: str) -> PassPlan:
     """Of plans whose sources are not resident, best first: the first that the reducer allows."""
-    (plan, best), work = plans[0], plans[0][0].work
-    too_large = f"{_source_fields(work)} do not fit"
-    if not best.reorders_edges or may_reorder(work):
+    (plan, best), workload = plans[0], plans[0][0].workload
+    too_large = f"{_source_fields(workload)} do not fit"
+    if not best.reorders_edges or may_reorder(workload):
         return replace(plan, reason=f"{too_large}, and {best.suits}")
-    why = "deterministic" if work.deterministic else "not associative and commutative"
+    why = "deterministic" if workload.deterministic else "not associative and commutative"
     reason = f"{too_large}, and the reducer is {why}, which rules out {best.name}"
-    tier = "device" if work.on_device else "RAM"
+    tier = "device" if workload.on_device else "RAM"
     advice = f"A {tier} budget of {enough} would keep the source fields in memory"
     for plan, strategy in plans:
         if not strategy.reorders_edges:
@@ -181,15 +184,15 @@ def _best_allowed(plans: Sequence[tuple[PassPlan, type[Strategy]]], enough: str)
     raise MemoryError(f"{reason}, the only plan that fits. {advice}")
 
 
-def may_reorder(work: Workload) -> bool:
-    return work.kernel.takes_edges_in_any_order and not work.deterministic
+def may_reorder(workload: Workload) -> bool:
+    return workload.kernel.takes_edges_in_any_order and not workload.deterministic
 
 
-def _source_fields(work: Workload) -> str:
-    return f"the source fields ({format_bytes(sum(x.nbytes for x in work.operands(SRC)))})"
+def _source_fields(workload: Workload) -> str:
+    return f"the source fields ({format_bytes(sum(x.nbytes for x in workload.operands(SRC)))})"
 
 
-def _enough(work: Workload, room: Room, shortfall: int) -> str:
+def _enough(workload: Workload, room: Room, shortfall: int) -> str:
     """A budget under which the source fields would stay in memory, as `tg.execution` takes it."""
     needed = room.limit + shortfall
     needed += min(needed // 6, shares.LEFT_FOR_PAGES.most)  # that share grows with the budget

@@ -19,9 +19,9 @@ Name = int | str
 class Place(StrEnum):
     IN_MEMORY = "in memory"  # of the tier that needs it, so it can be used where it is
     ELSEWHERE = "elsewhere"  # it has to be read, or written
-    NEW = "new"  # it does not exist yet, and may go to disk
-    NEW_SCRATCH = "new scratch"  # edge values of the engine's own, which rather should
-    NEW_HELD = "new and held"  # a user's result that may not
+    NEW = "new"  # it does not exist yet, and goes to disk if it is large
+    NEW_SCRATCH = "new scratch"  # the engine's own edge values, which go to disk unless tiny
+    NEW_HELD = "new and held"  # a user's result, which has to be in memory
 
 
 class Location(NamedTuple):

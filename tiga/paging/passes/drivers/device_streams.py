@@ -25,12 +25,12 @@ class DeviceStreams(Paged):
     @classmethod
     def pages(cls, draft: Draft, strategy: type[Strategy]) -> PageSize | None:
         """A launch does not keep the host waiting, so the longer a page, the better."""
-        work, paging = draft.work, draft.work.paging
-        if not work.on_device:
+        workload, paging = draft.workload, draft.workload.paging
+        if not workload.on_device:
             return None
         cls.fill_draft(draft, strategy)
         slots, rows = 1 + paging.prefetch_depth, paging.page_rows if paging.insists else UNLIMITED
-        nbytes = min(shares.LARGE_PAGES(draft.left), slots * work.largest_page)
+        nbytes = min(shares.LARGE_PAGES(draft.left), slots * workload.largest_page)
         return strategy.pages(draft, Offer(nbytes, slots, rows))
 
     def drive(self, pages: PageLoader) -> Sequence[Stopwatch]:

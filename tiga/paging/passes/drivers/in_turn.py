@@ -26,18 +26,20 @@ class InTurn(Paged):
     @classmethod
     def pages(cls, draft: Draft, strategy: type[Strategy]) -> PageSize | None:
         cls.fill_draft(draft, strategy)
-        work, tuning = draft.work, draft.work.tuning
-        most = max(tuning.most_work // work.kernel.cost, tuning.block_edges)
+        workload, tuning = draft.workload, draft.workload.tuning
+        most = max(tuning.most_work // workload.kernel.cost, tuning.block_edges)
         if (
             draft.layout is Layout.BAND
-            and work.graph
-            and work.graph.num_src * BAND_ROWS <= 4 * most
+            and workload.graph
+            and workload.graph.num_src * BAND_ROWS <= 4 * most
         ):
             most *= 4 * _BAND_TILES
         is_reading = draft.streamed_inputs() or not strategy.keeps_sources
-        slots = 1 + (work.paging.prefetch_depth if is_reading else 0)
+        slots = 1 + (workload.paging.prefetch_depth if is_reading else 0)
         nbytes = min(shares.PAGES(draft.left), slots * tuning.largest_page)
-        return strategy.pages(draft, Offer(nbytes, slots, min(work.paging.page_rows, most), most))
+        return strategy.pages(
+            draft, Offer(nbytes, slots, min(workload.paging.page_rows, most), most)
+        )
 
     def drive(self, pages: PageLoader) -> Sequence[Stopwatch]:
         slots, watch = self.plan.size.slots, Stopwatch()

@@ -27,14 +27,19 @@ class OnePage(BoundPass):
 
     @classmethod
     def pages(cls, draft: Draft, strategy: type[Strategy]) -> PageSize | None:
-        work, room = draft.work, draft.room.kernel_tier
-        is_cut = work.tuning.strategy or (work.paging.insists and work.paging.page_rows < work.rows)
+        workload, room = draft.workload, draft.room.kernel_tier
+        is_cut = workload.tuning.strategy or (
+            workload.paging.insists and workload.paging.page_rows < workload.rows
+        )
         if is_cut or not strategy.keeps_sources or draft.layout is Layout.TILE:
             return None
         # No row is split here, so this bounds how long Ctrl-C may have to wait.
-        if not work.on_device and work.edges * work.kernel.cost > 8 * work.tuning.most_work:
+        if (
+            not workload.on_device
+            and workload.edges * workload.kernel.cost > 8 * workload.tuning.most_work
+        ):
             return None
-        arrays, graph = work.operands(DST, SRC, EDGE, PARAM), _graph_arrays(draft)
+        arrays, graph = workload.operands(DST, SRC, EDGE, PARAM), _graph_arrays(draft)
         absent = [x for x in arrays if x.location.place is Place.ELSEWHERE]
         if any(x.nbytes > shares.COPIED_INPUT(room) for x in absent if not x.is_result):
             return None
@@ -47,11 +52,11 @@ class OnePage(BoundPass):
                 draft.load(x)
             elif not draft.keep(x) and x.role != PARAM:
                 draft.add(BufferSpec(x.name, x.role, x.row_shape, x.dtype))
-        takes_any = work.backend.takes_any_offsets and draft.layout is Layout.CSR
+        takes_any = workload.backend.takes_any_offsets and draft.layout is Layout.CSR
         if graph and graph[0].dtype != INT64 and not takes_any:
             draft.add(BufferSpec("wide offsets", DST, (), INT64, extra_rows=1))
         draft.add_kernel()
-        size = PageSize(work.rows, work.edges, slots=1)
+        size = PageSize(workload.rows, workload.edges, slots=1)
         used = room - draft.left + draft.page_cost().at(size.rows, size.edges)
         return size if used <= shares.ONE_PAGE(room) and draft.host_left >= 0 else None
 
@@ -59,7 +64,7 @@ class OnePage(BoundPass):
         plan, runner, report, relation = self.plan, self.runner, self.report, self.relation
         started, sources = time.perf_counter(), dict[Name, RowSource](enumerate(inputs))
         degrees = None
-        if relation and plan.work.on_device:
+        if relation and plan.workload.on_device:
             degrees, names = degrees_of(relation), [x for x in plan.in_memory if isinstance(x, str)]
             sources |= {name: copy_on(relation, name, self.tier) for name in names}
         elif relation:
@@ -73,7 +78,7 @@ class OnePage(BoundPass):
                 arrays.get("offsets"),
                 arrays.get("columns", arrays.get("first_sources")),
             )
-            if relation and not (relation.trusted or plan.work.on_device):
+            if relation and not (relation.trusted or plan.workload.on_device):
                 validate(relation, arrays["offsets"], arrays["columns"])
             if (wide := arrays.get("wide offsets")) is not None:
                 wide[...], offsets = offsets, wide
@@ -102,7 +107,7 @@ class OnePage(BoundPass):
 
     def count(self, inputs: Sequence[RowSource]) -> None:
         plan, report = self.plan, self.report
-        arrays, report.pages = plan.work.operands(DST, SRC, EDGE, PARAM), 1
+        arrays, report.pages = plan.workload.operands(DST, SRC, EDGE, PARAM), 1
         report.bytes_read = sum(x.nbytes for x in arrays if x.name in plan.copied)
         written = [x for x in arrays if x.is_result and x.role != PARAM]
         report.bytes_written = sum(x.nbytes for x in written if x.name not in plan.in_memory)
@@ -110,10 +115,12 @@ class OnePage(BoundPass):
 
 def _graph_arrays(draft: Draft) -> list[Operand]:
     """The offsets, and what says where the sources are, as the kernel needs them."""
-    work, names = draft.work, ["offsets"]
-    if work.graph is None:
+    workload, names = draft.workload, ["offsets"]
+    if workload.graph is None:
         return []
-    if work.kernel.reads_sources or not work.on_device:  # the host checks a graph as a whole
+    if (
+        workload.kernel.reads_sources or not workload.on_device
+    ):  # the host checks a graph as a whole
         names.append("first_sources" if draft.layout is Layout.BAND else "columns")
-    offsets, *columns = (work.vector(name, on_host=False) for name in names)
-    return [offsets._replace(dtype=INT64) if work.on_device else offsets, *columns]
+    offsets, *columns = (workload.vector(name, on_host=False) for name in names)
+    return [offsets._replace(dtype=INT64) if workload.on_device else offsets, *columns]

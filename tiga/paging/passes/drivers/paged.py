@@ -26,17 +26,17 @@ class Paged(BoundPass):
     @staticmethod
     def fill_draft(draft: Draft, strategy: type[Strategy], **kernel_scratch: int) -> None:
         """Everything but the size of a page, in order of need."""
-        work = draft.work
-        draft.add_staging(readers=1 + work.paging.prefetch_depth)
-        for x in work.operands(PARAM):
+        workload = draft.workload
+        draft.add_staging(readers=1 + workload.paging.prefetch_depth)
+        for x in workload.operands(PARAM):
             if x.is_result:
                 draft.keep(x)
             else:
                 draft.load(x)
         strategy.buffers(draft)
-        cost, extra = unpinned_cost(work), draft.page_cost()
-        smallest = strategy.fewest_rows(work), min(work.tuning.block_edges, work.edges)
-        least, streams = cost.at(*smallest) + extra.at(*smallest), work.operands(DST, EDGE)
+        cost, extra = unpinned_cost(workload), draft.page_cost()
+        smallest = strategy.fewest_rows(workload), min(workload.tuning.block_edges, workload.edges)
+        least, streams = cost.at(*smallest) + extra.at(*smallest), workload.operands(DST, EDGE)
         for x in streams:
             place, room = x.location.place, strategy.result_share(draft.left)
             if place is Place.NEW_SCRATCH:
@@ -69,7 +69,7 @@ class Paged(BoundPass):
 
     def count(self, inputs: Sequence[RowSource]) -> None:
         plan, report, relation = self.plan, self.report, self.relation
-        sources = {x.name: inputs[int(x.name)] for x in plan.work.operands(SRC)}
+        sources = {x.name: inputs[int(x.name)] for x in plan.workload.operands(SRC)}
         streamed = [x for x in plan.streams if x.name not in plan.in_memory]
         report.count(read=sum(inputs[int(name)].nbytes for name in plan.copied))
         with self.tier.host.workspace("counting pages") as work:

@@ -32,27 +32,33 @@ class SideBySide(Paged):
 
     @classmethod
     def pages(cls, draft: Draft, strategy: type[Strategy]) -> PageSize | None:
-        work, tuning, depth = draft.work, draft.work.tuning, draft.work.paging.prefetch_depth
-        may_suit = strategy.keeps_sources and work.backend.is_compiled_c and depth
+        workload, tuning, depth = (
+            draft.workload,
+            draft.workload.tuning,
+            draft.workload.paging.prefetch_depth,
+        )
+        may_suit = strategy.keeps_sources and workload.backend.is_compiled_c and depth
         if not may_suit or draft.layout is Layout.BAND:
             return None
-        slots = work.threads + depth - 1  # the spare ones read ahead if the disk is slow
+        slots = workload.threads + depth - 1  # the spare ones read ahead if the disk is slow
         cls.fill_draft(draft, strategy, scratches_per_slot=_SCRATCHES_PER_SLOT, slots=slots)
         streamed, cost = draft.streamed_inputs(), draft.page_cost()
         if any(x.location.read_scratch > _MOST_READ_SCRATCH for x in streamed):
             return None
         if draft.layout is Layout.TILE:
             return strategy.pages(draft, Offer(draft.left, slots, side_by_side=True))
-        most = tuning.work_per_own_page // work.kernel.cost
+        most = tuning.work_per_own_page // workload.kernel.cost
         nbytes = slots * min(shares.PAGES(draft.left) // slots, tuning.largest_page)
-        if work.threads == 1 or not streamed or most < tuning.block_edges:
+        if workload.threads == 1 or not streamed or most < tuning.block_edges:
             return None
-        if nbytes < 2 * slots * cost.least(work):
+        if nbytes < 2 * slots * cost.least(workload):
             return None
-        size = strategy.pages(draft, Offer(nbytes, slots, min(work.paging.page_rows, most), most))
-        count = fewest_pages(work, size.rows, size.edges) if size else 0
-        is_large = cost.at(work.rows, work.edges) >= count * tuning.smallest_own_page
-        return size if is_large and count >= _FEWEST_PAGES * work.threads else None
+        size = strategy.pages(
+            draft, Offer(nbytes, slots, min(workload.paging.page_rows, most), most)
+        )
+        count = fewest_pages(workload, size.rows, size.edges) if size else 0
+        is_large = cost.at(workload.rows, workload.edges) >= count * tuning.smallest_own_page
+        return size if is_large and count >= _FEWEST_PAGES * workload.threads else None
 
     def drive(self, pages: PageLoader) -> Sequence[Stopwatch]:
         (threads, scratches, _), order = self.plan.allowance, PageOrder()

@@ -23,22 +23,22 @@ class SourceStrategy(Strategy):
 
     def __init__(self, memory: PassMemory, runner: Runner, relation: Relation | None) -> None:
         self.memory, self.runner = memory, runner
-        self.names = [x.name for x in memory.plan.work.operands(SRC)]
+        self.names = [x.name for x in memory.plan.workload.operands(SRC)]
 
     @classmethod
     def topology(cls, draft: Draft) -> list[Operand]:
-        work = draft.work
-        if work.graph is None:
+        workload = draft.workload
+        if workload.graph is None:
             return []
-        offsets = work.graph.offsets
+        offsets = workload.graph.offsets
         draft.add(BufferSpec("offset window", DST, (), offsets.dtype, 1, shared=True, on_host=True))
         draft.add(BufferSpec("offsets", DST, (), INT64, 1, on_host=True))
         draft.reserve("reading offsets", offsets.location.read_scratch, shared=True)
         draft.reserve("checking offsets", 1, DST, shared=True)
-        draft.reserve("finding the longest row", 8 * work.on_device, DST)
+        draft.reserve("finding the longest row", 8 * workload.on_device, DST)
         if draft.layout is not Layout.TILE:
             draft.add_sent("offsets", DST, (), INT64)
-        return [work.vector("columns")] if work.kernel.reads_sources else []
+        return [workload.vector("columns")] if workload.kernel.reads_sources else []
 
     @classmethod
     def extents(
@@ -46,8 +46,8 @@ class SourceStrategy(Strategy):
     ) -> Iterable[Extent]:
         """The pages. `window` is for reading offsets, of which the `first` are known."""
         if relation is None or window is None:
-            return (Extent(range(*span)) for span in spans(plan.work.rows, plan.size.rows))
-        return cut_through(window, relation, plan.size.edges, plan.work.kernel.reverse, first)
+            return (Extent(range(*span)) for span in spans(plan.workload.rows, plan.size.rows))
+        return cut_through(window, relation, plan.size.edges, plan.workload.kernel.reverse, first)
 
     @classmethod
     def page_reads(

@@ -37,25 +37,29 @@ class SourceBlocks(SourceStrategy):
     reorders_edges, result_share = True, shares.RESULT_BESIDE_STRIPE
 
     @classmethod
-    def layout_for(cls, work: Workload) -> tuple[Layout, NumpyDType]:
+    def layout_for(cls, workload: Workload) -> tuple[Layout, NumpyDType]:
         return Layout.TILE, INT64
 
     @classmethod
     def buffers(cls, draft: Draft) -> None:
-        work, sources = draft.work, draft.work.operands(SRC)
-        nbytes = min(shares.SOURCE_BLOCK(draft.left), 2 * work.largest_page)
-        rows = min(nbytes // max(sum(x.row_bytes for x in sources), 1), work.tuning.most_block_rows)
+        workload, sources = draft.workload, draft.workload.operands(SRC)
+        nbytes = min(shares.SOURCE_BLOCK(draft.left), 2 * workload.largest_page)
+        rows = min(
+            nbytes // max(sum(x.row_bytes for x in sources), 1), workload.tuning.most_block_rows
+        )
         shift = max(rows, 1).bit_length() - 1  # so that a shift finds a column's block
         for x in sources:  # two blocks: one is read while the other is used
             shape = (2, 1 << shift, *x.row_shape)
             draft.add(BufferSpec(("blocks", x.name), PARAM, shape, x.dtype, shared=True))
             draft.reserve((x.name, "scratch"), 2 * x.location.read_scratch, shared=True)
         room = min(draft.left, draft.host_left)
-        for name, shape in counter_shapes(sources[0].rows, shift, work.threads, room).items():
+        for name, shape in counter_shapes(sources[0].rows, shift, workload.threads, room).items():
             draft.add(BufferSpec(name, PARAM, shape, INT64, shared=True, on_host=True))
-        for buffer in state_buffers(work.kernel):
+        for buffer in state_buffers(workload.kernel):
             draft.add(buffer)
-        lists = {"entries": INT64} | ({"positions": INT32} if work.kernel.has_edge_values else {})
+        lists = {"entries": INT64} | (
+            {"positions": INT32} if workload.kernel.has_edge_values else {}
+        )
         for name, dtype in lists.items():
             draft.add(BufferSpec(name, EDGE, (), dtype, ENTRIES_AHEAD, on_host=True))
             draft.add_sent(name, EDGE, (), dtype)
@@ -66,8 +70,8 @@ class SourceBlocks(SourceStrategy):
 
     @classmethod
     def cost(cls, draft: Draft, size: PageSize) -> int:
-        stripes = math.ceil(fewest_pages(draft.work, size.rows, size.edges))
-        return stripes * sum(x.nbytes for x in draft.work.operands(SRC))
+        stripes = math.ceil(fewest_pages(draft.workload, size.rows, size.edges))
+        return stripes * sum(x.nbytes for x in draft.workload.operands(SRC))
 
     @classmethod
     def page_reads(
@@ -104,7 +108,7 @@ class SourceBlocks(SourceStrategy):
             partial(self._load, stripe, block, turn, turn == len(blocks) - 1)
             for turn, block in enumerate(blocks)
         )
-        depth = min(memory.plan.work.paging.prefetch_depth, 1)
+        depth = min(memory.plan.workload.paging.prefetch_depth, 1)
         with closing(arriving(loads, depth, memory.work)) as launches:
             for each in launches:
                 watch.end("waiting")
@@ -125,4 +129,4 @@ class SourceBlocks(SourceStrategy):
 
 
 def _block_rows(plan: PassPlan) -> int:
-    return plan.buffer(("blocks", plan.work.operands(SRC)[0].name)).row_shape[1]
+    return plan.buffer(("blocks", plan.workload.operands(SRC)[0].name)).row_shape[1]

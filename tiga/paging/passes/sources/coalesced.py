@@ -29,7 +29,7 @@ class CoalescedReads(SourceStrategy):
     @classmethod
     def buffers(cls, draft: Draft) -> None:
         span = shares.SPAN_BUFFER(min(draft.left, draft.host_left))
-        for x in draft.work.operands(SRC):
+        for x in draft.workload.operands(SRC):
             draft.add(BufferSpec(("rows", x.name), EDGE, x.row_shape, x.dtype, on_host=True))
             draft.add_sent(x.name, EDGE, x.row_shape, x.dtype)
             draft.reserve(("span", x.name), max(min(span, x.nbytes), x.row_bytes, 1))
@@ -40,9 +40,9 @@ class CoalescedReads(SourceStrategy):
     @classmethod
     def cost(cls, draft: Draft, size: PageSize) -> int:
         """By the largest page that was sampled and is no larger than these."""
-        locality = draft.work.locality
+        locality = draft.workload.locality
         sampled = [cost for edges, cost in locality if edges <= size.edges] or [locality[0][1]]
-        return int(sampled[-1] * draft.work.edges)
+        return int(sampled[-1] * draft.workload.edges)
 
     @classmethod
     def page_reads(

@@ -20,12 +20,12 @@ class ResidentSources(SourceStrategy):
     name, keeps_sources = RESIDENT, True
 
     @classmethod
-    def layout_for(cls, work: Workload) -> tuple[Layout, NumpyDType]:
-        kernel, graph = work.kernel, work.graph
+    def layout_for(cls, workload: Workload) -> tuple[Layout, NumpyDType]:
+        kernel, graph = workload.kernel, workload.graph
         if graph is None or not kernel.reads_sources:
             return Layout.CSR if graph else Layout.ROWS, INT64
         # A band merges every block, which on short rows can round otherwise than the other plans.
-        may_merge = (kernel.pruning or not work.deterministic) and all(
+        may_merge = (kernel.pruning or not workload.deterministic) and all(
             x.merge for x in kernel.folds
         )
         is_band = graph.first_sources and may_merge and not kernel.reverse
@@ -33,22 +33,22 @@ class ResidentSources(SourceStrategy):
 
     @classmethod
     def buffers(cls, draft: Draft) -> None:
-        for source in draft.work.operands(SRC):
+        for source in draft.workload.operands(SRC):
             draft.load(source)
 
     @classmethod
     def topology(cls, draft: Draft) -> list[Operand]:
-        work = draft.work
+        workload = draft.workload
         if not super().topology(draft):
             return []
         if draft.layout is Layout.BAND:
             draft.add_sent("first_sources", DST, (), draft.index_dtype)
-            return [work.vector("first_sources")]
-        return [work.vector("columns", on_host=not work.on_device)]
+            return [workload.vector("first_sources")]
+        return [workload.vector("columns", on_host=not workload.on_device)]
 
     @classmethod
     def cost(cls, draft: Draft, size: PageSize) -> int:
-        return sum(x.nbytes for x in draft.work.operands(SRC) if x.name in draft.copied)
+        return sum(x.nbytes for x in draft.workload.operands(SRC) if x.name in draft.copied)
 
     def __init__(self, memory: PassMemory, runner: Runner, relation: Relation | None) -> None:
         super().__init__(memory, runner, relation)

@@ -26,7 +26,7 @@ def state_bytes(kernel: Kernel) -> int:
 def states_of(page: Page, slot: int, memory: PassMemory) -> list[Array]:
     return [
         memory.buffers["state", index][slot] if result is None else page.outputs[result]
-        for index, result in enumerate(_results_to_wait_in(memory.plan.work.kernel))
+        for index, result in enumerate(_results_to_wait_in(memory.plan.workload.kernel))
     ]
 
 

@@ -29,22 +29,22 @@ class TiledSources(ResidentSources):
     name = f"{ResidentSources.name}, in tiles"
 
     @classmethod
-    def applies(cls, work: Workload) -> bool:
-        return work.tiles is not None
+    def applies(cls, workload: Workload) -> bool:
+        return workload.tiles is not None
 
     @classmethod
-    def layout_for(cls, work: Workload) -> tuple[Layout, NumpyDType]:
+    def layout_for(cls, workload: Workload) -> tuple[Layout, NumpyDType]:
         return Layout.TILE, ENTRY
 
     @classmethod
     def buffers(cls, draft: Draft) -> None:
         super().buffers(draft)
-        for buffer in state_buffers(draft.work.kernel):
+        for buffer in state_buffers(draft.workload.kernel):
             draft.add(buffer)
 
     @classmethod
     def topology(cls, draft: Draft) -> list[Operand]:
-        tiles, count = draft.work.tiles, draft.work.edges + ENTRIES_AHEAD
+        tiles, count = draft.workload.tiles, draft.workload.edges + ENTRIES_AHEAD
         assert tiles
         entries = Operand("entries", EDGE, count, (), ENTRY, tiles.entries)
         if not draft.keep(entries, leaving=2 * draft.page_cost().at(tiles.rows, 0)):
@@ -52,19 +52,21 @@ class TiledSources(ResidentSources):
         return []
 
     @classmethod
-    def fewest_rows(cls, work: Workload) -> int:
-        return 2 * work.tiles.rows if work.tiles else 0
+    def fewest_rows(cls, workload: Workload) -> int:
+        return 2 * workload.tiles.rows if workload.tiles else 0
 
     @classmethod
     def pages(cls, draft: Draft, offer: Offer) -> PageSize | None:
-        work, tiles, tuning = draft.work, draft.work.tiles, draft.work.tuning
+        workload, tiles, tuning = draft.workload, draft.workload.tiles, draft.workload.tuning
         assert tiles
         room, stripe, slots = shares.LARGE_PAGES(draft.left), draft.page_cost().at(tiles.rows, 0), 1
         if offer.side_by_side:
             shortest = min(tiles.edges * ENTRY.itemsize, tuning.shortest_tile_read)
             slots = min(offer.slots, tiles.stripes, room // (stripe + shortest))
-            is_long = tiles.edges * work.kernel.cost > tuning.most_work  # Ctrl-C waits for it all
-            if slots < max(work.threads, 2) or is_long:
+            is_long = (
+                tiles.edges * workload.kernel.cost > tuning.most_work
+            )  # Ctrl-C waits for it all
+            if slots < max(workload.threads, 2) or is_long:
                 return None
         elif stripe + ENTRY.itemsize > draft.left:
             raise NoRoomError(stripe, "a stripe of tiles")
