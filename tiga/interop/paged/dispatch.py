@@ -20,7 +20,7 @@ from tiga.compiler.ops.elementwise import cast, default_float
 from tiga.dtypes import DTYPES, as_device, as_dtype
 from tiga.interop.calling import UnsupportedFormError, apply, names
 from tiga.interop.paged import aliases
-from tiga.interop.paged.elements import budget, is_small, read
+from tiga.interop.paged.elements import budget, in_engine, is_small, read
 from tiga.interop.paged.formulas import FORMULAS
 from tiga.interop.paged.operators import OPERATORS
 from tiga.interop.paged.tensor import PagedTensor, device_of, node_of, paged_like, scope_for
@@ -123,10 +123,11 @@ class _Call:
         args, options = tree_map_only(
             torch.Tensor, lambda x: Tensor(node_of(x, place)), (self.args, options)
         )
-        if name in OPERATORS:
-            result = apply(name, OPERATORS[name], args, options)
-        else:
-            result = call(name, args, options)
+        with in_engine():
+            if name in OPERATORS:
+                result = apply(name, OPERATORS[name], args, options)
+            else:
+                result = call(name, args, options)
         if self.written:
             return self._store(self.written[0], result.node)
         return self._paged(result)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +28,13 @@ from tiga.tensors.tensor import Tensor
 View = Callable[[Node], Node]
 
 _ALWAYS_SMALL = 4 * KiB
+
+
+@contextmanager
+def in_engine() -> Iterator[None]:
+    """Paged tensors turn off subclasses' functions, but a device's arrays may need theirs."""
+    with torch._C._EnableTorchFunction():
+        yield
 
 
 def held(node: Node) -> Tensor:
@@ -112,6 +120,7 @@ def without_repeats(node: Node, strides: Sequence[int]) -> Node:
 
 
 @uninterrupted
+@in_engine()
 def copied(tensor: torch.Tensor, device: Device = CPU) -> Node:
     """The present values of an ordinary tensor, which may change before they are used."""
     shape, tensor = tuple(tensor.shape), tensor.detach()
@@ -127,6 +136,7 @@ def copied(tensor: torch.Tensor, device: Device = CPU) -> Node:
     return views.broadcast(source_leaf(source, device=device if device is not CPU else None), shape)
 
 
+@in_engine()
 def compute(nodes: Sequence[Node]) -> None:
     """All in one program, so that they share their passes. What does not fit goes to scratch."""
     if missing := [node for node in dict.fromkeys(nodes) if not has_value(node)]:
@@ -134,6 +144,7 @@ def compute(nodes: Sequence[Node]) -> None:
 
 
 @uninterrupted
+@in_engine()
 def read(node: Node, device: Device = CPU) -> torch.Tensor:
     """An ordinary tensor, which is the caller's."""
     scope = record(node).scope or current_scope()
