@@ -7,9 +7,10 @@ from pathlib import Path
 
 import tiga as tg
 from tiga.cli.arguments import add_memory, path_ending_in
-from tiga.cli.terminal import progress_bar, say
+from tiga.cli.terminal import say
 from tiga.graphs.exporting.edges import EDGE_SUFFIXES
 from tiga.graphs.exporting.files import TABLE_SUFFIXES
+from tiga.progress import progress_bar
 from tiga.storage.memory.scope import ram_budget
 
 HELP = "write the edges of a .gfg store as a table or a matrix"

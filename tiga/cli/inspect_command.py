@@ -15,9 +15,10 @@ from tiga.cli import survey
 from tiga.cli.arguments import add_memory, path_ending_in, row_of
 from tiga.cli.plot import plot_degrees
 from tiga.cli.survey import Report
-from tiga.cli.terminal import printable, progress_bar, say
+from tiga.cli.terminal import printable, say
 from tiga.extras import require
 from tiga.kernels.toolchain import CompilerError
+from tiga.progress import progress_bar
 from tiga.storage.budgets import GiB, format_bytes
 from tiga.storage.formats.gfg import DegreeStatistics, Store
 from tiga.storage.memory.scope import ram_budget

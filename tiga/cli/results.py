@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import cast
 
 import tiga as tg
-from tiga.cli.terminal import progress_bar
 from tiga.dtypes import Array
 from tiga.graphs.arguments import elements
 from tiga.graphs.exporting.files import TABLE_SUFFIXES, TableFile, table_file
 from tiga.graphs.exporting.lookups import Lookups
 from tiga.graphs.exporting.nodes import node_table
 from tiga.graphs.exporting.table import Column, Table, TextCells
+from tiga.progress import progress_bar
 from tiga.storage.files.atomic import staged_file
 from tiga.storage.formats.npy import write_npy
 from tiga.storage.memory.scope import current_scope

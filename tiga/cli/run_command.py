@@ -12,7 +12,8 @@ import tiga as tg
 from tiga.cli.arguments import UsageError, add_memory, count, path_ending_in, row_of
 from tiga.cli.rankings import highest, largest_components, nearest
 from tiga.cli.results import SUFFIXES, Result, ids_of, result_writer
-from tiga.cli.terminal import progress_bar, say
+from tiga.cli.terminal import say
+from tiga.progress import progress_bar
 from tiga.storage.memory.scope import ram_budget
 
 HELP = "run an algorithm on a .gfg store"

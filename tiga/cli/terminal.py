@@ -6,9 +6,8 @@ import ast
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TextIO
+from collections.abc import Callable
+from typing import TextIO
 
 _NAMES = r"[(\[](?:(?:'[^'\\]*'|\d+)(?:, )?)*[)\]]"
 # The library's messages name its arguments; here the reader needs the flags.
@@ -56,15 +55,3 @@ def explain(error: BaseException) -> str:
     for argument, flag in _FLAGS.items():
         text = re.sub(argument, flag, text)
     return text or type(error).__name__
-
-
-@contextmanager
-def progress_bar(label: str, **style: Any) -> Iterator[Callable[..., object]]:
-    """A function that advances a bar, by one or by its argument. Only a terminal shows it."""
-    if not sys.stderr.isatty():
-        yield lambda count=1: None
-        return
-    from tqdm import tqdm
-
-    with tqdm(desc=label, delay=0.5, leave=False, **style) as bar:
-        yield bar.update

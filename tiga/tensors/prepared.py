@@ -99,7 +99,7 @@ class Prepared:
             self.results = tuple(map(as_tensor, self._sinks))
             for result in self.results:
                 record(result.latest).report = self.first_run
-        self._job = Job(scope, bytes_in(nodes) or 0)
+        self._job = Job(scope, bytes_in(nodes) or 0, "prepared call")
         self._running = threading.Lock()  # calls share the kernels' scratch
         with scope.activated():
             self._bound = BoundRegion(region, self.first_run, LoopCache(()), self._sinks)

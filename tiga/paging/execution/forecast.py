@@ -50,7 +50,7 @@ def forecast(
     for step in pending.program.steps:
         scope = pending.scopes[step.scope]
         assert scope
-        with Job(scope, step.nbytes):
+        with Job(scope, step.nbytes, "planning"):
             given = {values[n] for n in step.inputs}
             made = [x for x in given if isinstance(x, _Future) and x.resident and not x.lent]
             free = scope.memory.available() - sum(x.nbytes for x in made)

@@ -34,6 +34,7 @@ class Step(NamedTuple):
     is_view: bool
     nbytes: int  # of its inputs and outputs
     is_read_once: bool  # a product that one kernel reads, row by row, and that nothing else wants
+    kind: str  # in words, for reports
 
 
 class Program(NamedTuple):
@@ -72,6 +73,15 @@ def _recent(key: Hashable) -> list[Program]:
     return []
 
 
+def _kind(step: fusion.Step) -> str:
+    if step.traversal:
+        return "pass over reversed edges" if step.traversal.transposed else "pass over edges"
+    if step.kernel:
+        return "pass over rows"
+    op = (step.bundles or step.outputs)[0].op
+    return "view" if op in VIEWS else op.name
+
+
 def _numbered(
     steps: Sequence[fusion.Step],
     number: Mapping[Node, int],
@@ -99,6 +109,7 @@ def _numbered(
             not step.kernel and not step.bundles and step.outputs[0].op in VIEWS,
             sum(node.nbytes for node in (*step.inputs, *step.outputs)),
             step.outputs[0] in read_once,
+            _kind(step),
         )
         for step in steps
     )

@@ -69,7 +69,7 @@ def _reduce_pairs(roots: Sequence[Node], hold: bool, sinks: Mapping[Node, RowSin
         scope = record(node).scope or record(roots[0]).scope or current_scope()
         if has_value(node) or not (pairwise := Pairwise(node, widest_row(scope))):
             continue
-        with Job(scope, node.args[0].nbytes):
+        with Job(scope, node.args[0].nbytes, "pairing indices"):
             realize(pairwise.inputs, hold=False)
             same = pairwise.as_pass()
             realize([same], hold=hold and node in roots and node not in sinks)
@@ -121,7 +121,7 @@ class _Realization(BoundProgram):
             for step in self.program.steps:
                 scope = self._scopes[step.scope]
                 assert scope
-                with Job(scope, self._bytes_of(step)):
+                with Job(scope, self._bytes_of(step), step.kind):
                     if not (step.is_read_once and self._defers(step)):
                         self._keep(step, self.run_step(step, scope.memory), unwritten)
                 self.kernels.clear()

@@ -16,6 +16,7 @@ from tiga.paging.passes.sources.base import SourceStrategy
 from tiga.paging.passes.streams import Stream
 from tiga.paging.topology.pages import Extent
 from tiga.paging.topology.relations import Relation
+from tiga.progress import Advance
 
 _ABSENT = np.empty(0)  # a source field, until the strategy attaches it
 
@@ -36,7 +37,9 @@ class PageLoader:
         sources: SourceStrategy,
         relation: Relation | None,
         loop: LoopCache | None,
+        advance: Advance,
     ) -> None:
+        self._advance = advance
         self.memory, self.sources, self._relation = memory, sources, relation
         plan, inputs = memory.plan, memory.plan.workload.kernel.inputs
         streams = {x.name: Stream(x, memory) for x in plan.streams}
@@ -66,6 +69,7 @@ class PageLoader:
             return None
         report, offsets = self.memory.report, extent.offsets
         report.pages += 1
+        self._advance(len(extent.edges) + len(extent.rows) * (not extent.suspend))
         report.split_rows += extent.suspend and not extent.resume
         if offsets is not None:
             takes_any = report.plan.workload.backend.takes_any_offsets

@@ -7,6 +7,7 @@ import numpy as np
 from tiga.compiler.ops.reductions import accumulator, widest
 from tiga.dtypes import Array, NumpyDType, Shape
 from tiga.paging.outputs import Output
+from tiga.progress import SHARE_ONLY, progress_bar
 from tiga.storage import shares
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.scope import current_scope
@@ -89,7 +90,12 @@ def matmul(a: RowSource, b: RowSource, output: Output) -> None:
         sizes[largest] = -(-sizes[largest] // 2)
     m, k, n = sizes
     sink = output.open(in_order=n == columns)
-    with memory.workspace("a block of a matrix product") as work, np.errstate(all="ignore"):
+    bar = progress_bar("matmul", total=rows * inner * columns, bar_format=SHARE_ONLY)
+    with (
+        memory.workspace("a block of a matrix product") as work,
+        np.errstate(all="ignore"),
+        bar as advance,
+    ):
         product = work.array((m, n), dtype)
         sums = work.array((m, n), widest(dtype)) if k < inner else product
         rounded = work.array((m, n), a.dtype) if dtype != a.dtype else product
@@ -102,6 +108,7 @@ def matmul(a: RowSource, b: RowSource, output: Output) -> None:
                     right.block((begin, j), (end - begin, extent[1])),
                 )
                 np.matmul(*blocks, out=block)
+                advance(block.size * (end - begin))
                 if k < inner:
                     np.add(total if begin else 0, block, out=total)
             if total.dtype != a.dtype:

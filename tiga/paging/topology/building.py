@@ -13,6 +13,7 @@ from tiga.paging.sorting.external import Sorter
 from tiga.paging.topology.degrees import DegreeCounter
 from tiga.paging.topology.pages import edge_chunks
 from tiga.paging.topology.relations import INT64, Derived, Relation, index_dtype
+from tiga.progress import SHARE_ONLY, progress_bar
 from tiga.storage import shares
 from tiga.storage.device.blocks import is_on
 from tiga.storage.memory.blocks import Block
@@ -67,7 +68,8 @@ def sort_edges(
     dtypes = [index_dtype(num_src)] + [index_dtype(num_edges)] * (order is not None)
     columns = [((), dtype) for dtype in dtypes]
     with (
-        Job(scope, 16 * num_edges),
+        Job(scope, 16 * num_edges, "sorting edges"),
+        progress_bar("sorting edges", total=2 * num_edges, bar_format=SHARE_ONLY) as advance,
         Sorter(
             scope.memory, shares.SORT(scope.memory.available()), columns, "sorting edges", num_edges
         ) as sorter,
@@ -76,6 +78,7 @@ def sort_edges(
             places = range(sorter.count, sorter.count + len(sources))
             extra = [np.arange(places.start, places.stop, dtype=each) for each in dtypes[1:]]
             sorter.add(destinations, sources, *extra)
+            advance(len(sources))
         degrees, done = DegreeCounter(num_dst, into.add_degrees), 0
         for destinations, sources, *extra in sorter.sorted():
             degrees.add(destinations)
@@ -83,6 +86,7 @@ def sort_edges(
             if order is not None:
                 order.write(done, extra[0])
             done += len(sources)
+            advance(len(sources))
         degrees.finish()
 
 

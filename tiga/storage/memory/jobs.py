@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from contextvars import ContextVar, Token
+from time import perf_counter
 from typing import Any
 
 from tiga.storage.budgets import MiB
@@ -18,6 +19,7 @@ _Ticket = tuple[BufferManager, int, threading.Lock]
 
 _queue: list[_Ticket] = []  # running or waiting, in order of arrival
 _running: ContextVar[Job | None] = ContextVar("job", default=None)
+_innermost: ContextVar[Job | None] = ContextVar("innermost_job", default=None)
 os.register_at_fork(after_in_child=_queue.clear)
 
 
@@ -27,10 +29,12 @@ class Job:
     Jobs with room to spare run at once. Otherwise they take turns, so that each plans with the
     whole budget: out of core, half the memory costs more than twice the time. A job on no data
     never waits, and neither does one inside another.
+
+    Its time and traffic, less those of the jobs inside it, go to the scope's costs under `kind`.
     """
 
-    def __init__(self, scope: ExecutionScope, nbytes: int) -> None:
-        self._scope = scope
+    def __init__(self, scope: ExecutionScope, nbytes: int, kind: str = "copy") -> None:
+        self._scope, self._kind = scope, kind
         self._claim = nbytes and 4 * nbytes + MiB  # for copies, indices and sort buffers
         self._ticket: _Ticket | None = None
         self._tokens: tuple[Token[Any], ...] = ()
@@ -47,6 +51,9 @@ class Job:
             if earlier:
                 self._wait_for([each for each in earlier if each[0] is scope.memory])
         self._tokens = active_scope.set(scope), traffic.set(scope.traffic), _running.set(job)
+        self._outer, moved = _innermost.get(), scope.traffic
+        self._tokens += (_innermost.set(self),)
+        self._before = perf_counter(), moved.bytes_read, moved.bytes_written
 
     def __exit__(self, *exception: object) -> None:
         tokens, self._tokens = self._tokens, ()
@@ -55,6 +62,19 @@ class Job:
         if (ticket := self._ticket) and ticket in _queue:
             _queue.remove(ticket)
             ticket[2].release()
+        if not tokens:  # it was interrupted while it waited
+            return
+        (started, read, written), moved = self._before, self._scope.traffic
+        seconds, outer, self._outer = perf_counter() - started, self._outer, None
+        read, written = moved.bytes_read - read, moved.bytes_written - written
+        cost = self._scope.costs.by_kind[self._kind]
+        cost.steps += 1
+        cost.seconds += seconds
+        cost.bytes_read += read
+        cost.bytes_written += written
+        if outer and outer._scope.costs is self._scope.costs:
+            a, b, c = outer._before  # as if it had started that much later
+            outer._before = a + seconds, b + read, c + written
 
     def _wait_for(self, earlier: list[_Ticket]) -> None:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import resource
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -16,6 +17,7 @@ from tiga.dtypes import CPU, Device, as_device
 from tiga.storage.budgets import TIERS, MiB, auto_budget, parse_budget, parse_tiers
 from tiga.storage.files.io import StrPath, Traffic, traffic
 from tiga.storage.memory.buffers import BufferManager
+from tiga.storage.memory.costs import Costs
 from tiga.storage.memory.ledger import lock
 from tiga.storage.settings import positive_integer, setting
 
@@ -37,13 +39,16 @@ class ExecutionScope:
     traffic: Traffic = field(default_factory=Traffic)
     _entered: set[object] = field(default_factory=set)  # each `with` that is open on it
 
+    def __post_init__(self) -> None:
+        self.costs = Costs(self.traffic)
+
     def __enter__(self) -> Self:
         """Other threads and tasks join the scope, and share its budget, by entering it too."""
         if current_scope().explicit:
             raise RuntimeError("tg.execution scopes do not nest; leave the outer one first")
         _entry.set(entered := self.activated())
         self._entered.add(entered)
-        self.memory.pool.is_open = True
+        self.memory.pool.is_open, self.costs.stopped = True, None
         entered.__enter__()
         return self
 
@@ -51,6 +56,7 @@ class ExecutionScope:
         self._entered.remove(entered := _entry.get())
         entered.__exit__(None, None, None)
         if not self._entered:
+            self.costs.stopped = time.perf_counter()
             self.retire()
 
     @contextmanager
@@ -71,6 +77,16 @@ class ExecutionScope:
         """Values may outlive their scope, but no later work is going to reuse their memory."""
         self.memory.pool.is_open = False
         self.drain()
+
+    def explain(self, *, reset: bool = False) -> str:
+        """A table of the time and file traffic of all that ran under the scope, by kind of step.
+
+        With `reset` the counts then start again, so that each call covers one epoch.
+        """
+        table = self.costs.table()
+        if reset:
+            self.costs.reset()
+        return table
 
     def memory_report(self) -> dict[str, Any]:
         """What the buffers created under this scope use and have used, in bytes by tier."""
@@ -162,6 +178,7 @@ def ram_budget(budget: int | str | None) -> Iterator[ExecutionScope]:
     manager = BufferManager(limits, spill_dir=outer.memory.spill_dir)
     outer.drain()
     with replace(outer, memory=manager, _entered=set()).activated() as inner:
+        inner.costs = outer.costs
         try:
             yield inner
         finally:

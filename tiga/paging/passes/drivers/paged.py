@@ -18,6 +18,7 @@ from tiga.paging.planning.planner import Strategy, unpinned_cost
 from tiga.paging.planning.workload import Name, Place
 from tiga.paging.topology import tile_cache
 from tiga.paging.topology.device_copies import copy_on
+from tiga.progress import SHARE_ONLY, progress_bar
 from tiga.storage import shares
 from tiga.storage.rows import RowSource
 
@@ -58,11 +59,16 @@ class Paged(BoundPass):
 
     def run(self, inputs: Sequence[RowSource], outputs: Sequence[Output]) -> None:
         runner, report, relation = self.runner, self.report, self.relation
-        with self.tier.workspace("a page of the pass") as work, reading_in_c(runner.is_compiled_c):
+        label, size = "pass over edges" if relation else "pass over rows", self.plan.workload
+        with (
+            self.tier.workspace("a page of the pass") as work,
+            reading_in_c(runner.is_compiled_c),
+            progress_bar(label, total=size.rows + size.edges, bar_format=SHARE_ONLY) as advance,
+        ):
             memory = PassMemory(report, work, dict(enumerate(inputs)) | self._graph(), outputs)
             runner.start(work, self.plan.allowance)
             sources = self.strategy(memory, runner, relation)
-            report.add_times(self.drive(PageLoader(memory, sources, relation, self.loop)))
+            report.add_times(self.drive(PageLoader(memory, sources, relation, self.loop, advance)))
             self.write_totals(memory)
             report.pruned_tiles = runner.pruned_tiles
         self._count_offsets()
