@@ -77,7 +77,7 @@ category: Callable[[NumpyDType], str] = _Categories().__getitem__
 
 def finfo(dtype: NumpyDType) -> np.finfo[Any]:
     """`np.finfo`, which in older releases does not know bfloat16."""
-    library: Any = sys.modules["ml_dtypes"] if dtype.char == "E" else np
+    library: Any = sys.modules["ml_dtypes"] if dtype.name == "bfloat16" else np
     return library.finfo(dtype)  # type: ignore[no-any-return]
 
 

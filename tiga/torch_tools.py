@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import NDArray
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -53,14 +54,15 @@ def refuse_transforms() -> None:
         raise TypeError(_TRANSFORMS)
 
 
-def numpy_view(tensor: torch.Tensor) -> Any:
+def numpy_view(tensor: torch.Tensor) -> NDArray[Any]:
     """`tensor.numpy()`, also for bfloat16."""
     torch = sys.modules["torch"]
     if tensor.dtype is not torch.bfloat16:
         return tensor.numpy()
     import ml_dtypes
 
-    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    array: NDArray[Any] = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return array
 
 
 def torch_view(array: Any) -> torch.Tensor:

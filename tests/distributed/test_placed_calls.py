@@ -241,3 +241,24 @@ def test_a_deterministic_call_has_the_same_bits_on_any_number_of_ranks():
 
     whole = layer(graph_and_placed("no rows", ANY_MESH)[0], {"x": x}, {})
     assert torch.equal(*joined(on_ranks(3, run)), whole)
+
+
+def test_random_values_are_the_same_on_any_number_of_ranks():
+    def noise(x, seed):
+        return x * tg.rand(x.shape, seed, dtype=x.dtype)
+
+    def outcome(graph, x):
+        layer = program(lambda src, dst, edge: noise(src.x, 1), node=lambda dst, y: noise(y, 2))
+        x = torch_leaf(x)
+        result = layer(graph, {"x": x}, {})
+        by_edge = tg.map_edges(lambda src, dst, edge: noise(src.x, 3), graph, {"x": x})
+        return result, by_edge, *torch.autograd.grad(result.sum(), x)
+
+    def run(runtime, mesh):
+        _, placed = graph_and_placed(name, mesh)
+        return outcome(placed, owned(placed, x, "src"))
+
+    name = next(iter(edge_lists()))
+    graph, _ = graph_and_placed(name, ANY_MESH)
+    x = normal(graph.num_src, 3)
+    torch.testing.assert_close(joined(on_ranks(2, run)), joined([outcome(graph, x)]))

@@ -149,3 +149,28 @@ def test_a_value_that_torch_refuses_is_an_error(function, bad, error, text, back
         layer(graph, ndata={"k": k})
         with pytest.raises(error, match=text):
             layer(graph, ndata={"k": torch.tensor([1, bad, 1])})
+
+
+def test_a_table_larger_than_the_budget(tmp_path):
+    graph, j, i = ends_of("empty rows")
+    table, words = normal(100_000, 8), torch.arange(14) * 7000
+    words[13] = 10**9  # of a node without edges
+    layer = program(lambda src, dst, edge: table[src.word] * table[edge.word + 1])
+    with tg.execution(memory={"ram": "2MiB"}, eviction="lru", spill_dir=tmp_path):
+        np.save(tmp_path / "table.npy", table.detach().numpy())
+        theirs, table = table, tg.open_array(tmp_path / "table.npy", requires_grad=True)
+        actual = layer(graph, {"word": words.numpy()}, {}, {"word": i.numpy()})
+        (gradient,) = tg.autograd.grad(actual.sum(), [table])
+        expected = theirs.new_zeros(14, 8).index_add(0, i, theirs[words[j]] * theirs[i + 1])
+        np.testing.assert_allclose(actual.to_numpy(), expected.detach())
+        np.testing.assert_allclose(
+            gradient.to_numpy(), *torch.autograd.grad(expected.sum(), theirs)
+        )
+        with pytest.raises(IndexError, match="index 100000 is outside"):
+            layer(graph, {"word": np.full(14, 100_000)}, {}, {"word": i.numpy()}).realize()
+
+
+def test_a_prepared_call_refuses_to_repeat_a_mask():
+    layer = program(lambda src, dst, edge: F.dropout(src.x))
+    with pytest.raises(TypeError, match="same random values every time"):
+        layer.prepare(graph_named("duplicates"), {"x": torch.ones(3)}, {})

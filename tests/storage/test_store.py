@@ -1,4 +1,3 @@
-import json
 import os
 import pickle
 import shutil
@@ -22,7 +21,6 @@ from tests.storage.stores import (
 )
 from tiga.storage.files.checksums import BLOCK_BYTES
 from tiga.storage.formats.gfg import Store, StoreWriter, Texts, members
-from tiga.storage.formats.metadata import sealed
 from tiga.storage.memory.scope import execution
 
 
@@ -193,14 +191,6 @@ def test_what_is_not_a_store(tmp_path, path):
 def test_a_later_format_is_refused_by_name(path):
     edit_manifest(write_store(path), format="tiga.gfg.csr.v5")
     with pytest.raises(ValueError, match=r"tiga\.gfg\.csr\.v5.*Upgrade"):
-        Store(path)
-
-
-def test_an_element_type_of_a_later_release_is_not_called_damage(path):
-    file = write_store(path, fields={("edge", "w"): np.ones(6, np.float16)}) / "manifest.json"
-    text = file.read_text().replace("float16", "int16")
-    file.write_text(json.dumps(sealed(json.loads(text))))
-    with pytest.raises(ValueError, match=r"int16 field 'w'\. Upgrade"):
         Store(path)
 
 

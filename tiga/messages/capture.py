@@ -16,9 +16,10 @@ from tiga.compiler.ops.elementwise import FLOAT32
 from tiga.compiler.ops.reductions import matmul
 from tiga.compiler.rowwise import instantiate, placeholder, traced_region
 from tiga.dtypes import HALVES, category
+from tiga.graphs.graph import ROLES, Graph
 from tiga.graphs.placed import LocalGraph
 from tiga.interop.traced import TracedArray
-from tiga.messages.binding import Binding, Named
+from tiga.messages.binding import Binding, Fields, Named
 from tiga.messages.folding import Lifted
 from tiga.messages.kernel_cache import Made, cached_kernel
 from tiga.messages.reducers import OnlineSoftmaxReducer, PlainReducer, Reducer
@@ -41,31 +42,12 @@ Inputs = Mapping[str, Mapping[str, Node]]
 def capture(
     binding: Binding, inputs: Inputs, trace: Trace, traversal: Traversal, observer: object
 ) -> Captured:
-    values: dict[Node, Node] = {}  # of the placeholders
-
-    def stand_ins(role: str, fields: Named, known: Mapping[str, Node]) -> dict[str, Tensor]:
-        result = {}
-        for name, field in fields.items():
-            outer = known.get(name) or as_node(field)
-            if role == SRC and binding.with_ghosts:
-                outer = binding.with_ghosts(outer, name)
-            result[name] = _stand_in(outer, role, values, isinstance(field, np.ndarray))
-        return result
-
-    graph, reducer = binding.graph, binding.reducer._for_kernels()
-    # A rank has only a share of the rows, but a function must mean the same on any number of ranks.
-    whole = graph._whole.relation if isinstance(graph, LocalGraph) else traversal.relation
-    edges, nodes = whole.num_edges, whole.num_dst
-    with trace.running("the edge function", edges):
-        fields = {
-            role: stand_ins(role, named, inputs[role]) for role, named in binding.fields.items()
-        }
-        geometry = {role: stand_ins(role, named, {}) for role, named in graph.geometry.items()}
-        trace.has_its_fields = True
-        fields["edge"] |= graph.derived_edge_fields(geometry)
-        sent = binding.messages(fields)
+    values, graph, reducer = trace.fields, binding.graph, binding.reducer._for_kernels()
+    edges, nodes = _numbering(graph, traversal, "edge"), _numbering(graph, traversal, "dst")
+    with trace.running("the edge function", *edges):
+        sent = binding.messages(_edge_stand_ins(binding, inputs, trace))
         messages = [_per_row(each, "edge()") for each in sent]
-    with trace.running(f"the reducer {reducer.name}", edges):
+    with trace.running(f"the reducer {reducer.name}", *edges):
         lifted = Lifted.of(reducer, messages)
         make = partial(_kernel, lifted, list(values), graph.num_dst, trace.launch_sizes)
         if isinstance(reducer, PlainReducer):  # the others have more functions to trace
@@ -76,11 +58,10 @@ def capture(
     states = message.of(Pass(kernel, traversal, observer), [values.get(x, x) for x in sources])
 
     rows: dict[Node, Node] = {}
-
-    with trace.running(f"the reducer {reducer.name}", nodes):
+    with trace.running(f"the reducer {reducer.name}", *nodes):
         state = lifted.packed([_stand_in(each, DST, rows) for each in states])
         aggregate = _rounded(reducer.finalize(state), reducer, messages)
-    with trace.running("the node function", nodes):
+    with trace.running("the node function", *nodes):
         if isinstance(aggregate, Tensor) and all(isinstance(x, TracedArray) for x in sent):
             aggregate = TracedArray(aggregate.node)
         dst = {
@@ -90,11 +71,55 @@ def capture(
         returned = binding.finish(dst, aggregate)
         results = [_per_row(each, "node()") for each in parts_of(returned)]
     if traversal.deterministic and _depends_on_paging(results):
+        # The nodes become the edges of one row, which has a fixed order.
         in_order = traversal.over(runs(1, graph.num_dst), traversal.paging)
-        roots = _as_edge_values(results, rows, in_order)
+        roots = _as_edge_values(results, rows, in_order, EDGE, LaunchSizes())
     else:
         roots = tuple(instantiate(result, rows, graph.num_dst) for result in results)
     return Captured(roots, isinstance(returned, tuple), states[0].args[0])
+
+
+def capture_edges(binding: Binding, trace: Trace, traversal: Traversal) -> Captured:
+    """The edge function alone, whose results are values for each edge."""
+    with trace.running("the edge function", *_numbering(binding.graph, traversal, "edge")):
+        fields = _edge_stand_ins(binding, {}, trace)
+        given = (Fields(role, fields[role]) for role in ROLES)
+        returned = binding.edge_function(*given, **binding.edge_params)
+        results = [_per_row(each, "the function") for each in parts_of(returned)]
+        if not results:
+            raise TypeError("the function must return a tensor, or a tuple of at least one")
+        roots = _as_edge_values(results, trace.fields, traversal, None, trace.launch_sizes)
+    return Captured(roots, isinstance(returned, tuple | list), roots[0].args[0])
+
+
+def _numbering(graph: Graph, traversal: Traversal, role: str) -> tuple[int, range | None]:
+    """How many edges or destinations there are and, on a placed graph, which this rank has.
+
+    A function must mean the same on any number of ranks.
+    """
+    whole, owned = traversal.relation, None
+    if isinstance(graph, LocalGraph):
+        whole, owned = graph._whole.relation, range(*graph._placed.owned_range(role=role))
+    return whole.num_edges if role == "edge" else whole.num_dst, owned
+
+
+def _edge_stand_ins(binding: Binding, inputs: Inputs, trace: Trace) -> dict[str, dict[str, Tensor]]:
+    """What the edge function sees of the fields, by role. They are entered in `trace.fields`."""
+
+    def stand_ins(role: str, fields: Named, known: Mapping[str, Node]) -> dict[str, Tensor]:
+        result = {}
+        for name, field in fields.items():
+            outer = known.get(name) or as_node(field)
+            if role == SRC and binding.with_ghosts:
+                outer = binding.with_ghosts(outer, name)
+            result[name] = _stand_in(outer, role, trace.fields, isinstance(field, np.ndarray))
+        return result
+
+    fields = {role: stand_ins(role, x, inputs.get(role, {})) for role, x in binding.fields.items()}
+    geometry = {role: stand_ins(role, x, {}) for role, x in binding.graph.geometry.items()}
+    trace.has_its_fields = True
+    fields["edge"] |= binding.graph.derived_edge_fields(geometry)
+    return fields
 
 
 def _stand_in(outer: Node, role: str, values: dict[Node, Node], in_numpy: bool = False) -> Tensor:
@@ -122,15 +147,21 @@ def _depends_on_paging(results: Sequence[Node]) -> bool:
     return any(node.op is matmul if node.traced else node.requires_grad for node in nodes)
 
 
-def _as_edge_values(results: Sequence[Node], rows: dict[Node, Node], one_row: Traversal) -> Nodes:
-    """The node function with the nodes as the edges of one row, which has a fixed order."""
+def _as_edge_values(
+    results: Sequence[Node],
+    fields: Mapping[Node, Node],
+    edges: Traversal,
+    role: str | None,
+    sizes: LaunchSizes,
+) -> Nodes:
+    """Traced `results` for each edge. The placeholders in `fields` take `role`, or keep theirs."""
     region, values = traced_region(), dict[Node, Node]()
-    for traced, outer in rows.items():
-        region.bind(traced, inner := argument(outer.shape[1:], outer.dtype, EDGE))
+    for traced, outer in fields.items():
+        region.bind(traced, inner := argument(outer.shape[1:], outer.dtype, role or traced.attr))
         values[inner] = outer
-    kernel = Kernel((), edge_outputs=region.translate(results))
+    kernel = Kernel((), edge_outputs=region.translate(results), launch_sizes=sizes)
     values |= {inner: outer for (outer, _), inner in region.inputs.items()}
-    return message(kernel, values, one_row)
+    return message(kernel, values, edges)
 
 
 def _per_row(value: Any, function: str) -> Node:

@@ -113,12 +113,12 @@ class MessagePassing:
         binding = bind(self, graph, src, dst, edge, ndata, params)
         paging = paging_options(page_rows, prefetch, prefetch_depth)
         captured, trace = self._trace(binding, graph, paging, self._history)
-        in_torch = _returns_torch(binding, trace, captured)
+        in_torch = returns_torch(binding, trace, captured)
         if binding.recorded is None:
-            results = _results(captured, trace, in_torch, graph)
+            results = results_of(captured, trace, in_torch, graph)
         else:
             with binding.recorded():
-                results = _results(captured, trace, in_torch, graph)
+                results = results_of(captured, trace, in_torch, graph)
         return results if captured.is_tuple else results[0]
 
     def prepare(
@@ -145,7 +145,12 @@ class MessagePassing:
         def schedule() -> tuple[Prepared, object, bool]:
             binding = bind(self, graph, src, dst, edge, ndata, params)
             captured, trace = self._trace(binding, graph, paging, self._history)
-            as_tensor = None if _returns_torch(binding, trace, captured) else Borrowed
+            if trace.is_random:
+                raise TypeError(
+                    "a prepared call would draw the same random values every time; "
+                    "call the program itself, or turn its dropout off with eval()"
+                )
+            as_tensor = None if returns_torch(binding, trace, captured) else Borrowed
             prepared = Prepared(captured.roots, scope, as_tensor)
             return prepared, graph.relation, captured.is_tuple
 
@@ -185,7 +190,7 @@ class MessagePassing:
         paging = paging_options(page_rows, prefetch, prefetch_depth)
         captured, trace = self._trace(binding, graph, paging, history := _History())
         assert history.last
-        return replace(history.last, for_caller=_returns_torch(binding, trace, captured)).explain()
+        return replace(history.last, for_caller=returns_torch(binding, trace, captured)).explain()
 
     def reference(
         self,
@@ -279,7 +284,7 @@ def _join_torch(cls: type) -> None:
         make_module(cls)
 
 
-def _results(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> tuple[Any, ...]:
+def results_of(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> tuple[Any, ...]:
     if collect := collector.get():
         return collect(captured, trace, in_torch)
     if is_staging():
@@ -293,7 +298,7 @@ def _results(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> 
     return tuple(map(wrap, captured.roots))
 
 
-def _returns_torch(binding: Binding, trace: Trace, captured: Captured) -> bool:
+def returns_torch(binding: Binding, trace: Trace, captured: Captured) -> bool:
     if trace.in_torch or (binding.graph.from_torch and not any(binding.fields.values())):
         return True
     leaves = trace.captured and {leaf for _, leaf in trace.captured.values()}

@@ -52,6 +52,7 @@ LEFT_FOR_PAGES = Share(1 / 8, 8 * MiB)  # what keeping whole arrays in memory mu
 SOURCE_BLOCK = Share(1 / 10)  # there are two, so that one is read while the other is used
 BUCKET_COUNTS = Share(1 / 16)  # the threads' counters, while edges are grouped by source block
 KERNEL_SCRATCH = Share(1 / 4)  # C kernels run on fewer threads if their scratch would take more
+KERNEL_TABLE = Share(1 / 8)  # a look-up table; each thread has its gradient, in double precision
 KERNEL_BATCH = Share(1 / 8, 32 * MiB)  # for the other back ends, which adapt to what they get
 STAGING = Share(1 / 4)  # pinned RAM through which pages reach a GPU
 WIDEST_ROW = Share(1 / 512, 1 << 14)  # in elements: a few rows of every input must fit in a page

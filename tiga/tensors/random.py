@@ -66,7 +66,8 @@ def random_bits(shape: Shape, seed: int | None = None, device: Device = CPU) -> 
     trace, width = active_trace.get(), math.prod(shape[1:])
     place = None if device is CPU else device
     if trace and trace.rows is not None and shape[:1] == (TRACED_ROWS,):
-        rows, place = each_row(views.positions(trace.rows)), None
+        owned = range(trace.rows) if trace.owned is None else trace.owned
+        rows, place = each_row(views.slice_(views.positions(trace.rows), 0, owned)), None
     elif shape and width <= _WIDEST_ROW:
         rows = views.positions(shape[0])
     else:
@@ -82,6 +83,8 @@ def _new_seed() -> int:
             "a staged loop would draw the same random values in every turn; "
             "use a Python loop, or give a seed if that is meant"
         )
+    if trace := active_trace.get():
+        trace.is_random = True
     if torch := sys.modules.get("torch"):
         return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
     return secrets.randbits(64)

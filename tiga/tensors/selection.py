@@ -1,4 +1,4 @@
-"""Choosing elements: basic indexing, top-k, and the early check of an index."""
+"""Choosing elements: basic indexing, top-k, rows of a table, and the early check of an index."""
 
 from __future__ import annotations
 
@@ -7,14 +7,19 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from tiga.compiler.ir import TRACED_ROWS, Node, RowMixingError
+from tiga.compiler.ir import ARGUMENT, TRACED_ROWS, Node, RowMixingError, ordered
+from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.elementwise import add, mul
 from tiga.compiler.ops.indexing import check_bounds, gather, rank
-from tiga.compiler.ops.views import permute, positions, reshape, slice_
+from tiga.compiler.ops.lookups import in_range
+from tiga.compiler.ops.views import extend, full_like, permute, positions, reshape, slice_
+from tiga.compiler.rowwise import each_row, instantiate, placeholder
 from tiga.paging.execution.records import value_of
+from tiga.storage import shares
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import spans
 from tiga.storage.strided import underlying
-from tiga.tensors.tracing import UntraceableError, traced_rows
+from tiga.tensors.tracing import UntraceableError, active_trace, traced_rows
 
 _INDICES_AT_ONCE = 1 << 15
 
@@ -65,6 +70,23 @@ def top_k(x: Node, k: int, axis: int, largest: bool) -> tuple[Node, Node]:
         flat = add(indices, reshape(starts, (*lines.shape[:-1], 1)))
     values = reshape(gather(reshape(lines, [x.size]), reshape(flat, [flat.size])), indices.shape)
     return permute(values, order), permute(indices, order)
+
+
+def traced_gather(table: Node, index: Node) -> Node:
+    """A kernel holds its table whole, so rows of a large one are gathered first, as a field."""
+    rows, trace = gather(table, index), active_trace.get()
+    if not trace or table.nbytes <= shares.KERNEL_TABLE(current_scope().memory.available()):
+        return rows
+    read = [x for x in ordered([index], lambda x: not x.traced) if x.op in (ARGUMENT, each_row)]
+    if len({x.attr for x in read}) != 1 or not all(x in trace.fields for x in read):
+        return rows
+    # The index of a node without edges may be anything, so it is the kernel that checks.
+    chosen = instantiate(index, trace.fields, trace.fields[read[0]].shape[0])
+    chosen = ew.minimum(ew.maximum(ew.cast(chosen, ew.INT64), 0), table.shape[0] - 1)
+    field = placeholder(table.shape[1:], table.dtype, read[0].attr, table.requires_grad)
+    trace.fields[field] = gather(table, chosen)
+    is_valid = ew.le(0, in_range(index, table.shape[0], "gather: index"))
+    return ew.where(extend(is_valid, field.ndim), field, full_like(field, 0))
 
 
 def check_known_index(index: Node, rows: int, what: str) -> None:

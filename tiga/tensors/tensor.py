@@ -33,7 +33,7 @@ from tiga.tensors.operands import (
     under_grad_mode,
 )
 from tiga.tensors.prepared import AsTensor, prepare
-from tiga.tensors.selection import check_known_index, select, top_k
+from tiga.tensors.selection import check_known_index, select, top_k, traced_gather
 from tiga.tensors.tracing import UntraceableError, active_trace
 
 if TYPE_CHECKING:
@@ -294,7 +294,9 @@ class Tensor:
 
     def gather(self, index: Tensor) -> Tensor:
         """The rows that `index` names."""
-        node = indexing.gather(self.node, as_node(index))
+        if (chosen := as_node(index)).traced:
+            return wrap(traced_gather(self.node, chosen))
+        node = indexing.gather(self.node, chosen)
         check_known_index(node.args[1], self.shape[0], f"gather from a {self.node}")
         return wrap(node)
 

@@ -58,6 +58,9 @@ class Trace:
     launch_sizes: LaunchSizes = field(default_factory=LaunchSizes)  # of the latest traced module
     as_tensor: Callable[[Node], Any] | None = None  # makes its values, if not `value_type`
     rows: int | None = None  # how many edges or nodes the running function's values stand for
+    is_random: bool = False  # it has drawn values that the next call should draw anew
+    owned: range | None = None  # those of them that this rank has, if there are several ranks
+    fields: dict[Node, Node] = field(default_factory=dict)  # of the edge function's placeholders
     value_type: ClassVar[type]  # set by the layer that defines traced values
 
     def __post_init__(self) -> None:
@@ -96,9 +99,11 @@ class Trace:
             )
 
     @contextmanager
-    def running(self, what: str, rows: int | None = None) -> Iterator[None]:
+    def running(
+        self, what: str, rows: int | None = None, owned: range | None = None
+    ) -> Iterator[None]:
         """Run the user's function `what`. An error says which line of it could not be traced."""
-        token, self.rows = active_trace.set(self), rows
+        token, self.rows, self.owned = active_trace.set(self), rows, owned
         torch = sys.modules["torch"] if self.in_torch else None
         floats = torch and default_float.set(as_dtype(torch.get_default_dtype()).dtype)
         try:

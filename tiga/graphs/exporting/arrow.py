@@ -70,7 +70,7 @@ def _array(cells: Cells) -> Any:
         offsets = pa.array(texts.offsets()).cast(pa.int32()).buffers()[1]
         valid = None if missing is None else pa.py_buffer(np.packbits(~missing, bitorder="little"))
         return pa.StringArray.from_buffers(len(texts), offsets, pa.py_buffer(texts.text), valid)
-    if cells.dtype.char == "E":  # Arrow has no bfloat16
+    if cells.dtype.name == "bfloat16":  # Arrow has no bfloat16
         cells = cells.astype(np.float32)
     array = pa.array(cells.reshape(-1))
     for axis in range(cells.ndim - 1, 0, -1):

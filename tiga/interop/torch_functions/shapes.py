@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tiga.compiler.ir import TRACED_ROWS, RowMixingError
-from tiga.compiler.ops import indexing, lookups, views
+from tiga.compiler.ops import lookups, views
 from tiga.dtypes import Shape, int64
 from tiga.interop.calling import UnsupportedFormError
 from tiga.interop.torch_functions.table import FUNCTIONS, alias, named
@@ -173,7 +173,7 @@ def look_up(table: Tensor, index: Tensor) -> Tensor:
     if not index.node.traced:
         return table.gather(index.reshape(-1)).reshape(shape)
     columns = _unbind(index.reshape(TRACED_ROWS, index.node.size // TRACED_ROWS), 1)
-    rows = [wrap(indexing.gather(table.node, each.node)).unsqueeze(1) for each in columns]
+    rows = [table.gather(each).unsqueeze(1) for each in columns]
     return concat(rows, 1).reshape(shape)
 
 

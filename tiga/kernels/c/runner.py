@@ -143,11 +143,15 @@ class CRunner(Runner):
         return (ctypes.c_int64 * len(values))(*values), (edges + rows) * self.kernel.cost
 
     def totals(self) -> list[Array]:
+        """In the first scratch, since a table's gradient may be too large to copy."""
+        totals = []
         with np.errstate(all="ignore"):
-            return [
-                total.reduce.ufunc.reduce(partials, 0, partials.dtype).reshape(total.value.shape)
-                for total, partials in zip(self.kernel.totals, self._partial_totals(), strict=True)
-            ]
+            for total, partials in zip(self.kernel.totals, self._partial_totals(), strict=True):
+                for other in partials[1:]:
+                    total.reduce.ufunc(partials[0], other, out=partials[0])
+                partials[1:] = identity_of(total.reduce.combine, partials.dtype)
+                totals.append(partials[0].reshape(total.value.shape))
+        return totals
 
     def _partial_totals(self) -> Iterator[Array]:
         """For each total, a row from each scratch."""

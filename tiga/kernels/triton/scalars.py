@@ -87,7 +87,7 @@ def apply(op: Op, operand: NumpyDType, result: NumpyDType, parts: Parts) -> str:
 
 
 def converted(parts: Parts, dtype: NumpyDType) -> str:
-    if dtype.char == "E":
+    if dtype.name == "bfloat16":
         return f"round_bfloat({parts[0]}.to(tl.float32))"
     rounding = ".to(tl.int64)" * (dtype.kind == "u") + f".to(tl.{dtype})" * (dtype.name in _WIDER)
     new = [f"{part}{rounding}.to({computed_type(dtype)})" for part in parts[: part_count(dtype)]]
@@ -98,7 +98,7 @@ def converted(parts: Parts, dtype: NumpyDType) -> str:
 
 def loaded(code: str, dtype: NumpyDType) -> str:
     """From the type in memory to the type in registers."""
-    if dtype.char == "E":
+    if dtype.name == "bfloat16":
         return f"unpack_bfloat({code})"
     if dtype.name in _WIDER:
         return f"{code}.to({computed_type(dtype)})"

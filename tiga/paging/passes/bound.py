@@ -19,6 +19,8 @@ from tiga.paging.topology.relations import Relation
 from tiga.storage.memory.buffers import Tier
 from tiga.storage.rows import RowSource
 
+_ROUNDED_AT_ONCE = 1 << 14  # elements of a total
+
 
 class BoundPass(Driver):
     """A driver is a subclass: `pages` is its part of the planning, and `run` obeys the plan."""
@@ -53,5 +55,8 @@ class BoundPass(Driver):
         totals = zip(kernel.totals, self.runner.totals(), strict=True)
         for name, (total, value) in enumerate(totals, first):
             with np.errstate(all="ignore"):
-                reduced = total.reduce.ufunc.reduce(value, total.axes, value.dtype)
-                memory.stores[name].write(0, np.asarray(reduced).astype(total.value.dtype))
+                if total.axes:
+                    value = np.asarray(total.reduce.ufunc.reduce(value, total.axes, value.dtype))
+                for start in range(0, value.size, _ROUNDED_AT_ONCE):
+                    part = value.reshape(-1)[start : start + _ROUNDED_AT_ONCE]
+                    memory.stores[name].write(start, part.astype(total.value.dtype))

@@ -82,7 +82,7 @@ def array_writer(
             f"a tensor cannot be saved as {suffix}; name the file .npy, .zarr or, for a snapshot, "
             ".tga, or hand to_numpy() to a library for that format"
         )
-    if dtype.char == "E" and suffix in (".npy", ".zarr"):
+    if dtype.name == "bfloat16" and suffix in (".npy", ".zarr"):
         raise TypeError(f"{suffix} has no bfloat16; save a snapshot (.tga), or cast to float32")
     with current_scope().memory.workspace(f"writing {path}") as work:
         share = shares.CONVERSION(work.manager.available())
