@@ -3,6 +3,7 @@
 import gc
 import inspect
 import math
+import random
 import runpy
 import textwrap
 import time
@@ -394,6 +395,7 @@ REFUSED = {
     "global or nonlocal": "global y\nfor i in range(3): #\n    y = x",
     "changing f.x": LOOP + "f.x = x #",
     "outer variables": "def bump():\n    nonlocal x\n    x += 1\n" + LOOP + "bump() #",
+    r"next\(it\)": "it = iter([1, 2, 3])\n" + LOOP + "x = x + next(it) #",
     "into a list": "seen = []\nfor i in range(3): #\n    x = x + 1\n    seen.append(x)",
     "assigns no tensor": "for i in range(3): #\n    x + 1",
     "no truth value": LOOP + "if x > 0: #\n        x = x + 1",
@@ -423,6 +425,42 @@ def test_what_cannot_be_staged_is_refused_with_its_line(tmp_path, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint) as caught:
         run_source(tmp_path, body)
     assert f'File "{tmp_path / "job.py"}", line {line}:' in str(caught.value)
+
+
+def test_a_variable_that_no_step_assigned_has_no_value():
+    @tg.jit(max_iterations=9)
+    def halved(x):
+        while x > 1:
+            last, x = x * 3, x / 2
+        return x, last
+
+    start = tg.tensor(4.0, requires_grad=True)
+    assert tg.autograd.grad(halved(start)[1], start).item() == 1.5
+    x, last = halved(tg.tensor(0.5))
+    assert x.item() == 0.5
+    with pytest.raises(UnboundLocalError, match="last has no value"):
+        last.item()
+
+
+def test_random_draws_are_refused_since_all_steps_would_share_them():
+    own, torchs = np.random.default_rng(0), torch.Generator()
+    for body in [
+        lambda x: x + random.random(),
+        lambda x: x + own.random(),
+        lambda x: x + tg.from_torch(torch.rand(1)),
+        lambda x: x + tg.from_torch(torch.rand(1, generator=torchs)),
+    ]:
+        with pytest.raises(TypeError, match="same random values"):
+            tg.repeat(tg.ones(1), body, iterations=3)
+
+    @tg.jit
+    def walk(x):
+        for _ in range(3):
+            x = x + own.normal()
+        return x
+
+    with pytest.raises(TypeError, match="same random values"):
+        walk(tg.ones(1))
 
 
 def test_a_while_loop_needs_a_bound(tmp_path):

@@ -105,7 +105,7 @@ def test_a_block_that_two_inputs_view_is_counted_once():
 
 @pytest.mark.parametrize(("threads", "driver"), [(1, "in turn"), (4, "side by side")])
 def test_pages_from_a_file_go_side_by_side_if_there_are_threads(threads, driver):
-    assert plan(GiB, width=16, x=MEMORY, threads=threads).driver == driver
+    assert plan(GiB, nodes=1 << 21, width=16, x=MEMORY, threads=threads).driver == driver
 
 
 @pytest.mark.parametrize("budget", [24 * MiB, 32 * MiB, GiB])

@@ -9,7 +9,7 @@ from typing import Any
 from tiga.compiler import control
 from tiga.compiler.ir import Node
 from tiga.tensors.operands import parts_of
-from tiga.tensors.regions import run_if_collective, trace_regions
+from tiga.tensors.regions import run_if_collective, trace_regions, without_random_draws
 from tiga.tensors.tensor import Tensor, wrap
 
 Carried = Tensor | Sequence[Tensor]
@@ -92,7 +92,7 @@ def _like(initial: Carried, results: Sequence[Node]) -> Any:
 
 def _checked_body(body: Callable[..., Carried], before: list[Node]) -> Callable[..., list[Node]]:
     def checked(*state: Tensor) -> list[Node]:
-        after = parts_of(body(*state))
+        after = parts_of(without_random_draws(body, lambda: body(*state)))
         if not all(isinstance(each, Tensor) for each in after):
             raise TypeError(f"a loop's body must return tg.Tensor values{defined_at(body)}")
         if len(after) != len(before):

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
+import pickle
+import random
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from itertools import islice
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from tiga.compiler.ir import Bundle, Node, Nodes, Region, argument_like, communicates, ordered
 from tiga.compiler.ops.elementwise import Elementwise
@@ -18,6 +26,9 @@ from tiga.paging.execution.regions import BoundRegion
 from tiga.storage.rows import RowSource
 from tiga.tensors.operands import is_grad_on, staged_with_grad
 from tiga.tensors.tensor import Tensor
+from tiga.tensors.tracing import UntraceableError
+
+T = TypeVar("T")
 
 _staging: ContextVar[bool] = ContextVar("staging", default=False)
 is_staging = _staging.get
@@ -44,6 +55,34 @@ def trace_regions(
     both = Region.around((*given, *outer), roots)
     copies = iter(both.results)
     return [Region(both.arguments, tuple(islice(copies, len(each)))) for each in results], outer
+
+
+def without_random_draws(function: object, trace: Callable[[], T]) -> T:
+    """What `trace` gives, unless tracing `function` draws values that all steps would share."""
+    for _ in range(2):  # a lazy layer draws its weights once, and another thread may draw too
+        before, result = _random_states(function), trace()
+        if _random_states(function) == before:
+            return result
+    raise UntraceableError(
+        "a staged loop would draw the same random values in every turn; "
+        "use a Python loop, or draw them before it"
+    )
+
+
+def _random_states(function: Any) -> bytes:
+    """Of the default generators, and of those that the function names."""
+    named: list[Any] = []
+    if inspect.isfunction(function):
+        named += map(function.__globals__.get, function.__code__.co_names)
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # it has no value yet
+                named.append(cell.cell_contents)
+    states: list[object] = [random.getstate(), np.random.get_state()]
+    states += [x.bit_generator.state for x in named if isinstance(x, np.random.Generator)]
+    if torch := sys.modules.get("torch"):
+        named += torch.default_generator, *torch.cuda.default_generators
+        states += [x.get_state().numpy() for x in named if isinstance(x, torch.Generator)]
+    return pickle.dumps(states)
 
 
 def implement(op: Bundle, function: Callable[..., Sequence[Node]]) -> None:

@@ -44,6 +44,7 @@ class Guard(Elementwise):
 
 _in_range = Guard("in_range", BoundsError)
 _nonzero = Guard("nonzero", ZeroDivisionError)
+_stepped = Guard("stepped", UnboundLocalError)
 
 
 def in_range(index: Node, count: int, what: str) -> Node:
@@ -56,6 +57,12 @@ def in_range(index: Node, count: int, what: str) -> Node:
 def nonzero(divisor: Node) -> Node:
     """The integers, and an error where one is zero."""
     return _nonzero.unless(ew.eq(divisor, 0), divisor, 1, "integer division or remainder by zero")
+
+
+def after_a_step(value: Node, steps: Node, text: str) -> Node:
+    """`value`, and an error if the loop that assigns it has taken no steps."""
+    steps = _stepped.unless(ew.eq(steps, 0), steps, 1, text.replace("{", "{{").replace("}", "}}"))
+    return where(ew.lt(0, steps), value, constant(0, value.shape, value.dtype))
 
 
 class Take(Op):

@@ -28,6 +28,7 @@ _TEMPLATES: dict[str, dict[str, str]] = {
     "bitwise_xor": {"": "({0} ^ {1})"},
     "in_range": {"": "{0}"},
     "nonzero": {"": "{0}"},
+    "stepped": {"": "{0}"},
     "splitmix": {"": "splitmix({0})"},
     "straight_through": {"": "{0}"},
     "imag": {"": "(__imag__ {0})"},

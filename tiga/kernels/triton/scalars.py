@@ -34,6 +34,7 @@ _TEMPLATES: dict[str, dict[str, str]] = {
     "bitwise_xor": {"": "{0} ^ {1}"},
     "in_range": {"": "{0}"},
     "nonzero": {"": "{0}"},
+    "stepped": {"": "{0}"},
     "splitmix": {"": "splitmix({0})"},
     "straight_through": {
         "": "tl.broadcast({0}, {1})[0]",

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from tiga.compiler.ops import elementwise as ew
+from tiga.compiler.ops.lookups import after_a_step
 from tiga.compiler.ops.views import full_like
 from tiga.messages import nests
 from tiga.messages.programs import taken
@@ -21,6 +23,7 @@ from tiga.paging.execution.pending import StagedValueError
 from tiga.tensors.control import repeat, while_loop
 from tiga.tensors.functions import minimum
 from tiga.tensors.operands import is_torch
+from tiga.tensors.regions import without_random_draws
 from tiga.tensors.tensor import Tensor, as_node, wrap
 from tiga.tensors.tracing import UntraceableError, users_line
 
@@ -74,7 +77,8 @@ class _Staging:
             and (name in variables.read_first or any(map(_is_tensor, nests.leaves(value))))
         }
         needs_index = index & (variables.read_first | (variables.read_after if test else set()))
-        if needs_index or not _tensors(self.initial):
+        self.unbound = set(self.names) - self.initial.keys() - index if test else set()
+        if needs_index or self.unbound or not _tensors(self.initial):
             self.initial[_STEPS] = as_number(0)
 
     def run(self) -> None:
@@ -93,12 +97,21 @@ class _Staging:
                 "the loop assigns no tensor or number that is used afterwards; "
                 f"to run it as Python, move it to a helper function{self.loop.place}"
             )
+        for name in self.unbound & final.keys():
+            final[name] = nests.mapped(partial(self._if_assigned, name, final[_STEPS]), final[name])
         self._assign(defaults | final)
         if self.loop.index and self.loop.index not in self.loop.variables.assigned:
             last: Any = len(self.steps) - 1
             if self.test and _STEPS in final:  # a break leaves the index of the step it prevents
                 last = Number(minimum(final[_STEPS], last).node)
             self.cells[self.loop.index].cell_contents = self._index(last)
+
+    def _if_assigned(self, name: str, steps: Tensor, value: Any) -> Any:
+        if not _is_tensor(value):
+            return value
+        text = f"{name} has no value, since the loop took no step{self.loop.place}"
+        node = after_a_step(value.node, steps.node, text)
+        return Number(node) if isinstance(value, Number) else wrap(node)
 
     def _staged(self) -> State:
         values, count = _tensors(self.initial), len(self.steps)
@@ -113,7 +126,7 @@ class _Staging:
 
     def _step(self, *values: Tensor) -> list[Tensor]:
         before = self._enter(values)
-        self.body()
+        without_random_draws(self.body, lambda: (self._enter(values), self.body()))
         after = self._variables() | ({_STEPS: before[_STEPS] + 1} if _STEPS in before else {})
         starts = {name: self._start(name, after) for name in (*self.initial, *after)}
         if list(map(id, nests.leaves(starts))) != list(map(id, nests.leaves(self.initial))):

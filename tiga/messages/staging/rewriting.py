@@ -151,6 +151,8 @@ class _Rewriter(ast.NodeTransformer):
             match node:
                 case ast.Name(name) if name in self._impure:
                     self._refuse(node, f"{name} inside a loop, since it assigns outer variables")
+                case ast.Call(ast.Name("next"), [ast.Name(name), *_]) if name not in own:
+                    self._refuse(node, f"next({name}) inside a loop, which would happen only once")
                 case ast.Attribute(ctx=ctx) | ast.Subscript(ctx=ctx):
                     if not isinstance(ctx, ast.Load) and _base(node) not in own:
                         self._refuse(node, f"changing {ast.unparse(node)} {_ONLY_ONCE}")
