@@ -67,9 +67,7 @@ STRIPE_OF_TILES = Share(1 / 3)  # the same for a later pass, whose rows may be a
 # Routines.
 
 STREAM_BUFFER = Share(1 / 8, 4 * MiB)  # one of the few buffers of work that streams
-SPAN_BUFFER = Share(
-    1 / 32, 256 * KiB
-)  # for reads that cover more than they keep; each view has one
+SPAN_BUFFER = Share(1 / 32, 256 * KiB)  # each view has one, for reads that skip elements
 SPOOL = Share(1 / 32, MiB)  # rows of unknown number wait in RAM, so that a few need no file
 SORT = Share(1 / 2)  # the rest is for what feeds the sort and what takes its output
 TWO_SORTS = Share(1 / 3)  # each of two, where one feeds the other
@@ -90,7 +88,8 @@ ZARR_CHUNK = Share(1 / 32, MiB)  # its encoder makes several copies of it
 DECODED_CHUNKS = Share(1 / 2)  # all the Zarr chunks that a read has under way
 READER_SCRATCH = Share(1 / 32)  # of all threads that fill one array: malloc may keep it
 
-# Reshaping and exporting.
+# Importing, reshaping and exporting.
 
+MERGED_IDS = Share(1 / 8, 8 * MiB)  # a batch of text ids; ranking it makes several copies
 EDGE_PAGE = Share(1 / 16, 12 * MiB)  # edges and their temporaries, beside two sorts and their work
 OUTPUT_BATCHES = Share(1 / 2)  # rows on their way to a file, with what a formatter makes of them

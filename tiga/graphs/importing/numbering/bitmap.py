@@ -11,6 +11,7 @@ from tiga.dtypes import Array
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.numbering.id_tape import IdTape
 from tiga.kernels.toolchain import routine
+from tiga.storage import shares
 from tiga.storage.formats.gfg import StoreWriter
 from tiga.storage.rows import spans
 
@@ -24,7 +25,7 @@ class BitmapNumbering:
     def suits(ids: IdTape, job: Job) -> bool:
         """Whether the bitmap leaves the sort half of the memory, and is not mostly air."""
         words = _word_count(ids)
-        fits = words * _WORD_BYTES <= job.manager.available() // 2
+        fits = words * _WORD_BYTES <= shares.NODE_TABLE(job.manager.available())
         return not ids.has_strings and fits and words <= ids.extent.count
 
     def __init__(self, ids: IdTape, writer: StoreWriter, job: Job) -> None:

@@ -12,13 +12,13 @@ from tiga.dtypes import Array
 from tiga.graphs.importing.job import Job
 from tiga.graphs.importing.strings import Strings
 from tiga.kernels.toolchain import routine
-from tiga.storage.budgets import KiB, MiB
+from tiga.storage import shares
+from tiga.storage.budgets import KiB
 from tiga.storage.memory.scratch import ScratchFile
 
 STRING_BYTES = 64  # what a string costs in temporary arrays and objects, beside its text
 _SOURCE = Path(__file__).with_suffix(".c")
 _SMALLEST_WINDOW = 16 * KiB
-_LARGEST_BATCH = 8 * MiB
 
 
 class Run:
@@ -56,7 +56,7 @@ def read(file: ScratchFile, dtype: type[np.generic], first: int, count: int) -> 
 
 def rank_runs(runs: Sequence[Run], emit: Callable[[Strings], None], job: Job) -> int:
     """Emit the distinct strings in ascending order and count them. `final_ranks` then works."""
-    batch_bytes = min(job.manager.available() // 8, _LARGEST_BATCH)
+    batch_bytes = shares.MERGED_IDS(job.manager.available())
     window_bytes = max(_SMALLEST_WINDOW, *(run.longest for run in runs))
     fan_in = max(batch_bytes // window_bytes, 2)
     while len(runs) > fan_in:
