@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from tiga.compiler.expression import Expression
 from tiga.compiler.ir import RESULT, Bundle, Node, is_row_local, row_axes
-from tiga.compiler.kernel import DST, Kernel, Total
+from tiga.compiler.kernel import DST, SRC, Kernel, Total
 from tiga.compiler.message import Traversal, message
 from tiga.compiler.ops.reductions import Reduce, matmul
 from tiga.compiler.ops.views import constant
@@ -28,6 +28,7 @@ _JOIN_WINDOW = 16  # steps
 # In bytes for each element of the widest row, which is a fixed share of a small budget.
 _LARGEST_LOAD = 256
 _VIEW_LOAD = 16
+_STORING = 3  # what writing a value and reading it back cost, in reads
 
 
 @dataclass(eq=False)
@@ -62,18 +63,25 @@ def schedule(
     kept: Iterable[Node] = (),
     scopes: Mapping[Node, int] = {},
     scope: int = 0,
+    room: float = math.inf,
 ) -> list[Step]:
     """The steps that give values to the roots and to the `kept` nodes.
 
     No kernel's row has over `widest_row` elements, and none mixes nodes of two `scopes`. A node
-    without one takes its reader's, and a root takes `scope`.
+    without one takes its reader's, and a root takes `scope`. A pass has `room` bytes at the most.
     """
     splitter = _Splitter(expression, widest_row, kept, scopes, scope)
     steps: list[Step] = []
+    # Views of what is given go first. In their own place they would stand between two kernels.
+    first, known = [], set(expression.given)
     for step in splitter.steps():
-        _append_or_join(steps, step, widest_row)
+        if not step.kernel and step.outputs[0].op.is_view and known.issuperset(step.inputs):
+            first.append(step)
+            known.update(step.outputs)
+        else:
+            _append_or_join(steps, step, widest_row, room)
     needed, live = set(splitter.kept), []
-    for step in reversed(steps):
+    for step in reversed(first + steps):
         if not needed.isdisjoint(step.outputs):
             live.append(_trimmed(step, [node in needed for node in step.outputs]))
             needed.update(live[-1].inputs)
@@ -232,7 +240,7 @@ class _Splitter:
         return [_trimmed(step, [each is not node for each in outputs]), *aliases]
 
 
-def _append_or_join(steps: list[Step], new: Step, widest_row: int) -> None:
+def _append_or_join(steps: list[Step], new: Step, widest_row: int, room: float) -> None:
     reads = set(new.inputs)
     needs_a_later_step = False
     for index in range(len(steps) - 1, max(len(steps) - 1 - _JOIN_WINDOW, -1), -1):
@@ -240,7 +248,7 @@ def _append_or_join(steps: list[Step], new: Step, widest_row: int) -> None:
         made = set(old.outputs)
         is_read_between = any(not made.isdisjoint(step.inputs) for step in steps[index + 1 :])
         both = None if needs_a_later_step and is_read_between else _joined(old, new)
-        if both and _fits_a_page(both, widest_row):
+        if both and _fits_a_page(both, widest_row) and not _reads_more(old, both, room):
             if needs_a_later_step:
                 del steps[index]
                 steps.append(both)
@@ -256,6 +264,23 @@ def _fits_a_page(step: Step, widest_row: int) -> bool:
         return True
     load = sum(_load(node, step.rows, widest_row) for node in (*step.inputs, *step.outputs))
     return len(step.outputs) <= _MOST_OUTPUTS and load <= _LARGEST_LOAD * widest_row
+
+
+def _reads_more(alone: Step, joined: Step, room: float) -> bool:
+    """Whether a pass gains so many inputs by row that it would read its sources much more often.
+
+    Sources that do not fit are read once for each stripe, and a stripe holds those inputs' rows.
+    """
+
+    def nbytes(step: Step, role: str) -> int:
+        assert step.kernel
+        pairs = zip(step.inputs, step.kernel.inputs, strict=True)
+        return sum(outer.nbytes for outer, inner in pairs if inner.attr == role)
+
+    sources, gained = nbytes(joined, SRC), nbytes(joined, DST) - nbytes(alone, DST)
+    is_one_pass = len(joined.bundles) == len(alone.bundles)
+    stored = sum(node.nbytes for node in alone.outputs)
+    return is_one_pass and sources > room and gained / room * sources > _STORING * stored
 
 
 def _joined(first: Step, second: Step) -> Step | None:

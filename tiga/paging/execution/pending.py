@@ -36,7 +36,9 @@ class Pending:
                 self.scopes.append(each.scope)
             numbers.append(self.scopes.index(each.scope))
         width = widest_row(self.scope)
-        self.program: Program = program_of(self.expression, width, kept, tuple(numbers))
+        self.program: Program = program_of(
+            self.expression, width, kept, tuple(numbers), self.scope.memory.ram.limit
+        )
 
     def _also_wanted(self) -> tuple[tuple[int, ...], list[Node]]:
         """The numbers of the nodes that should get values too, and further roots.

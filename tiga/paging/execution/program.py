@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -50,19 +51,23 @@ def widest_row(scope: ExecutionScope) -> int:
 
 
 def program_of(
-    expression: Expression, widest_row: int, kept: Numbers = (), scopes: Numbers = ()
+    expression: Expression,
+    widest_row: int,
+    kept: Numbers = (),
+    scopes: Numbers = (),
+    ram: int | None = None,
 ) -> Program:
     """Fused once for all expressions of one form.
 
     The `kept` nodes get values too. `scopes` numbers each node's scope from 1, or has 0 for a node
-    that takes its reader's; the roots' is 1.
+    that takes its reader's; the roots' is 1, and has a budget of `ram`.
     """
-    known = _recent((expression.form, widest_row, kept, scopes))
+    known = _recent((expression.form, widest_row, kept, scopes, ram))
     if not known:
         nodes = expression.nodes
         own = {node: scope for node, scope in zip(nodes, scopes, strict=False) if scope}
         wanted = [nodes[n] for n in kept]
-        steps = fusion.schedule(expression, widest_row, wanted, own, 1)
+        steps = fusion.schedule(expression, widest_row, wanted, own, 1, ram or math.inf)
         read_once = fusion.products_read_once(steps) - {*wanted, *expression.roots}
         known.append(_numbered(steps, expression.number, expression.roots, read_once))
     return known[0]

@@ -20,7 +20,7 @@ from tiga.paging.execution.pending import Pending
 from tiga.paging.execution.program import Step, widest_row
 from tiga.paging.execution.records import has_value, record, remember, value_of
 from tiga.paging.outputs import Output
-from tiga.paging.routines.blas import Product
+from tiga.paging.routines.tall import Product
 from tiga.paging.routines.views import in_reading_order
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.jobs import Job

@@ -7,14 +7,13 @@ import numpy as np
 from tiga.compiler.ops.reductions import accumulator, widest
 from tiga.dtypes import Array, NumpyDType, Shape
 from tiga.paging.outputs import Output
+from tiga.paging.routines import tall
 from tiga.progress import SHARE_ONLY, progress_bar
 from tiga.storage import shares
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, front, spans
-from tiga.storage.strided import Strided, boxes, view_at, write_box
-
-_FEWEST_ROWS = 16  # in one call of BLAS, which packs the small matrix anew each time
+from tiga.storage.strided import Strided, boxes, copy_rows, view_at, write_box
 
 
 class _Operand:
@@ -42,45 +41,14 @@ class _Operand:
         return self._last[1]
 
 
-class Product(RowSource):
-    """A tall matrix times a small one, multiplied when it is read, so that it is never stored."""
-
-    def __init__(self, a: RowSource, b: RowSource, step: int) -> None:
-        self.shape, self.dtype = (a.shape[0], b.shape[1]), a.dtype
-        self._room = current_scope().memory.reserve(b.nbytes, "a matrix")
-        self._a, self._b, self._step = a, b.whole(), step
-        self.read_scratch = step * (a.row_bytes + self.row_bytes) + a.read_scratch
-
-    @classmethod
-    def of(cls, a: RowSource, b: RowSource) -> Product | None:
-        """None unless that saves a trip to the disk, or through much memory."""
-        room = shares.PRODUCT_PAGE(available := current_scope().memory.available())
-        row_bytes = (a.shape[1] + b.shape[1]) * a.dtype.itemsize
-        is_large = a.shape[0] * b.row_bytes > shares.STORED_PRODUCT(available)
-        is_by_rows = not (isinstance(a, Strided) and a.is_scattered)
-        if not (is_large and is_by_rows and a.size and a.dtype.char in "fd"):
-            return None
-        fits = b.nbytes <= room and room >= _FEWEST_ROWS * row_bytes
-        return cls(a, b, room // row_bytes) if fits else None
-
-    def read(self, start: int, out: Array) -> None:
-        flat, width = out.reshape(-1), self.shape[1]
-        first, last = start // width, -(-(start + flat.size) // width)
-        with self._a.pin() as whole, np.errstate(all="ignore"):
-            size = min(self._step, last - first) * self._a.row_size
-            buffer = np.empty(size if whole is None else 0, self.dtype)
-            for begin, end in spans(last - first, self._step):
-                begin, end = first + begin, first + end
-                rows = self._a.rows(begin, end, buffer) if whole is None else whole[begin:end]
-                low, high = begin * width - start, end * width - start
-                if low >= 0 and high <= flat.size:
-                    np.matmul(rows, self._b, out=flat[low:high].reshape(-1, width))
-                else:  # a pass over single elements may start or end inside a row
-                    part = flat[max(low, 0) : high]
-                    part[:] = (rows @ self._b).reshape(-1)[max(-low, 0) :][: part.size]
-
-
 def matmul(a: RowSource, b: RowSource, output: Output) -> None:
+    if product := tall.Product.of(a, b):
+        copy_rows(product, output.open())
+    elif not tall.sum_over_rows(a, b, output):
+        _by_blocks(a, b, output)
+
+
+def _by_blocks(a: RowSource, b: RowSource, output: Output) -> None:
     memory, dtype = current_scope().memory, accumulator(a.dtype)
     (rows, inner), columns = a.shape, b.shape[1]
     room = shares.MATMUL_BLOCKS(memory.available() - output.bytes_to_hold) // dtype.itemsize
