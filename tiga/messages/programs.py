@@ -249,11 +249,11 @@ class GraphProgram:
             if self._torch or torch_inputs_of(roots):
                 import torch
 
-                from tiga.tensors import torch_bridge
+                from tiga.interop.paged import program_results
 
                 # What counts is the mode in which the calls were made.
                 with torch.inference_mode(False), torch.enable_grad():
-                    results: Sequence[Any] = torch_bridge.run(roots, (), scope_of(roots[0]))
+                    results: Sequence[Any] = program_results(roots, scope_of(roots[0]))
             else:
                 realize(roots)
                 results = [Tensor(root) for root in roots]

@@ -19,6 +19,15 @@ _SAMPLES = 4
 _LARGEST_SAMPLE = 1 << 16
 
 
+def distinct_rows(index: Array) -> tuple[Array, Array]:
+    """The rows that `index` names, ascending, and the place among them of each of its entries."""
+    if (index[1:] < index[:-1]).any():
+        return np.unique(index, return_inverse=True)
+    is_new = np.ones(len(index), bool)  # as from a mask, which needs no sort
+    np.not_equal(index[1:], index[:-1], out=is_new[1:])
+    return index[is_new], np.cumsum(is_new) - 1
+
+
 class Coalescer:
     """Reads ascending, distinct rows, taking those that lie within `span_bytes` in one read."""
 
@@ -72,6 +81,6 @@ def costs_by_page_size(
         for start in starts:
             sample = index.rows(start, min(start + longest, count))
             for size in costs:
-                rows = np.unique(sample[:size])
+                rows, _ = distinct_rows(sample[:size])
                 costs[size] += sum(each.covered(rows, charge_each_read=True) for each in readers)
     return tuple((size, cost / size / len(starts)) for size, cost in costs.items())

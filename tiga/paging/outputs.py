@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
+from tiga.compiler.ir import Node
 from tiga.dtypes import CPU, Device, NumpyDType, Shape
+from tiga.storage import shares
+from tiga.storage.budgets import UNLIMITED
 from tiga.storage.device.blocks import is_on, new_block
 from tiga.storage.memory.blocks import BaseBlock, Block
+from tiga.storage.memory.buffers import BufferManager
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSink, RowSource
 from tiga.storage.strided import copy_rows
+
+
+def fit_the_caller(results: Sequence[Node], memory: BufferManager) -> bool:
+    """Whether they may be Torch's own tensors, which are whole and outside the budget."""
+    budget = memory.ram.limit or UNLIMITED
+    room = max(budget * shares.WHOLE_RESULT.part, min(budget, shares.UNNOTICED_RESULT))
+    return max(map(attrgetter("nbytes"), results)) <= room
 
 
 @dataclass

@@ -39,6 +39,9 @@ DEVICE_HEADROOM = Share(1 / 8, 512 * MiB)  # left on a GPU for code and for libr
 
 ORDINARY_TENSOR = Share(1 / 64, MiB)  # a model has many at once: parameters, statistics, losses
 WHOLE_RESULT = Share(1 / 4)  # of a call; Torch makes several more of its size from it
+UNNOTICED_RESULT = (
+    4 * MiB
+)  # so little beside Torch itself that it stays whole in any budget of more
 WHOLE_ARGUMENTS = Share(1 / 3)  # of a function that is not paged; its result needs as much again
 
 # Passes.

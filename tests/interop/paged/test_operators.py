@@ -121,6 +121,8 @@ CASES = {
         scattered(x, "amax", GRAPHS, include_self=False),
         scattered(x, "mean", on(GRAPHS)),
     ),
+    "order": lambda x, w, on: (*x.topk(2), *x[:, 0].sort(descending=True)),
+    "shape in place": lambda x, w, on: written(x, lambda y: y.unsqueeze_(1).transpose_(1, 2)) * 2,
     "views": views_follow_their_base,
     "assignment": assigned,
     "in place": lambda x, w, on: written(

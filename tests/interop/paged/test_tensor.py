@@ -122,10 +122,10 @@ def test_a_paged_parameter_is_optimised():
 
 def test_what_is_not_paged_runs_in_torch_if_it_fits():
     x = paged(X).requires_grad_()
-    x[:, 0].sort().values[:10].sum().backward()
-    assert_same(x.grad[:, 0], (X[:, 0] <= X[:, 0].kthvalue(10).values).double())
-    with pytest.raises(MemoryError, match=r"cannot page Torch's sort.*140\.6 KiB.*128 KiB"):
-        x.sort(0)
+    x[:, 0].kthvalue(10).values.backward()
+    assert_same(x.grad[:, 0], (X[:, 0] == X[:, 0].kthvalue(10).values).double())
+    with pytest.raises(MemoryError, match=r"cannot page Torch's cummax.*140\.6 KiB.*128 KiB"):
+        x.cummax(0)
 
 
 def test_errors_come_from_the_line_that_is_wrong():
@@ -142,3 +142,35 @@ def test_errors_come_from_the_line_that_is_wrong():
         x[:12].diagonal().zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         x.requires_grad_().exp().add_(1).sum().backward()
+
+
+def test_a_running_total_does_not_keep_its_terms(scope):
+    total = paged(X) * 0
+    for _ in range(20):
+        total += paged(X).cumsum(0).as_tiga().realize().as_torch()
+        assert scope.memory_report()["live_bytes"]["nvme"] <= 6 * X.nbytes
+    assert_same(total, 20 * X.cumsum(0))
+
+
+def test_jumping_knowledge_by_an_lstm():
+    pyg = pytest.importorskip("torch_geometric.nn")
+    layer, xs = pyg.JumpingKnowledge("lstm", WIDTH, 2), [X[:500].float(), X[500:1000].float()]
+    found, wanted = layer(list(map(paged, xs))), layer(xs)
+    assert_same(found, wanted, 1e-5)
+    gradients = (torch.autograd.grad(y.sum(), layer.lstm.weight_ih_l0)[0] for y in (found, wanted))
+    assert_same(*gradients, 1e-3)
+
+
+def test_a_program_takes_and_gives_paged_tensors():
+    class Sum(tg.MessagePassing):
+        def edge(self, src, dst, edge):
+            return src.x
+
+    graph, x, ordinary = tg.Graph.regular(ROWS, 2), paged(X), X.clone()
+    program = tg.program(lambda x: Sum()(graph, ndata={"x": x}).tanh())
+    found = program(x.requires_grad_()).materialize()
+    wanted = Sum().reference(graph, ndata={"x": ordinary.requires_grad_()}).tanh()
+    (found.sum() + wanted.sum()).backward()
+    assert type(found) is type(x.grad) is PagedTensor
+    assert_same(found, wanted)
+    assert_same(x.grad, ordinary.grad)

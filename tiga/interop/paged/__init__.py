@@ -8,10 +8,10 @@ Importing this package imports Torch.
 """
 
 from tiga.interop.paged import dispatch, functions
-from tiga.interop.paged.calls import as_torch, results
+from tiga.interop.paged.calls import as_torch, program_results, results
 from tiga.interop.paged.tensor import PagedTensor
 
 PagedTensor.run_function = staticmethod(functions.run)
 PagedTensor.run_operator = staticmethod(dispatch.run)
 
-__all__ = ["PagedTensor", "as_torch", "results"]
+__all__ = ["PagedTensor", "as_torch", "program_results", "results"]

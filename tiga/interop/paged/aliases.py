@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+from torch.utils._mode_utils import no_dispatch
 
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import views
@@ -77,6 +78,19 @@ def view(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             for part, end in zip(layout, ends, strict=True)
         ]
     return result(layout, (lambda node: _VIEWS[name](node, *rest)) if name in _VIEWS else None)
+
+
+def become_view(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PagedTensor:
+    """An operator such as `squeeze_`, which changes a tensor's shape and none of its elements."""
+    name, x = operator.overloadpacket.__name__, args[0]
+    if name.removesuffix("_") not in _ALL:
+        raise RuntimeError(f"{name} needs memory, and a paged tensor has none")
+    packet = getattr(torch.ops.aten, name.removesuffix("_"))
+    new = packet(*args, **kwargs)
+    with no_dispatch():
+        x.as_strided_(new.shape, new.stride(), new.storage_offset())
+    x.elements = new.elements
+    return x  # type: ignore[no-any-return]
 
 
 def moved(node: Node, device: Device) -> Node:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
 
-from tiga.borrowed import is_lent, uninterrupted
+from tiga.borrowed import check_intact, is_lent, uninterrupted
 from tiga.compiler.autodiff import backpropagate
 from tiga.compiler.ir import RESULT, Node, Region, argument_like, ordered, substitute
 from tiga.compiler.ops import views
@@ -18,17 +17,13 @@ from tiga.interop.paged.crossing import as_paged_gradient, empty_beside, to_page
 from tiga.interop.paged.elements import compute, copied, is_small
 from tiga.interop.paged.tensor import PagedTensor, node_of, scope_for
 from tiga.paging.execution.records import has_value, leaf, record, value_of
-from tiga.storage import shares
-from tiga.storage.budgets import UNLIMITED, MiB
+from tiga.paging.outputs import fit_the_caller
 from tiga.storage.memory.scope import ExecutionScope
 from tiga.storage.strided import underlying
 from tiga.tensors.operands import torch_inputs_of
 from tiga.tensors.torch_bridge import Captured, run
 from tiga.tensors.values import scope_of
 from tiga.torch_tools import refuse_recording, refuse_transforms
-
-_NBYTES = attrgetter("nbytes")
-_NEVER_MISSED = 4 * MiB  # beside the interpreter and Torch themselves
 
 
 def results(
@@ -38,18 +33,17 @@ def results(
     for tensor, _ in captured:
         if type(tensor) is PagedTensor:
             return _paged(roots, captured, scope)
-    if are_whole(roots, scope):
+    if fit_the_caller(roots, scope.memory):
         return run(roots, captured, scope)
     paged = _paged(roots, captured, scope)
     compute([x.elements.node for x in paged])  # as any call on ordinary tensors is
     return paged
 
 
-def are_whole(roots: Sequence[Node], scope: ExecutionScope) -> bool:
-    """Whether results of their sizes are ordinary tensors."""
-    budget = scope.memory.ram.limit or UNLIMITED
-    room = max(budget * shares.WHOLE_RESULT.part, min(budget, _NEVER_MISSED))
-    return max(map(_NBYTES, roots)) <= room
+def program_results(roots: Sequence[Node], scope: ExecutionScope) -> tuple[torch.Tensor, ...]:
+    """`results`, for a program's values, whose Torch inputs were taken earlier."""
+    paged = [pair for pair in torch_inputs_of(roots) if type(pair[0]) is PagedTensor]
+    return results(roots, paged, scope)
 
 
 def as_torch(node: Node) -> torch.Tensor:
@@ -87,6 +81,7 @@ def _torch_device(captured: Captured) -> torch.device | None:
 
 def _lasting(node: Node, tensor: torch.Tensor) -> Node:
     """The leaf of an input, without a gradient of Tiga's. A small ordinary tensor is copied."""
+    check_intact(value_of(node))
     if is_lent(value_of(node)) and is_small(node.nbytes) and type(tensor) is not PagedTensor:
         return views.alias(copied(tensor))
     return leaf(value_of(node), node.device)

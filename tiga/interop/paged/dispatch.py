@@ -91,7 +91,7 @@ class _Call:
             if aliases.is_view(operator):
                 return aliases.view(operator, args, kwargs)
             if torch.Tag.inplace_view in operator.tags:
-                raise RuntimeError(f"{self.name} cannot change the shape of a paged tensor")
+                return aliases.become_view(operator, args, kwargs)
             if self._has_tigas_types():
                 for way in (self._by_formula, self._by_function, self._by_decomposition):
                     with suppress(UnsupportedFormError):

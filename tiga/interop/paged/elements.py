@@ -28,6 +28,7 @@ from tiga.tensors.tensor import Tensor
 View = Callable[[Node], Node]
 
 _ALWAYS_SMALL = 4 * KiB
+_MOST_DEFERRED_WRITES = 4  # or a running total, like an optimiser's, would keep all its terms
 
 
 @contextmanager
@@ -51,6 +52,7 @@ class Storage:
     value: Tensor
     scope: ExecutionScope | None = None  # in which it was computed
     read_only_because: str = ""
+    writes: int = 0  # since it was last computed
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +74,11 @@ class Elements:
         view = self._seen_in(whole)
         while view is not whole:
             new, view = _parent_with(view, new), view.args[0]
-        self.storage.value = held(new)
-        self.storage.scope = current_scope()
+        storage = self.storage
+        storage.writes = 1 if has_value(storage.value.node) else storage.writes + 1
+        storage.value, storage.scope = held(new), current_scope()
+        if storage.writes > _MOST_DEFERRED_WRITES:
+            compute([new])
 
     def _seen_in(self, node: Node) -> Node:
         for view in self.path:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -57,7 +58,19 @@ def _call(
 
     if torch.is_grad_enabled():
         args, kwargs = tree_map_only(torch.Tensor, entered, (args, kwargs))
-    return function(*args, **kwargs)
+    # oneDNN's LSTM is one operator on whole tensors. Torch's own is made of products and gates.
+    with _without_onednn() if function is torch.lstm else nullcontext():
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 def _into_ordinary(

@@ -61,6 +61,16 @@ def _of_scores(name: str) -> Function:
     return function
 
 
+def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, in_order: bool = True) -> Any:
+    if not x.ndim or not x.node.size:
+        raise UnsupportedFormError(f"the order of a {x.node}")
+    return x.topk(k, axis=dim, largest=largest)
+
+
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Any:
+    return _topk(x, x.shape[dim] if x.ndim else 1, dim, descending)
+
+
 def _new_empty_strided(x: Tensor, size: Sequence[int], stride: Any, **options: Any) -> Any:
     return FUNCTIONS["new_zeros"](x, size, **options)
 
@@ -70,6 +80,8 @@ OPERATORS: dict[str, Function] = {
     "cat": _cat,
     "bmm": _bmm,
     "mv": lambda matrix, vector: (matrix @ vector[:, None])[:, 0],
+    "topk": _topk,
+    "sort": _sort,
     "roll": _roll,
     "slice_backward": _slice_backward,
     "select_backward": _select_backward,

@@ -10,7 +10,7 @@ from tiga.dtypes import CPU, Array
 from tiga.paging.execution.interpreter import BoundProgram, Run
 from tiga.paging.execution.pending import Pending
 from tiga.paging.execution.records import value_of
-from tiga.paging.outputs import Output
+from tiga.paging.outputs import Output, fit_the_caller
 from tiga.paging.passes.reports import PassReport
 from tiga.paging.routines.views import is_slow_to_read
 from tiga.storage import shares
@@ -67,9 +67,10 @@ def forecast(
                 wanted = [x for n, x in zip(step.outputs, outputs, strict=True) if n in final]
                 for output in wanted:
                     output.held = not for_caller
-                if for_caller or sum(x.bytes_to_hold for x in wanted) > free:  # it has to be saved
+                is_lent = for_caller and fit_the_caller(roots, scope.memory)
+                if is_lent or sum(x.bytes_to_hold for x in wanted) > free:  # it has to be saved
                     for output in wanted:
-                        output.sink = _Future(output, for_caller, lent=for_caller)  # type: ignore[assignment]
+                        output.sink = _Future(output, is_lent, lent=is_lent)  # type: ignore[assignment]
                 kernel_step = bound.bind(step, scope.memory)
                 kernel_step.prepare(inputs)
                 is_counted = counted and bool(step.messages)

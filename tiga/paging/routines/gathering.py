@@ -8,7 +8,7 @@ import numpy as np
 
 from tiga.compiler.ops.indexing import check_bounds
 from tiga.dtypes import Array
-from tiga.paging.coalescing import UNIQUE_BYTES, Coalescer, costs_by_page_size
+from tiga.paging.coalescing import UNIQUE_BYTES, Coalescer, costs_by_page_size, distinct_rows
 from tiga.paging.outputs import Output
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.topology.relations import INT64
@@ -113,7 +113,7 @@ def _row_reader(source: RowSource, step: int, work: Workspace) -> Callable[[Arra
     distinct, chosen = (work.array((step, *source.shape[1:]), source.dtype) for _ in range(2))
 
     def read(index: Array) -> Array:
-        rows, inverse = np.unique(index, return_inverse=True)
+        rows, inverse = distinct_rows(index)
         coalescer.read(rows, distinct)
         return distinct.take(inverse, 0, front(chosen, index.shape + source.shape[1:]), "clip")
 
