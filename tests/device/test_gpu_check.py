@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 TOOLS = Path(__file__).parents[2] / "tools"
-ABSENT = ("hypothesis", "lmdb", "scipy", "torch_geometric", "tqdm", "xdsl", "xxhash", "zarr")
+ABSENT = ("hypothesis", "lmdb", "scipy", "torch_geometric", "tqdm", "xdsl", "zarr")
 
 pytestmark = pytest.mark.skipif("TIGA_CHECK_SHARD" in os.environ, reason="it is what is running")
 

@@ -57,10 +57,10 @@ def test_modules_run_in_the_kernel_with_gradients_for_their_parameters(name):
     assert_same(on_edges(module, x, y)[0], module(x, y), [x, y, *module.parameters()])
 
 
-def test_an_unknown_row_of_a_table_is_nan(oracle):
+def test_an_unknown_row_of_a_table_is_an_error(oracle):
     layer, graph = program(lambda src, dst, edge: V[src.kind]), tg.Graph.regular(2, 1)
-    result = layer(graph=graph, src={"kind": torch.tensor([6, 5])}, dst={})
-    assert result.isnan().tolist() == [True, False]
+    with pytest.raises(IndexError, match="index 6 is outside"):
+        layer(graph=graph, src={"kind": torch.tensor([6, 5])}, dst={})
 
 
 def test_a_traced_module_joins_fields_without_a_feature_axis(oracle):

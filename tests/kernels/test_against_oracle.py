@@ -46,7 +46,7 @@ def divisions(generator, monkeypatch):
     """Random plans, thread counts and paging options, for calls made inside the loop."""
     for plan in PLANS:
         with monkeypatch.context() as patch:
-            take_plan(patch, plan)
+            take_plan(plan)
             patch.setenv("TIGA_NUM_THREADS", str(generator.integers(1, 6)))
             depth = int(generator.integers(4))
             rows = int(generator.choice([1, 3, 17, 1000]))

@@ -25,15 +25,14 @@ def of_every_role(layer):
     return lambda graph, *inputs, **options: layer(**call_of(graph, *inputs), **options)
 
 
-def in_each_plan(monkeypatch):
+def in_each_plan():
     for plan in PLANS:
-        with monkeypatch.context() as patch:
-            take_plan(patch, plan)
-            yield plan
+        take_plan(plan)
+        yield plan
 
 
 @pytest.mark.parametrize("name", REDUCERS)
-def test_every_reducer_in_every_plan(name, monkeypatch):
+def test_every_reducer_in_every_plan(name):
     reducer = REDUCERS[name]()
     layer = program(
         lambda src, dst, edge: reducer(*[src.x] * (2 if name == "softmax" else 1)), reducer
@@ -41,18 +40,18 @@ def test_every_reducer_in_every_plan(name, monkeypatch):
     inputs = [(1 + normal(SKEWED.num_src) / 4).detach().requires_grad_()]
     expected = by_oracle(of_sources(layer), SKEWED, inputs)
     torch.testing.assert_close(by_triton(of_sources(layer), SKEWED, inputs), expected)
-    for plan in in_each_plan(monkeypatch):
+    for plan in in_each_plan():
         torch.testing.assert_close(by_triton(of_sources(layer), SKEWED, inputs), expected)
         assert layer.last_variant.backend == "cuda-triton"
         assert plan_of(layer) == plan or (name in ORDERED and plan == PLANS[-1])
 
 
 @pytest.mark.parametrize(("name", "width"), [("sum", 3), ("tanh cell", 1)])
-def test_gradients_of_every_role_in_every_plan(name, width, monkeypatch):
+def test_gradients_of_every_role_in_every_plan(name, width):
     function, inputs = of_every_role(every_role(REDUCERS[name]())), inputs_for(SKEWED, width)
     expected = by_oracle(function, SKEWED, inputs)
     torch.testing.assert_close(by_triton(function, SKEWED, inputs), expected)
-    for _ in in_each_plan(monkeypatch):
+    for _ in in_each_plan():
         torch.testing.assert_close(by_triton(function, SKEWED, inputs), expected)
 
 
@@ -95,7 +94,7 @@ def test_softmax_of_masked_and_undefined_scores():
 
 
 @pytest.mark.parametrize("graph", [tg.Graph.dense(20, 3), tg.Graph.triangular(19)], ids=repr)
-def test_implicit_graphs(graph, monkeypatch):
+def test_implicit_graphs(graph):
     layer = program(lambda src, dst, edge: src.x)
     inputs = [normal(graph.num_src)]
     expected = by_oracle(of_sources(layer), graph, inputs)

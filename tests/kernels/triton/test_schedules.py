@@ -54,9 +54,9 @@ def test_deterministic_bits_depend_on_neither_pages_nor_the_schedule(monkeypatch
     function, inputs = of_sources(summing(deterministic=True)), [normal(50, 4, dtype=torch.float32)]
     expected = by_triton(function, HUBS, inputs)
     changes = [
-        lambda patch: take_plan(patch, PLANS[1]),
         lambda patch: patch.setattr(runner.TritonRunner, "_should_spread", lambda *_: False),
         lambda patch: patch.setattr(runner, "_MOST_PROGRAMS", 1),
+        lambda _: take_plan(PLANS[1]),  # last, since it holds until the test ends
     ]
     for change in changes:
         with monkeypatch.context() as patch:
