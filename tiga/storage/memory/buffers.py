@@ -209,9 +209,10 @@ class Workspace:
 
     def pin_leaving(self, store: RowSource | RowSink, free: int) -> Array | None:
         """Pin `store`, unless that would bring the available memory below `free`."""
-        before, array = self.manager.available(), self.pin(store)
+        before, pins, array = self.manager.available(), len(self._pins), self.pin(store)
         if array is None or self.manager.available() < min(free, before):
-            self._pins.pop().__exit__(None, None, None)
+            if len(self._pins) > pins:  # the caller's own memory needs no pin
+                self._pins.pop().__exit__(None, None, None)
             return None
         return array
 
