@@ -61,6 +61,9 @@ def test_every_operation_on_tensors_is_printed_and_verified():
     nodes = [op(*[operands[k].node] * op.arity) for op, k in zip(everything, kinds, strict=True)]
     nodes += [views.alias(x.node), views.transfer(x.node, tg.Device("cuda"))]
     texts = [tg.Tensor(node).mlir(verify=True) for node in nodes]
+    kinds = {"kind": np.zeros(GRAPH.num_edges, np.int64)}
+    rows = tg.map_edges(lambda src, dst, edge: x[edge.kind], GRAPH, edge=kinds)
+    texts += [each.mlir(verify=True) for each in (rows, *tg.autograd.grad(rows.sum(), [x]))]
     texts += [tensor_expression(x).mlir(verify=True)]
     texts += [tg.autograd.grad_mlir(tensor_expression(x), x, lower=each) for each in (True, False)]
     for text in texts[-2:]:

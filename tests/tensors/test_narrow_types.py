@@ -101,3 +101,16 @@ def test_features_are_widened_a_page_at_a_time(dtype, tmp_path):
         sums = (tg.load(tmp_path / "x.tga").astype(tg.float32) * 0.5).sum(0)
         assert sums.tolist() == (x.sum(0) / 2).tolist()
     assert scope.memory_report()["bytes_written"] == 0
+
+
+def test_imported_weights_and_random_values_in_bfloat16(tmp_path):
+    (tmp_path / "edges.txt").write_text("0 1 3\n1 2 257\n")
+    tg.import_edges(tmp_path / "edges.txt", tmp_path / "g.gfg", weight_dtype=tg.bfloat16)
+    graph = tg.load(tmp_path / "g.gfg")
+    assert graph.fields("edge")["weight"].tolist() == [3, 256]
+    assert graph.to_scipy(weight="weight").sum() == 259
+    for suffix in ("csv", "mtx"):
+        tg.export_edges(graph, path := tmp_path / f"out.{suffix}")
+        assert "256" in path.read_text()
+    drawn = tg.rand(5000, 1, dtype=tg.bfloat16).tolist()
+    assert set(drawn) == {n / 256 for n in range(256)}

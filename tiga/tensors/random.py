@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from tiga.compiler.ir import TRACED_ROWS, Node
 from tiga.compiler.ops import random, views
 from tiga.compiler.rowwise import each_row
-from tiga.dtypes import CPU, Device, DType, NumpyDType, Shape, as_dtype, float32
+from tiga.dtypes import CPU, Device, DType, NumpyDType, Shape, as_dtype, category, float32
 from tiga.paging.execution.records import leaf
 from tiga.storage.rows import InMemory
 from tiga.tensors.creation import DeviceLike, check_device
@@ -55,7 +55,7 @@ def _drawn(
     dtype: DType,
     device: DeviceLike,
 ) -> Tensor:
-    if (chosen := as_dtype(dtype).dtype).kind != "f":
+    if category(chosen := as_dtype(dtype).dtype) != "f":
         raise TypeError(f"random values are floats, not {chosen}")
     return wrap(distribution(random_bits(as_shape(shape), seed, check_device(device)), chosen))
 

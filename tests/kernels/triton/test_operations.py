@@ -23,7 +23,7 @@ SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, 1e-7, 200.0, -200.0, np.inf, -np.inf, np.n
 def each_operation(a, b):
     for op in OPS.values():
         kinds = op._kinds if type(op) is ew.Elementwise else ""
-        if category(a.dtype) in kinds and (op.name != "splitmix" or a.dtype == np.int64):
+        if category(a.dtype) in kinds:
             yield op(*(a, b)[: op.arity])
     yield ew.where(
         ew.eq(a, b), a, ew.add(b, {"c": 0.1 - 2j, "f": 0.1, "i": 7}.get(category(a.dtype), b))

@@ -26,7 +26,12 @@ def _mixed(states: Array) -> Array:
     return np.asarray(z ^ z >> 31).view(INT64)
 
 
-splitmix = Elementwise("splitmix", _mixed, None, kinds="i")
+class SplitMix(Elementwise):
+    def __call__(self, states: Node) -> Node:  # type: ignore[override]
+        return super().__call__(cast(states, INT64))
+
+
+splitmix = SplitMix("splitmix", _mixed, None, kinds="i")
 
 
 def first_states(seed: int, width: int) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tiga.dtypes import Array, NumpyDType
+from tiga.dtypes import Array, NumpyDType, category
 from tiga.graphs.importing.strings import Strings
 from tiga.storage.formats.gfg.ids import MAX_ID_BYTES
 from tiga.storage.rows import spans
@@ -140,7 +140,9 @@ def as_weights(values: Array, dtype: NumpyDType, locate: Locate, nan: bool = Fal
         dtype = np.result_type(dtype, np.complex64)
     with np.errstate(over="ignore", invalid="ignore"):
         weights = values.astype(dtype)
-    changed = np.isinf(weights) != np.isinf(values) if dtype.kind in "fc" else weights != values
+    changed = (
+        np.isinf(weights) != np.isinf(values) if category(dtype) in "fc" else weights != values
+    )
     refuse_any(
         changed, locate, lambda i: f"the weight {values[i]} does not fit {dtype}; set weight_dtype"
     )

@@ -31,7 +31,8 @@ class Tape:
             if self._count:
                 self._file.write(self._group, self._labels.view(np.uint8))
             self._group, self._end = self._end, self._end + self._labels.nbytes
-        self._labels[place] = len(rows), tag, rows.dtype.str
+        code = "bfloat16" if rows.dtype.name == "bfloat16" else rows.dtype.str  # its `str` is V2
+        self._labels[place] = len(rows), tag, code
         self._file.write(self._end, np.ascontiguousarray(rows))
         self._count, self._end = self._count + 1, self._end + rows.nbytes
 
