@@ -137,21 +137,19 @@ MODELS = {
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     path = tmp_path_factory.mktemp("large") / "g.gfg"
-    tiga.pyg.save(data := problem(8000, 20_000, W), path)
+    tiga.pyg.save(data := problem(8000, 12_000, W), path)
     return data, path
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_under_a_budget_far_below_the_features(name, large, tmp_path, monkeypatch):
-    if name not in ("sage", "gat"):
-        monkeypatch.setenv("TIGA_TENSOR_BACKEND", "python")
+def test_under_a_budget_far_below_the_features(name, large, tmp_path):
     (model, *extra), (data, path) = MODELS[name](), large
     original, converted = twins(model)
     data, loaded = copy.copy(data), tiga.pyg.load(path)
     if name == "appnp":  # it has no parameters
         data.x = data.x.clone().requires_grad_()
         loaded.x.requires_grad_()
-    budget = data.x.nbytes // 2
+    budget = data.x.nbytes // 4
     with tg.execution(memory={"ram": budget}, eviction="lru", spill_dir=tmp_path) as run:
         got = step(converted, loaded, extra)
     assert_same(got, step(original, data, extra))
