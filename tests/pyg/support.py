@@ -3,6 +3,8 @@
 import copy
 
 import torch
+from torch.nn import functional as F
+from torch_geometric.data import Data
 
 import tiga.pyg
 
@@ -71,3 +73,24 @@ def check(model, *args, **kwargs):
     original, converted = twins(model)
     expected = outcome(original, args, kwargs)
     assert_same(outcome(converted, args, kwargs), expected)
+
+
+def problem(nodes=NODES, count=EDGES, width=4):
+    return Data(
+        x=values(nodes, width).detach(),
+        edge_index=edges(nodes, count),
+        edge_attr=values(count, 2).detach(),
+        edge_weight=weights(count).detach(),
+        edge_type=torch.arange(count) % 3,
+        y=torch.arange(nodes) % 3,
+        train_mask=torch.arange(nodes) % 5 < 3,
+    )
+
+
+def step(model, data, extra):
+    out = model(data.x, data.edge_index, **{name: data[name] for name in extra})
+    loss = F.cross_entropy(out[data.train_mask], data.y[data.train_mask])
+    loss.backward()
+    gradients = {name: x.grad for name, x in model.named_parameters()}
+    found = {"out": out, "loss": loss, **gradients, **dict(model.named_buffers())}
+    return {name: plain(x) for name, x in found.items()}

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex, utils
 from torch_geometric import nn as gnn
 
@@ -24,7 +25,7 @@ from tests.pyg.support import (
     values,
     weights,
 )
-from tiga.pyg import conversion, expressions
+from tiga.pyg import conversion, expressions, scattering
 from tiga.pyg import edges as edge_sets
 
 pytestmark = pytest.mark.usefixtures("oracle")
@@ -81,6 +82,9 @@ def partly_without_gradients(a, b, *_):
         lambda a, b, w, index: (a - a.mean(0)) * b / b.abs().max(),
         lambda a, b, w, index: a.cumsum(0) * w.flip(0).unsqueeze(1),
         lambda a, b, w, index: a if b.sum() > 0 else b,
+        lambda a, b, w, index: utils.softmax(a, index).square() * b,
+        lambda a, b, w, index: utils.softmax(a, index).flip(1) * b,
+        lambda a, b, w, index: (s := utils.softmax(a, index)) * (b + s),
         written_through_a_view,
         partly_without_gradients,
     ],
@@ -190,3 +194,54 @@ def test_bad_input():
         layer(X, F.one_hot(torch.arange(NODES)).double().to_sparse())
     with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module"):
         tiga.pyg.convert(gnn.SAGEConv)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(mode):
+    for layer in (gnn.GCNConv(WIDTH, 3), gnn.GATConv(WIDTH, 3)):
+        original, converted = twins(layer)
+        with mode():
+            assert_same(converted(X, edges()), original(X, INDEX))
+
+
+def test_checkpointing_and_second_derivatives():
+    def curvature(layer):
+        out = checkpoint(layer, X, INDEX, use_reentrant=False)
+        (slope,) = torch.autograd.grad(out.square().sum(), X, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [X, layer.att_src])
+
+    assert_same(*map(curvature, twins(gnn.GATConv(WIDTH, 3))))
+
+
+@pytest.mark.parametrize("make", [gnn.GCNConv, gnn.GATv2Conv, gnn.ResGatedGraphConv, gnn.CGConv])
+def test_autocast(make):
+    layer, x = make(WIDTH, WIDTH) if make is not gnn.CGConv else make(WIDTH), X.detach().float()
+    with torch.autocast("cpu", torch.bfloat16):
+        expected, got = layer(x, INDEX), tiga.pyg.convert(layer)(x, INDEX)
+    got.sum().backward()
+    torch.testing.assert_close(got, expected, rtol=0.05, atol=0.1)
+
+
+def test_a_heterogeneous_model():
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = gnn.SAGEConv((WIDTH, WIDTH), 3)
+
+        def forward(self, x, edge_index):
+            return self.layer(x, edge_index).relu()
+
+    x = {"a": X, "b": values(11, WIDTH)}
+    index = {("a", "to", "b"): edges(targets=11), ("b", "to", "a"): edges(11, targets=NODES)}
+    model = gnn.to_hetero(Two(), ([*x], [*index])).double()
+    assert_same(outcome(model, (x, index), {}), outcome(tiga.pyg.convert(model), (x, index), {}))
+
+
+def test_the_messages_that_an_online_softmax_replaces(monkeypatch):
+    reducers, reduced = [], scattering.reduced
+    monkeypatch.setattr(
+        scattering, "reduced", lambda r, *x: reducers.append(r.name) or reduced(r, *x)
+    )
+    for layer in (gnn.GATConv, gnn.GATv2Conv, gnn.TransformerConv):
+        tiga.pyg.convert(layer(WIDTH, 3, 2, dropout=0.5).double())(X, INDEX)
+    assert reducers == ["online_softmax"] * 3

@@ -6,27 +6,23 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 from torch_geometric import nn as gnn
 from torch_geometric import utils
 from torch_geometric.data import Data, HeteroData
 
 import tiga as tg
 import tiga.pyg
-from tests.pyg.support import EDGES, NODES, assert_same, edges, plain, twins, values, weights
+from tests.pyg.support import (
+    EDGES,
+    NODES,
+    assert_same,
+    edges,
+    plain,
+    problem,
+    step,
+    twins,
+)
 from tiga.interop.paged import PagedTensor
-
-
-def problem(nodes=NODES, count=EDGES, width=4):
-    return Data(
-        x=values(nodes, width).detach(),
-        edge_index=edges(nodes, count),
-        edge_attr=values(count, 2).detach(),
-        edge_weight=weights(count).detach(),
-        edge_type=torch.arange(count) % 3,
-        y=torch.arange(nodes) % 3,
-        train_mask=torch.arange(nodes) % 5 < 3,
-    )
 
 
 @pytest.fixture
@@ -107,15 +103,6 @@ def test_the_handle_raises_on_what_it_does_not_know(both, unknown, oracle):
         unknown(both[1].edge_index)
 
 
-def step(model, data, extra):
-    out = model(data.x, data.edge_index, **{name: data[name] for name in extra})
-    loss = F.cross_entropy(out[data.train_mask], data.y[data.train_mask])
-    loss.backward()
-    gradients = {name: x.grad for name, x in model.named_parameters()}
-    found = {"out": out, "loss": loss, **gradients, **dict(model.named_buffers())}
-    return {name: plain(x) for name, x in found.items()}
-
-
 W, DEGREES = 32, torch.arange(5)
 MODELS = {
     "gcn": lambda: (gnn.GCN(W, 8, 2, 3, improved=True), "edge_weight"),
@@ -127,7 +114,9 @@ MODELS = {
     "gin": lambda: (gnn.GIN(W, 8, 1, 3, train_eps=True),),
     "gine": lambda: (gnn.GINEConv(nn.Linear(W, 3), edge_dim=2), "edge_attr"),
     "edge": lambda: (gnn.EdgeConv(gnn.MLP([2 * W, 4, 3])),),
-    "pna": lambda: (gnn.PNAConv(W, 4, ["min", "std"], ["attenuation"], DEGREES, towers=2),),
+    "pna": lambda: (
+        gnn.PNAConv(W, 4, ["min", "std"], ["attenuation"], DEGREES, towers=2, divide_input=True),
+    ),
     "rgcn": lambda: (gnn.RGCNConv(W, 4, 3, num_blocks=2), "edge_type"),
     "appnp": lambda: (gnn.APPNP(2, 0.1),),
     "sg": lambda: (gnn.SGConv(W, 3, 2),),

@@ -16,9 +16,12 @@ from torch_geometric.nn import MessagePassing
 
 from tiga.borrowed import fingerprint, lend_torch
 from tiga.graphs.graph import Graph
-from tiga.pyg import operations
+from tiga.interop.paged.tensor import PagedTensor, device_of
+from tiga.pyg.dispatch import dispatch, elements, on_edges
 from tiga.pyg.edges import Edges
-from tiga.pyg.tensors import Deferred, EdgeHandle, Symbolic, refusal, running_layer
+from tiga.pyg.expressions import paging_on
+from tiga.pyg.rules import factories
+from tiga.pyg.tensors import EdgeHandle, Symbolic, refusal, running_layer
 from tiga.torch_tools import uncompiled
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -60,7 +63,7 @@ def handle_of(edge_index: Any) -> EdgeHandle:
             f"not {edge_index.dtype} of shape {tuple(edge_index.shape)}"
         )
     is_pygs, key = isinstance(edge_index, EdgeIndex), id(edge_index)
-    plain = (edge_index.as_tensor() if is_pygs else operations.elements(edge_index)).cpu()  # type: ignore[attr-defined]
+    plain = (edge_index.as_tensor() if is_pygs else elements(edge_index)).cpu()  # type: ignore[attr-defined]
     contents = plain.shape, plain.dtype, fingerprint(lend_torch(plain))
     if key not in _sorted or _sorted[key][0] != contents:
         edges = Edges.of(Graph.from_coo(plain[0], plain[1]))
@@ -90,21 +93,27 @@ class _Forward:
         return uncompiled(self._run)(args, kwargs)
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        is_stored = any(isinstance(x, EdgeHandle) for x in tree_leaves((args, kwargs)))
+        given = tree_leaves((args, kwargs))
+        keeps_handles = any(isinstance(x, EdgeHandle) for x in given)
+        paged = [x for x in given if isinstance(x, PagedTensor)]
         call = inspect.signature(forward := self.__wrapped__).bind(*args, **kwargs)
-        token = running_layer.set(self._layer)
+
+        def returned(x: Symbolic) -> torch.Tensor:
+            return x if keeps_handles and isinstance(x, EdgeHandle) else elements(x)
+
+        layer = running_layer.set(self._layer)
+        device = paging_on.set(device_of(paged) if paged else None)
         try:
             for name, x in call.arguments.items():
                 if "edge_index" in name and isinstance(x, torch.Tensor):
                     call.arguments[name] = handle_of(x)
             with _Deferring():
                 result = forward(*call.args, **call.kwargs)
-            kind = Deferred if is_stored else Symbolic
-            if any(isinstance(x, kind) for x in tree_leaves(result)):
-                return tree_map_only(kind, operations.elements, result)
-            return result
+            is_symbolic = any(isinstance(x, Symbolic) for x in tree_leaves(result))
+            return tree_map_only(Symbolic, returned, result) if is_symbolic else result
         finally:
-            running_layer.reset(token)
+            paging_on.reset(device)
+            running_layer.reset(layer)
 
 
 class _Deferring(TorchFunctionMode):
@@ -114,29 +123,15 @@ class _Deferring(TorchFunctionMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in (torch.zeros, torch.ones, torch.arange) and kwargs.keys() <= {
-            "dtype",
-            "device",
-        }:
+        if function in factories.FUNCTIONS:
             caller = sys._getframe(1)
             while caller.f_code is _Deferring.__torch_function__.__code__ and caller.f_back:
                 caller = caller.f_back  # that of an enclosing layer
-            if caller.f_globals.get("__name__", "").startswith("torch_geometric."):
-                dtype, device = (
-                    kwargs.get("dtype"),
-                    kwargs.get("device") or torch.get_default_device(),
-                )
-                if function is not torch.arange:
-                    fill = int(function is torch.ones)
-                    return operations.filled(fill, args, dtype or torch.get_default_dtype(), device)
-                if (
-                    dtype is None
-                    and list(map(type, args)) == [int, int]
-                    and args[0] == 0 <= args[1]
-                ):
-                    return operations.node_range(args[1], device)
+            is_pygs = caller.f_globals.get("__name__", "").startswith("torch_geometric.")
+            if is_pygs and (result := factories.FUNCTIONS[function](*args, **kwargs)) is not None:
+                return result
         if any(issubclass(kind, Symbolic) for kind in types):
-            return operations.dispatch(function, args, kwargs)
+            return dispatch(function, args, kwargs)
         return function(*args, **kwargs)
 
 
@@ -149,7 +144,7 @@ def _before(method: str, layer: MessagePassing, inputs: tuple[Any, Any, dict[str
     }
     of_nodes.update(layer.inspector.get_param_names("update"))
     values = {
-        name: operations.on_edges(handle.edges, x)
+        name: on_edges(handle.edges, x)
         for name, x in kwargs.items()
         if name in taken and name not in of_nodes
         if isinstance(x, torch.Tensor) and x.shape[:1] == (handle.edges.count,)

@@ -15,11 +15,11 @@ from tiga.graphs.attributes import Attributes
 from tiga.graphs.graph import Graph
 from tiga.pyg import expressions
 from tiga.pyg.conversion import handle_of
+from tiga.pyg.dispatch import elements
 from tiga.pyg.edges import Edges, stored
-from tiga.pyg.operations import elements
 from tiga.pyg.tensors import EdgeHandle
 from tiga.storage.files.io import StrPath
-from tiga.tensors.creation import from_torch
+from tiga.tensors.creation import DeviceLike, from_source, from_torch
 
 
 def save(data: Data, path: StrPath, *, overwrite: bool = False) -> None:
@@ -64,14 +64,15 @@ def _role(data: Data, name: str, value: object, edges: int) -> str | None:
     return "node" if len(value) == data.num_nodes else None
 
 
-def load(path: StrPath) -> Data:
+def load(path: StrPath, *, device: DeviceLike = None) -> Data:
     """Any store as a `Data`, whose fields are paged tensors. None of it is read yet.
 
     A name that fields of several roles have gets the role before it, as in `edge_time`.
     """
-    graph = Graph.open(path)
+    graph = Graph.open(path, device=device)
     data, edges = Data(), Edges.of(graph)
-    data.edge_index = EdgeHandle.of(edges, torch.device("cpu"))
+    like = from_source(graph.relation.offsets, device=graph.device).as_torch()
+    data.edge_index = EdgeHandle.of(edges, like.device)
     if graph.num_src == graph.num_dst:
         data.num_nodes = graph.num_dst
     fields = [

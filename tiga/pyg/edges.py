@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from tiga.borrowed import fingerprint
-from tiga.dtypes import Array, Device, int64
+from tiga.dtypes import CPU, Array, Device, int64
 from tiga.graphs.attributes import Attributes
 from tiga.graphs.graph import Graph, GraphSchema
 from tiga.graphs.reshaping.streams import Contents, EdgeCollector, EdgePage, edge_pages
@@ -18,6 +18,8 @@ from tiga.paging.execution.realize import realize
 from tiga.paging.execution.records import value_of
 from tiga.paging.topology.relations import Relation, positions
 from tiga.storage.formats.gfg import NodeIds
+from tiga.storage.memory.jobs import Job
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource
 from tiga.tensors.creation import arange, from_source, full
 from tiga.tensors.functions import maximum, minimum, where
@@ -135,7 +137,7 @@ class Edges:
         old = self.relation
         self.check_nodes(SOURCE, num_src)
         self.check_nodes(TARGET, num_dst)
-        rows = minimum(arange(num_dst + 1), old.num_dst)
+        rows = minimum(arange(num_dst + 1, device=CPU), old.num_dst)
         offsets = stored(from_source(old.offsets).gather(rows))
         return Relation(num_src, offsets, old.columns, old.name, old.trusted)
 
@@ -177,7 +179,9 @@ class Edges:
             if parent.order is None:
                 return None
             places = parent._places(new.origin)
-            is_kept = full((new.count,), 1, dtype=int64).segment_sum(places, parent.count)
+            is_kept = full((new.count,), 1, dtype=int64, device=CPU).segment_sum(
+                places, parent.count
+            )
             return is_kept.cumsum(0).gather(places) - 1
 
         chosen = _derived(partial(_filter, keep=keep, read=read), self.relation, order)
@@ -199,7 +203,8 @@ def _derived(
 
     def built(**fields: RowSource) -> Contents:
         attributes = Attributes(fields={"edge": fields})
-        return build(Contents(old, attributes)).finish(old.num_src, "a layer", None)
+        with Job(current_scope(), old.columns.nbytes, "deriving a graph"):
+            return build(Contents(old, attributes)).finish(old.num_src, "a layer", None)
 
     return Edges(built().relation, order, lambda: built(at=positions(old.num_edges)).edge_fields[0])
 

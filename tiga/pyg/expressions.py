@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +15,9 @@ from tiga.compiler.ir import TRACED_ROWS, Node, ordered, substitute
 from tiga.compiler.kernel import DST, EDGE, SRC
 from tiga.compiler.ops import indexing, views
 from tiga.compiler.rowwise import each_row, placeholder
-from tiga.dtypes import Device, as_dtype
+from tiga.dtypes import CPU, Device, as_dtype
 from tiga.interop import paged
+from tiga.interop.paged.elements import is_small
 from tiga.interop.traced import TracedTensor
 from tiga.messages.edges import map_edges
 from tiga.messages.passing import MessagePassing
@@ -29,6 +31,9 @@ from tiga.tensors.functions import maximum
 from tiga.tensors.operands import is_torch
 from tiga.tensors.tensor import Tensor, as_node, wrap
 from tiga.tensors.tracing import Trace
+
+paging_on: ContextVar[Device | None] = ContextVar("paging_on", default=None)
+"""Where the running layer's paged tensors are computed, if it has any."""
 
 _ROLES = SRC, DST
 _OPPOSITE = {SRC: DST, DST: SRC, EDGE: EDGE}
@@ -55,7 +60,7 @@ def _version(values: object) -> int:
 
 
 def native_device(device: torch.device) -> Device:
-    return check_device(str(device))
+    return paging_on.get() or check_device(str(device))
 
 
 @uninterrupted
@@ -64,6 +69,16 @@ def computed(function: Callable[..., Tensor], *tensors: torch.Tensor) -> torch.T
     trace = Trace()
     result = function(*(wrap(trace.capture(each)) for each in tensors))
     return paged.results([result.node], list(trace.captured.values()), current_scope())[0]
+
+
+def in_torch(value: torch.Tensor | Tensor) -> torch.Tensor:
+    """Beside paged tensors a value is paged too, since an ordinary one is outside the budget."""
+    if isinstance(value, torch.Tensor):
+        return value
+    device = paging_on.get()
+    if device is None or (device is CPU and is_small(value.nbytes)):
+        return computed(lambda: value)
+    return value.as_torch()
 
 
 # Building.
@@ -229,12 +244,12 @@ def reduced(reducer: Reducer, messages: Sequence[EdgeValue], end: int, count: in
         edges = messages[0].edges.reversed()
         return reduced(reducer, [moved(x, edges, reverses=True) for x in messages], TARGET, count)
     call = _Call(messages, count)
-    return _in_torch(_Aggregate(reducer, call)(call.graph, **call.fields))
+    return in_torch(_Aggregate(reducer, call)(call.graph, **call.fields))
 
 
 def in_own_order(value: EdgeValue) -> torch.Tensor:
     call = _Call([value])
-    return _in_torch(map_edges(lambda *roles: call.edge(*roles)[0], call.graph, **call.fields))
+    return in_torch(map_edges(lambda *roles: call.edge(*roles)[0], call.graph, **call.fields))
 
 
 def materialized(value: EdgeValue) -> torch.Tensor:
@@ -250,15 +265,13 @@ def materialized(value: EdgeValue) -> torch.Tensor:
 def in_given_order(edges: Edges, rows: Tensor) -> Tensor:
     if edges.order is None:
         return rows
-    inverse = indexing.segment_sum(arange(edges.count).node, edges.order.node, edges.count)
+    inverse = indexing.segment_sum(
+        arange(edges.count, device=CPU).node, edges.order.node, edges.count
+    )
     return rows.gather(wrap(inverse).to(rows.device))
-
-
-def _in_torch(result: Any) -> torch.Tensor:
-    return result if isinstance(result, torch.Tensor) else computed(lambda: result)
 
 
 def filled(
     shape: Sequence[int], fill: Any, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
-    return computed(lambda: full(shape, fill, dtype=as_dtype(dtype), device=native_device(device)))
+    return in_torch(full(shape, fill, dtype=as_dtype(dtype), device=native_device(device)))

@@ -10,7 +10,7 @@ from tiga.dtypes import as_dtype
 from tiga.messages import reducers
 from tiga.pyg import attention
 from tiga.pyg.edges import TARGET
-from tiga.pyg.expressions import computed, gathered, native_device, own, reduced
+from tiga.pyg.expressions import gathered, in_torch, native_device, own, reduced
 from tiga.pyg.tensors import EdgeValue, refusal, tag_of
 from tiga.tensors.creation import arange
 
@@ -18,7 +18,7 @@ from tiga.tensors.creation import arange
 def degree(index: EdgeValue, count: int, dtype: torch.dtype) -> torch.Tensor:
     edges = index.edges if index.end == TARGET else index.edges.reversed()
     device = native_device(index.device)
-    return computed(lambda: edges.in_degree(count).astype(as_dtype(dtype)).to(device))
+    return in_torch(edges.in_degree(count).astype(as_dtype(dtype)).to(device))
 
 
 def scattered(
@@ -63,7 +63,7 @@ def _is_zero(start: torch.Tensor) -> bool:
 def _extreme(messages: EdgeValue, end: int, count: int, reduce: str) -> torch.Tensor:
     reducer = {"amax": reducers.max, "amin": reducers.min}[reduce](empty=0)
     result = reduced(reducer, [messages], end, count)
-    if not result.requires_grad:
+    if not result.requires_grad or not (result == 0).any():
         return result
     # Where the result is 0, Torch counts the 0 that it started from among the ties.
     with torch.no_grad():
@@ -76,7 +76,11 @@ def assigned(start: torch.Tensor, index: EdgeValue, values: EdgeValue) -> torch.
     """`start` after `start[index] = values`: the last value wins, and all get its gradient."""
     assert index.end is not None
     edges, end, count = index.edges, index.end, len(start)
-    place = own(edges, arange(edges.count) if edges.order is None else edges.order, index.device)
+    place = own(
+        edges,
+        arange(edges.count, device="cpu") if edges.order is None else edges.order,
+        index.device,
+    )
     last = reduced(reducers.max(empty=-1), [place], end, count)
     column = (-1, *[1] * (start.ndim - 1))
     is_last = (place == gathered(edges, end, last)).view(column)
