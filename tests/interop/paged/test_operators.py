@@ -40,6 +40,7 @@ def views_follow_their_base(x, w, on):
     base.mul_(3)
     base.t()[2].zero_()
     base.t().reshape(-1).add_(5)  # a copy
+    base[5:].diagonal().neg_()
     base[::2, 3:5] += w[0, :2]
     return base + before, column * 1
 

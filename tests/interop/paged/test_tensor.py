@@ -138,8 +138,8 @@ def test_errors_come_from_the_line_that_is_wrong():
         x.long().add_(0.5)
     with pytest.raises(RuntimeError, match="more than one element"):
         x[:, :1].expand(-1, 3).add_(1)
-    with pytest.raises(RuntimeError, match="diagonal of a paged tensor is a copy"):
-        x[:12].diagonal().zero_()
+    with pytest.raises(RuntimeError, match="view of a paged tensor is a copy"):
+        x[:12].view(torch.int64).zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         x.requires_grad_().exp().add_(1).sum().backward()
 

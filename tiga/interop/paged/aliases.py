@@ -12,9 +12,11 @@ from torch.utils._mode_utils import no_dispatch
 
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import views
+from tiga.compiler.ops.elementwise import INT64, add, mul
+from tiga.compiler.ops.indexing import gather
 from tiga.dtypes import CPU, Device
 from tiga.interop.calling import names
-from tiga.interop.paged.elements import View
+from tiga.interop.paged.elements import Elements, View
 from tiga.interop.paged.tensor import PagedTensor
 
 _RESHAPES = names("alias detach lift_fresh squeeze unsqueeze view _reshape_alias _unsafe_view")
@@ -38,6 +40,16 @@ def _selected(x: Node, dim: int, index: int) -> Node:
     return _sliced(x, dim, index, index + 1 or None)
 
 
+def _strided(whole: Node, layout: torch.Tensor) -> Node:
+    """Any view of a storage, gathered element by element."""
+    shape = tuple(layout.shape)
+    places = views.constant(int(layout.storage_offset()), shape, INT64)
+    for axis, (length, stride) in enumerate(zip(shape, layout.stride(), strict=True)):
+        places = add(places, views.extend(mul(views.positions(length), stride), len(shape) - axis))
+    flat = gather(views.reshape(whole, [whole.size]), views.reshape(places, [places.size]))
+    return views.reshape(flat, shape)
+
+
 _VIEWS: dict[str, Callable[..., Node]] = {
     "t": _transposed,
     "transpose": _transposed,
@@ -45,7 +57,8 @@ _VIEWS: dict[str, Callable[..., Node]] = {
     "slice": _sliced,
     "select": _selected,
 }
-_ALL = _RESHAPES | _SPLITS | {*_VIEWS, "expand", "unbind"}
+_BY_STRIDES = names("as_strided diagonal unfold")
+_ALL = _RESHAPES | _SPLITS | _BY_STRIDES | {*_VIEWS, "expand", "unbind"}
 
 
 def is_view(operator: Any) -> bool:
@@ -59,14 +72,20 @@ def view(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     layout = torch.empty(0, dtype=x.dtype, device="meta")
     layout = operator(layout.as_strided(x.shape, x.stride(), x.storage_offset()), *rest, **kwargs)
 
+    def wrapped(elements: Elements, layout: torch.Tensor) -> PagedTensor:
+        with torch.inference_mode(x.is_inference()):
+            return PagedTensor.over(elements, layout, x.device)
+
     def result(layout: torch.Tensor, take: View | None) -> PagedTensor:
         elements, shape = x.elements.viewed(take) if take else x.elements, tuple(layout.shape)
         if elements.node.shape != shape:
             fit = views.broadcast if name == "expand" else views.reshape
             elements = elements.viewed(partial(fit, shape=shape))
-        with torch.inference_mode(x.is_inference()):
-            return PagedTensor.over(elements, layout, x.device)
+        return wrapped(elements, layout)
 
+    if name in _BY_STRIDES:
+        elements = Elements(x.elements.storage).viewed(partial(_strided, layout=layout))
+        return wrapped(elements, layout)
     if name == "unbind":
         dim = rest[0] if rest else 0
         return [result(row, partial(_selected, dim=dim, index=i)) for i, row in enumerate(layout)]

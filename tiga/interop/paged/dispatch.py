@@ -7,7 +7,7 @@ operators, or Torch's own kernel on whole copies.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -38,8 +38,8 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ABOUT_MEMORY = names("device layout memory_format non_blocking pin_memory implicit")
 # Besides those of element-wise and backward operators. Others may index or loop over all rows.
 _DECOMPOSED = names(
-    """aminmax binary_cross_entropy binary_cross_entropy_with_logits count_nonzero huber_loss
-    log_sigmoid_forward mse_loss nansum rsub smooth_l1_loss soft_margin_loss
+    """addmv aminmax baddbmm binary_cross_entropy binary_cross_entropy_with_logits count_nonzero
+    dist huber_loss log_sigmoid_forward mse_loss nansum rsub smooth_l1_loss soft_margin_loss
     std_mean var_mean _prelu_kernel _safe_softmax"""
 )
 _decomposing: ContextVar[frozenset[Any]] = ContextVar("decomposing", default=frozenset())
@@ -92,12 +92,24 @@ class _Call:
                 return aliases.view(operator, args, kwargs)
             if torch.Tag.inplace_view in operator.tags:
                 return aliases.become_view(operator, args, kwargs)
-            if self._has_tigas_types():
-                for way in (self._by_formula, self._by_function, self._by_decomposition):
-                    with suppress(UnsupportedFormError):
-                        if (result := way()) is not NotImplemented:
-                            return result
+            if self._has_tigas_types() and (result := self._lazily()) is not NotImplemented:
+                return result
         return self._in_torch()
+
+    def _lazily(self) -> Any:
+        for way in (self._by_formula, self._by_function, self._by_decomposition):
+            try:
+                if (result := way()) is not NotImplemented:
+                    return result
+            except UnsupportedFormError:
+                pass
+            except (IndexError, TypeError, ValueError):
+                # Torch has rules of its own for tensors without axes or elements.
+                is_odd = any(not x.ndim or not x.numel() for x in self.given)
+                if not (is_odd and is_small(sum(x.nbytes for x in self.given))):
+                    raise
+                break
+        return NotImplemented
 
     def _has_tigas_types(self) -> bool:
         leaves = tree_leaves((self.args, self.kwargs))

@@ -11,7 +11,8 @@ import torch
 from tiga.borrowed import lend_torch, uninterrupted
 from tiga.compiler.ir import Node
 from tiga.compiler.ops import views
-from tiga.compiler.ops.elementwise import BOOL, where
+from tiga.compiler.ops.elementwise import BOOL, cast, where
+from tiga.compiler.ops.indexing import gather
 from tiga.dtypes import CPU, Device
 from tiga.paging.execution.realize import realize
 from tiga.paging.execution.records import has_value, record
@@ -88,7 +89,7 @@ class Elements:
 
 def _parent_with(view: Node, new: Node) -> Node:
     """What `view` is a view of, with `new` in place of the elements that it shows."""
-    (parent,) = view.args
+    parent = view.args[0]
     if view.op is views.broadcast:
         raise RuntimeError(
             "more than one element of the written-to tensor refers to a single memory location; "
@@ -96,15 +97,16 @@ def _parent_with(view: Node, new: Node) -> Node:
         )
     placed = view.op.gradient(view, new, 0)
     assert placed
-    if view.op is not views.slice_:
+    if view.op not in (views.slice_, gather):
         return placed
-    axis, chosen = view.attr
-    if chosen.step == 1:
+    if view.op is views.slice_ and view.attr[1].step == 1:
+        axis, chosen = view.attr
         rest = range(chosen.start), range(chosen.stop, parent.shape[axis])
         before, after = (views.slice_(parent, axis, each) for each in rest)
         return views.concat([x for x in (before, new, after) if x.shape[axis]] or [new], axis)
-    is_shown = views.slice_.gradient(view, views.constant(True, view.shape, BOOL), 0)
-    return where(is_shown, placed, parent)
+    is_shown = view.op.gradient(view, views.constant(True, view.shape, BOOL), 0)
+    assert is_shown
+    return where(cast(is_shown, BOOL), cast(placed, parent.dtype), parent)
 
 
 def budget() -> int:

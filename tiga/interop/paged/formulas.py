@@ -130,7 +130,7 @@ def native_group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grouped, (_, shape, _) = x.reshape(rows, groups, -1), _channels(x)
+    grouped, (_, shape, _) = x.reshape(rows, groups, channels // groups * places), _channels(x)
     y, mean, scale = native_layer_norm(grouped, grouped.shape[2:], None, None, eps)
     y = y.view(x.shape) if weight is None else y.view(x.shape) * weight.view(shape)
     return (y if bias is None else y + bias.view(shape)).to(x.dtype), mean[..., 0], scale[..., 0]
@@ -186,6 +186,14 @@ def nll_loss_backward(
 @_formula
 def threshold_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
     return torch.where(x <= threshold, 0, gradient)
+
+
+@_formula
+def hardshrink_backward(gradient: Tensor, x: Tensor, limit: float) -> Tensor:
+    return torch.where(x.abs() <= limit, 0, gradient)
+
+
+FORMULAS["softshrink_backward"] = hardshrink_backward
 
 
 @_formula

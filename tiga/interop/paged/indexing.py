@@ -331,7 +331,8 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    mask = mask.broadcast_to(x.shape)
+    shape = common_shape("masked_scatter", [x.node, mask.node])
+    x, mask = x.broadcast_to(shape), mask.broadcast_to(shape)
     return _index_put(x, [mask], _flat(source)[: int(mask.sum())])
 
 
