@@ -23,7 +23,8 @@ def fit_the_caller(results: Sequence[Node], memory: BufferManager) -> bool:
     """Whether they may be Torch's own tensors, which are whole and outside the budget."""
     budget = memory.ram.limit or UNLIMITED
     room = max(budget * shares.WHOLE_RESULT.part, min(budget, shares.UNNOTICED_RESULT))
-    return max(map(attrgetter("nbytes"), results)) <= room
+    largest: int = max(map(attrgetter("nbytes"), results))
+    return largest <= room
 
 
 @dataclass

@@ -13,7 +13,7 @@ from tiga.storage import shares
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, front, spans
-from tiga.storage.strided import Strided, boxes, copy_rows, view_at, write_box
+from tiga.storage.strided import Strided, boxes, view_at, write_box
 
 
 class _Operand:
@@ -43,7 +43,7 @@ class _Operand:
 
 def matmul(a: RowSource, b: RowSource, output: Output) -> None:
     if product := tall.Product.of(a, b):
-        copy_rows(product, output.open())
+        product.store(output)
     elif not tall.sum_over_rows(a, b, output):
         _by_blocks(a, b, output)
 

@@ -19,13 +19,13 @@ from tiga.compiler.ops.elementwise import FLOAT64
 from tiga.dtypes import Array
 from tiga.kernels.threads import run_spans, run_tasks, thread_count
 from tiga.paging.outputs import Output
-from tiga.progress import SHARE_ONLY, progress_bar
+from tiga.progress import SHARE_ONLY, Advance, progress_bar
 from tiga.storage import shares
 from tiga.storage.budgets import KiB
 from tiga.storage.memory.buffers import Buffer
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, spans
-from tiga.storage.strided import Strided
+from tiga.storage.strided import Strided, copy_rows
 
 _FEWEST_ROWS = 16  # in one call of BLAS, which packs the small matrix anew each time
 _PAGE = 512 * KiB  # for one thread
@@ -115,13 +115,18 @@ class Product(RowSource):
         self.shape, self.dtype = (rows, small.shape[1]), small.dtype
         self._room = current_scope().memory.reserve(small.nbytes, "a matrix")
         self._pages, self._small = pages, small.whole()
+        self._advance: Advance = lambda count=1: None
 
     @classmethod
     def of(cls, a: RowSource, b: RowSource) -> Product | None:
         """None unless `a @ b` is of that kind."""
         is_large = b.size and _is_large(a.shape[0] * max(a.row_bytes, b.row_bytes))
         pages = _Pages.of([a], b.nbytes) if is_large else None
-        return pages and cls(pages, a.shape[0], b)
+        return cls(pages, a.shape[0], b) if pages else None
+
+    def store(self, output: Output) -> None:
+        with progress_bar("matmul", total=self.shape[0], bar_format=SHARE_ONLY) as self._advance:
+            copy_rows(self, output.open())
 
     def read(self, start: int, out: Array) -> None:
         flat, width, pages = out.reshape(-1), self.shape[1], self._pages
@@ -133,6 +138,7 @@ class Product(RowSource):
         def multiply(begin: int, end: int) -> None:
             with pages.rows(first + begin, first + end) as (rows,):
                 np.matmul(rows, self._small, out=whole[begin:end])
+            self._advance(end - begin)
 
         with _one_blas_thread:
             run_spans(multiply, len(whole), pages.step, pages.threads)
