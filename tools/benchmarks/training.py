@@ -38,7 +38,10 @@ def dataset(workload, width=128):
             x = tg.randn((workload.nodes, width), seed=0)
             mask = tg.rand(workload.nodes, seed=1) < 0.5
             fields = {"x": x, "y": x[:, :CLASSES].argmax(1), "train_mask": mask}
-            tg.save(tg.load(workload.store()), path, fields={"node": fields})
+            graph = tg.load(workload.store())
+            if not isinstance(workload, _Products):  # PyG's sparse forms merge duplicate edges
+                graph = graph.simplify()
+            tg.save(graph, path, fields={"node": fields})
     return path
 
 
@@ -46,9 +49,10 @@ def _in_ram(workload):
     import torch
     from torch_geometric.data import Data
 
-    offsets, columns = workload.csr()
+    graph = tg.load(dataset(workload))
+    offsets, columns = map(np.array, graph.resolve_csr())
     ends = np.stack([columns, np.arange(workload.nodes).repeat(np.diff(offsets))])
-    fields = tg.load(dataset(workload)).fields("node")
+    fields = graph.fields("node")
     tensors = {name: torch.from_numpy(np.array(x)) for name, x in fields.items()}
     return Data(edge_index=torch.from_numpy(ends), **tensors)
 
@@ -86,12 +90,12 @@ def _contender(model, data, edge_index, warm_up):
     return run
 
 
-def on_disk(name, size, workload, width=128):
+def on_disk(name, size, workload):
     import tiga.pyg
 
     stack = contextlib.ExitStack()
     stack.enter_context(budget(workload, size))
-    data, model = tiga.pyg.load(dataset(workload, width)), tiga.pyg.convert(_model(name, width))
+    data, model = tiga.pyg.load(dataset(workload)), tiga.pyg.convert(_model(name, 128))
     run = _contender(model, data, data.edge_index, warm_up=True)
     run.scope = stack  # it lasts as long as the contender
     return run
@@ -110,17 +114,17 @@ def with_edge_index(name, workload):
 
 
 def with_sparse_matrix(name, workload):
-    """GCN's is normalised beforehand: PyG's sparse `gcn_norm` is slow, and doubles loops."""
+    """GCN's is normalised beforehand: PyG's sparse `gcn_norm` would sort in each layer."""
     import torch
     from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
     data, model = _in_ram(workload), _model(name, 128)
-    index, weight = data.edge_index, torch.ones(workload.edges)
+    index, weight = data.edge_index, torch.ones(data.num_edges)
     if name == "gcn":
         index, weight = gcn_norm(index, num_nodes=workload.nodes)
         for layer in model.convs:
             layer.normalize = False
-    order = index[1].argsort(stable=True)  # duplicates stay, as they do in an edge_index
+    order = index[1].argsort(stable=True)
     offsets = torch.searchsorted(index[1, order], torch.arange(workload.nodes + 1))
     shape = workload.nodes, workload.nodes
     matrix = torch.sparse_csr_tensor(offsets, index[0, order], weight[order], shape)
