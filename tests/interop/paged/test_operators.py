@@ -141,6 +141,6 @@ def test_values_and_gradients_are_torchs(name, tmp_path, oracle):
         sum((y * y.detach().cos()).sum() for y in results).backward()
         return *results, x.grad, torch.zeros(()) if w.grad is None else w.grad
 
-    with small_budget(tmp_path, "256KiB"):
+    with small_budget(tmp_path, "400KiB"):  # X is over a third of it, so Torch cannot step in
         for actual, expected in zip(outcome(paged), outcome(lambda x: x), strict=True):
             assert_same(actual, expected)

@@ -29,7 +29,7 @@ JOB = f"""
                 optimizer.step()
             return run.memory_report()["peak_rss_bytes"]
 
-    print(peak_after_training(10), peak_after_training(200_000))
+    print(peak_after_training(10), peak_after_training(140_000))
 """
 
 

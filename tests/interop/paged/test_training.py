@@ -117,14 +117,15 @@ def test_scratch_is_less_than_torch_saves_and_backward_releases_it(data, tmp_pat
     model, (x, y, _), saved = Sage().double(), data, {}
 
     def note(tensor):
-        saved[tensor.data_ptr()] = tensor.nbytes if tensor.shape[:1] == (ROWS,) else 0
+        if tensor.shape[:1] == (ROWS,):
+            saved[tensor.data_ptr()] = tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
         F.cross_entropy(model(x), y)
     x, y, _ = map(paged, data)
     with small_budget(tmp_path) as scope, no_collector():
         loss = F.cross_entropy(model(x), y)
-        assert x.nbytes < scratch(scope) <= sum(saved.values())
+        assert x.nbytes < scratch(scope) <= sum(each.nbytes for each in saved.values())
         loss.backward()
         assert scratch(scope) == 0
 

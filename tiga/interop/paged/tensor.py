@@ -25,6 +25,7 @@ from tiga.storage.memory.scope import ExecutionScope, current_scope
 from tiga.storage.rows import RowSource
 from tiga.tensors import values
 from tiga.tensors.tensor import Tensor
+from tiga.torch_tools import uncompiled
 
 
 class PagedTensor(torch.Tensor):
@@ -64,13 +65,13 @@ class PagedTensor(torch.Tensor):
     ) -> Any:
         if not all(issubclass(each, cls) or each in _ORDINARY for each in types):
             return NotImplemented
-        return cls.run_function(function, types, args, kwargs or {})
+        return uncompiled(cls.run_function)(function, types, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        return cls.run_operator(operator, args, kwargs or {})
+        return uncompiled(cls.run_operator)(operator, args, kwargs or {})
 
     def as_tiga(self, requires_grad: bool = False) -> Tensor:
         """Its present value, still lazy."""
@@ -128,10 +129,8 @@ class PagedTensor(torch.Tensor):
         if not self.is_leaf:
             raise RuntimeError("only a tensor without history can be deep-copied; detach() it")
         copy = self.detach().clone().requires_grad_(self.requires_grad)
-        return torch.nn.Parameter(copy, self.requires_grad) if self._is_parameter() else copy
-
-    def _is_parameter(self) -> bool:
-        return isinstance(self, torch.nn.Parameter)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         raise BufferError("a paged tensor has no memory to share; pass its whole()")
