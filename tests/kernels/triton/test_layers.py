@@ -28,7 +28,9 @@ def test_a_linear_layer_is_a_matrix_product_and_equals_eager_torch(monkeypatch):
             gradients = torch.autograd.grad(result, [y, *traced.parameters()], cotangent.to(device))
         outcomes.append([each.cpu() for each in (result, *gradients)])
     torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-5)
-    forward, backward = (report.build.code["triton"] for _, report in layer.last_variant._reports)
+    forward, backward = (
+        report.build.code["triton"] for _, report in layer.last_variant.observer.reports
+    )
     assert (forward.count("tl.dot"), backward.count("tl.dot")) == (1, 3)
 
 
