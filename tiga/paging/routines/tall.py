@@ -30,6 +30,7 @@ from tiga.storage.strided import Strided, copy_rows
 _FEWEST_ROWS = 16  # in one call of BLAS, which packs the small matrix anew each time
 _PAGE = 512 * KiB  # for one thread
 _PARTS_PER_THREAD = 4
+_TALL = 8  # times the bytes of the small matrix
 
 
 class _OneBlasThread:
@@ -81,7 +82,7 @@ class _Pages:
         room, row_bytes = shares.TALL_PAGES(available), sum(x.row_bytes for x in sources)
         least = _FEWEST_ROWS * row_bytes + max(x.read_scratch for x in sources) // 2
         threads = min(thread_count(), room // max(least, small_bytes // 2))
-        if not threads or sources[0].shape[0] < _FEWEST_ROWS * max(x.row_size for x in sources):
+        if not threads or sources[0].shape[0] * row_bytes < _TALL * small_bytes:
             return None
         step = min(room // threads, max(_PAGE, 2 * small_bytes)) // row_bytes
         return cls(sources, max(step, _FEWEST_ROWS), threads)
