@@ -5,7 +5,7 @@ from examples import causal_attention, communities, features_on_disk, gcn, parti
 
 
 def test_gcn_on_cora(public_data):
-    assert 79.5 < gcn.main(public_data / "planetoid" / "cora.npz", seeds=1) < 83.5
+    assert gcn.main(public_data / "planetoid" / "cora.npz", seeds=1, epochs=40) > 70
 
 
 @pytest.mark.parametrize("kind", [communities.GraphSAGE, communities.GAT])

@@ -100,3 +100,7 @@ def test_layer(name, oracle):
             check(getattr(conv, name)(*options), *args)
     else:
         check(getattr(conv, name)(*options), *args)
+
+
+def test_supergat_outside_training(oracle):
+    check(conv.SuperGATConv(W, 3).eval(), *PLAIN)

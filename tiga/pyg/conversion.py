@@ -105,7 +105,7 @@ class _Forward:
         device = paging_on.set(device_of(paged) if paged else None)
         try:
             for name, x in call.arguments.items():
-                if "edge_index" in name and isinstance(x, torch.Tensor):
+                if name.endswith("edge_index") and isinstance(x, torch.Tensor):
                     call.arguments[name] = handle_of(x)
             with _Deferring():
                 result = forward(*call.args, **call.kwargs)

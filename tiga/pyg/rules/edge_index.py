@@ -100,7 +100,7 @@ def _selection(edges: Edges, mask: torch.Tensor) -> Edges:
     value = on_edges(edges, mask)
     if value.tag[0] == "loops":
         return edges.loops(value.tag[1])
-    return edges.selected(stored(from_torch(ex.in_own_order(value)).to("cpu") | False))
+    return edges.selected(stored(from_torch(ex.in_own_order(value)).to("cpu")))
 
 
 @rule("__getitem__")
