@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 import tiga as tg
-from tiga.cli import import_command, inspect_command, run_command
+from tiga import pyg
+from tiga.cli import export_command, import_command, inspect_command, run_command
 from tools.reference import INTERNAL
 
 RECORD = Path(__file__).with_name("public_api.txt")
@@ -60,7 +61,8 @@ def flags(name, command):
 
 def surface():
     commands = {"import": import_command, "run": run_command, "inspect": inspect_command}
-    found = dict(names("tg", tg))
+    commands["export"] = export_command
+    found = dict(names("tg", tg)) | dict(names("tiga.pyg", pyg))
     for name, command in commands.items():
         found |= flags(f"tiga {name}", command)
     return found

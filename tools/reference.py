@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 import tiga as tg
+from tiga import pyg
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 INTRODUCTION = """\
@@ -18,8 +19,8 @@ Every public name, after `import tiga as tg`. `make reference` writes this page 
 # Without an underscore only because other layers of Tiga use them.
 INTERNAL = re.compile(
     r"tg\.(Graph\.(__init__|relation|geometry|derived_edge_fields|provided_edge_fields)"
-    r"|Graph\.expect_passes"
-    r"|Tensor\.(__init__|node)|.*ExecutionScope\.(?!memory_report|__e).*|.*Reducer\.parts"
+    r"|Graph\.expect_passes|CompiledVariant\.(__init__|for_caller)"
+    r"|Tensor\.(__init__|node)|.*ExecutionScope\.(?!memory_report|explain|__e).*|.*Reducer\.parts"
     r"|.*DistributedRuntime\.(team|recorded)|.*GraphPlacement\.(check_world|sharers)"
     r"|ProgramValue\.(__init__|node)|compiler\.(Dim\.violation|TensorSpec\.check)"
     r"|distributed\.NeighborTransport\.__init__|language\.(Ptr|Tensor)\.(__init__|wrap|accept))"
@@ -111,7 +112,8 @@ def is_defined(value):
 
 
 def page():
-    return "\n\n".join(filter(None, [INTRODUCTION.strip(), *section("tg", tg, {})])) + "\n"
+    sections = [*section("tg", tg, {}), *section("tiga.pyg", pyg, {})]
+    return "\n\n".join(filter(None, [INTRODUCTION.strip(), *sections])) + "\n"
 
 
 if __name__ == "__main__":
