@@ -42,6 +42,7 @@ WHOLE_RESULT = Share(1 / 4)  # of a call; Torch makes several more of its size f
 UNNOTICED_RESULT = (
     4 * MiB
 )  # so little beside Torch itself that it stays whole in any budget of more
+LIBRARIES = Share(1 / 12, 5 * MiB)  # what BLAS and malloc keep between the passes of an epoch
 WHOLE_ARGUMENTS = Share(1 / 3)  # of a function that is not paged; its result needs as much again
 
 # Passes.

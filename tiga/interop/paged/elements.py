@@ -21,6 +21,7 @@ from tiga.storage import shares
 from tiga.storage.budgets import UNLIMITED, KiB
 from tiga.storage.device.blocks import new_block
 from tiga.storage.memory.jobs import Job
+from tiga.storage.memory.ledger import Reservation
 from tiga.storage.memory.scope import ExecutionScope, current_scope
 from tiga.storage.strided import copy_rows
 from tiga.tensors.operands import source_leaf, torch_sink
@@ -147,7 +148,13 @@ def copied(tensor: torch.Tensor, device: Device = CPU) -> Node:
 def compute(nodes: Sequence[Node]) -> None:
     """All in one program, so that they share their passes. What does not fit goes to scratch."""
     if missing := [node for node in dict.fromkeys(nodes) if not has_value(node)]:
-        realize(missing, hold=False)
+        with _room_for_libraries(missing[0]):
+            realize(missing, hold=False)
+
+
+def _room_for_libraries(root: Node) -> Reservation:
+    memory = (record(root).scope or current_scope()).memory
+    return memory.reserve(shares.LIBRARIES(memory.available()), "the buffers of BLAS")
 
 
 @uninterrupted
@@ -159,5 +166,6 @@ def read(node: Node, device: Device = CPU) -> torch.Tensor:
         if is_small(node.nbytes):
             compute([node])
         sink, tensor = torch_sink(node.shape, node.dtype, device, scope.memory)
-        realize([node], {node: sink})
+        with _room_for_libraries(node):
+            realize([node], {node: sink})
     return tensor
