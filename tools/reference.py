@@ -20,9 +20,9 @@ Every public name, after `import tiga as tg`. `make reference` writes this page 
 INTERNAL = re.compile(
     r"tg\.(Graph\.(__init__|relation|geometry|derived_edge_fields|provided_edge_fields)"
     r"|Graph\.expect_passes|CompiledVariant\.(__init__|for_caller)"
-    r"|Tensor\.(__init__|node)|.*ExecutionScope\.(?!memory_report|explain|__e).*|.*Reducer\.parts"
+    r"|Tensor\.(__init__|node|of_formula)|.*ExecutionScope\.(?!memory_report|explain|__e).*|.*Reducer\.parts"
     r"|.*DistributedRuntime\.(team|recorded)|.*GraphPlacement\.(check_world|sharers)"
-    r"|ProgramValue\.(__init__|node)|compiler\.(Dim\.violation|TensorSpec\.check)"
+    r"|ProgramValue\.(__init__|node|of_formula)|compiler\.(Dim\.violation|TensorSpec\.check)"
     r"|distributed\.NeighborTransport\.__init__|language\.(Ptr|Tensor)\.(__init__|wrap|accept))"
 )
 
