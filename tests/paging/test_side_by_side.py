@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -183,3 +184,14 @@ def test_an_error_releases_the_pages_that_wait_for_it():
     with pytest.raises(KeyError):
         run_in_order(9, work, 3, 3)
     assert not finished
+
+
+def test_a_busy_pool_keeps_nothing_of_an_abandoned_errand():
+    pool, release = threads.pool("test", 1), threading.Event()
+    first, data = threads.Errand(pool, release.wait), np.ones(1)
+    queued, reference = threads.Errand(pool, data.sum), weakref.ref(data)
+    threads.outlast([queued])
+    del data
+    is_freed = reference() is None
+    release.set()
+    assert is_freed and first.result()

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextvars
 import os
-from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cache
+from collections.abc import Callable, Reversible
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from tiga.storage.budgets import cgroup_settings
 from tiga.storage.rows import spans
 from tiga.storage.settings import integer_setting
+
+T = TypeVar("T")
 
 
 def thread_count() -> int:
@@ -64,30 +66,63 @@ def run_tasks(
             stop()
             raise
 
-    helpers: list[Future[None]] = []
+    helpers: list[Errand[None]] = []
     try:
         for thread in range(1, min(threads, count)):
-            helpers.append(
-                pool("kernel", threads - 1).submit(contextvars.copy_context().run, work, thread)
-            )
+            helpers.append(Errand(pool("kernel", threads - 1), partial(work, thread)))
         work(0)
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
     except BaseException:
         stop()
         raise
     finally:
         outlast(helpers)
-    for helper in helpers:
-        if not helper.cancelled():
-            helper.result()
 
 
-def outlast(helpers: Collection[Future[Any]]) -> None:
-    """Cancel them, or wait. So does Ctrl-C, since they have pointers into the caller's buffers."""
+class Errand(Generic[T]):
+    """A call on a pool's thread. Once it is over, the pool refers to none of its data.
+
+    A bare future's function and result stay alive until the thread next runs, and so would the
+    values that the caller believes it has freed.
+    """
+
+    def __init__(self, threads: ThreadPoolExecutor, function: Callable[[], T]) -> None:
+        self._call = [(contextvars.copy_context(), function)]
+        self._result, self._error = list[T](), list[BaseException]()
+        self._future = threads.submit(self._run)
+        self.cancel = self._future.cancel
+
+    def _run(self) -> None:
+        try:
+            context, function = self._call.pop()
+            self._result.append(context.run(function))
+        except BaseException as error:
+            self._error.append(error)
+
+    def result(self) -> T:
+        """Wait for it. This can be asked once."""
+        self._future.result()
+        if self._error:
+            raise self._error.pop()
+        return self._result.pop()
+
+    def abandon(self) -> None:
+        """Cancel it, or wait for it and drop what it gave."""
+        if not self.cancel():
+            self._future.result()
+        for each in (self._call, self._result, self._error):
+            each.clear()
+
+
+def outlast(errands: Reversible[Errand[Any]]) -> None:
+    """Abandon them, even on Ctrl-C, since they have pointers into the caller's buffers."""
     try:
-        if started := [helper for helper in helpers if not helper.cancel()]:
-            wait(started)
+        for errand in reversed(errands):  # those that have not started are the last
+            errand.abandon()
     except BaseException:
-        outlast(helpers)
+        outlast(errands)
         raise
 
 

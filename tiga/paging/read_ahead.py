@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextvars
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future
 from typing import TypeVar
 
-from tiga.kernels.threads import outlast, pool
+from tiga.kernels.threads import Errand, outlast, pool
 
 T = TypeVar("T")
 
@@ -24,11 +22,11 @@ def read_ahead(loads: Iterable[Callable[[], T]], depth: int) -> Generator[T]:
     if not depth:
         yield from (load() for load in loads)
         return
-    readers, pending = pool("reader", depth), deque[Future[T]]()
+    readers, pending = pool("reader", depth), deque[Errand[T]]()
     try:
         while True:
             for load in itertools.islice(loads, depth + 1 - len(pending)):
-                pending.append(readers.submit(contextvars.copy_context().run, load))
+                pending.append(Errand(readers, load))
             if not pending:
                 return
             result = pending[0].result()
@@ -36,4 +34,3 @@ def read_ahead(loads: Iterable[Callable[[], T]], depth: int) -> Generator[T]:
             yield result
     finally:
         outlast(pending)
-        pending.clear()  # a failed load's traceback leads back here

@@ -3,7 +3,6 @@
 import copy
 import errno
 import gc
-import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -160,11 +159,7 @@ def test_an_interrupted_epoch_leaves_no_scratch(error, in_backward, data, tmp_pa
     with small_budget(tmp_path) as scope:
         with pytest.raises(type(error)):
             epoch()
-        for _ in range(200):  # a reading thread may not yet have dropped its cancelled page
-            gc.collect()
-            if not scratch(scope):
-                break
-            time.sleep(0.01)
+        gc.collect()
         assert scratch(scope) == 0
         epoch()
     assert not list(tmp_path.iterdir())
