@@ -18,7 +18,6 @@ _Ticket = tuple[BufferManager, int, threading.Lock]
 """A budget, a claim on it, and a lock that is held until the job ends."""
 
 _queue: list[_Ticket] = []  # running or waiting, in order of arrival
-_running: ContextVar[Job | None] = ContextVar("job", default=None)
 _innermost: ContextVar[Job | None] = ContextVar("innermost_job", default=None)
 os.register_at_fork(after_in_child=_queue.clear)
 
@@ -37,22 +36,24 @@ class Job:
         self._scope, self._kind = scope, kind
         self._claim = nbytes and 4 * nbytes + MiB  # for copies, indices and sort buffers
         self._ticket: _Ticket | None = None
+        self._has_turn = False  # its own, or that of a job around it
         self._tokens: tuple[Token[Any], ...] = ()
 
     def __enter__(self) -> None:
-        scope, job = self._scope, _running.get()
-        if self._claim and job is None:
+        scope, outer = self._scope, _innermost.get()
+        inherits_turn = outer is not None and outer._has_turn
+        self._has_turn = inherits_turn or bool(self._claim)
+        if self._claim and not inherits_turn:
             # A new lock for each run, since others may still be about to wait for the last one.
-            job, unfinished = self, threading.Lock()  # Ctrl-C could leave an Event locked inside
+            unfinished = threading.Lock()  # Ctrl-C could leave an Event locked inside
             unfinished.acquire()
             with lock:
                 self._ticket, earlier = (scope.memory, self._claim, unfinished), _queue.copy()
                 _queue.append(self._ticket)
             if earlier:
                 self._wait_for([each for each in earlier if each[0] is scope.memory])
-        self._tokens = active_scope.set(scope), traffic.set(scope.traffic), _running.set(job)
-        self._outer, moved = _innermost.get(), scope.traffic
-        self._tokens += (_innermost.set(self),)
+        self._tokens = active_scope.set(scope), traffic.set(scope.traffic), _innermost.set(self)
+        self._outer, moved = outer, scope.traffic
         self._before = perf_counter(), moved.bytes_read, moved.bytes_written
 
     def __exit__(self, *exception: object) -> None:
@@ -73,8 +74,8 @@ class Job:
         cost.bytes_read += read
         cost.bytes_written += written
         if outer and outer._scope.costs is self._scope.costs:
-            a, b, c = outer._before  # as if it had started that much later
-            outer._before = a + seconds, b + read, c + written
+            began, had_read, had_written = outer._before  # as if it had started that much later
+            outer._before = began + seconds, had_read + read, had_written + written
 
     def _wait_for(self, earlier: list[_Ticket]) -> None:
         try:
