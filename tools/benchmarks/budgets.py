@@ -7,10 +7,10 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 import tiga as tg
-from benchmarks import importing, training
-from benchmarks.analytics import budget
 from benchmarks.graphs import Workload
 from benchmarks.harness import peak_rss
+from benchmarks.rows import importing, training
+from benchmarks.rows.analytics import budget
 
 HEADS, WIDTH = 4, 64
 

@@ -10,17 +10,17 @@ import tempfile
 from fnmatch import fnmatch
 from pathlib import Path
 
-import benchmarks
-from benchmarks import budgets, machine, report, scale, training
+import benchmarks.rows
+from benchmarks import budgets, machine, report, scale
 from benchmarks.graphs import KINDS, Workload
 from benchmarks.harness import compare
+from benchmarks.rows import training
 from tiga.kernels.threads import thread_count
 from tiga.storage.memory.scratch import default_root
 
 ROWS = [
     row
-    for module in pkgutil.iter_modules(benchmarks.__path__, "benchmarks.")
-    if module.name != __name__
+    for module in pkgutil.walk_packages(benchmarks.rows.__path__, "benchmarks.rows.")
     for row in getattr(importlib.import_module(module.name), "ROWS", ())
 ]
 

@@ -8,9 +8,9 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 import tiga as tg
-from benchmarks.analytics import DAMPING, budget
 from benchmarks.graphs import Workload
 from benchmarks.harness import peak_rss
+from benchmarks.rows.analytics import DAMPING, budget
 
 SIZES = [(20, 20_000_000), (23, 200_000_000), (26, (1 << 31) + (1 << 20))]
 STEPS = 2

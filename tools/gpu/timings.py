@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from benchmarks.graphs import Workload
-from benchmarks.kernels import HEADS, Attention, WeightedSum
+from benchmarks.rows.kernels import HEADS, Attention, WeightedSum
 
 import tiga as tg
 from gpu.records import note

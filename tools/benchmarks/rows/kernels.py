@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 import tiga as tg
-from benchmarks.analytics import budget
 from benchmarks.harness import Row
+from benchmarks.rows.analytics import budget
 
 HEADS = 4
 

@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 
 import tiga as tg
-from benchmarks.analytics import budget
 from benchmarks.graphs import Workload
 from benchmarks.harness import Row, peak_rss
+from benchmarks.rows.analytics import budget
 
 CLASSES = 16
 

@@ -6,9 +6,9 @@ from itertools import chain
 import numpy as np
 
 import tiga as tg
-from benchmarks.analytics import connect_duckdb
 from benchmarks.graphs import Workload
 from benchmarks.harness import Row
+from benchmarks.rows.analytics import connect_duckdb
 
 ATTRIBUTES = ["amount", "at", "kind"]
 WIDTH = 128

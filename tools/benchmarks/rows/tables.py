@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 
 import tiga as tg
-from benchmarks.analytics import budget, connect_duckdb
 from benchmarks.harness import Row
-from benchmarks.importing import fingerprint
+from benchmarks.rows.analytics import budget, connect_duckdb
+from benchmarks.rows.importing import fingerprint
 from tiga.cli.results import Result, result_writer
 
 MEMORY = "128MiB"
