@@ -24,3 +24,11 @@ def test_tiles_move_between_the_host_and_the_device(card):
     np.testing.assert_array_equal(out + 1, x + 2)
     np.testing.assert_array_equal(tl.make_tensor(out, [5, 3], [1, 5]) + 1, x.T + 2)
     np.testing.assert_array_equal(before, 1)
+
+
+def test_pagerank_with_weights_and_preferences_from_the_host(card):
+    graph, options = tg.Graph.regular(5, 3), {"personalization": {1: 2, 4: 1}, "iterations": 3}
+    ranks = tg.algorithms.pagerank(graph.to("cuda"), weight=np.arange(15.0), **options)
+    expected = tg.algorithms.pagerank(graph, weight=np.arange(15.0), **options)
+    assert ranks.device != expected.device
+    np.testing.assert_allclose(ranks, expected, rtol=1e-6)

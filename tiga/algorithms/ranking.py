@@ -7,23 +7,33 @@ import warnings
 from typing import Any
 
 from tiga.algorithms.checks import Progress, node_count, total
+from tiga.algorithms.weights import edge_weights, node_distribution
 from tiga.borrowed import uninterrupted
 from tiga.dtypes import DType, as_dtype, float32, float64
 from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
 from tiga.tensors.creation import full
-from tiga.tensors.functions import maximum, where
+from tiga.tensors.functions import where
 from tiga.tensors.tensor import Tensor
 
 _STEPS_WITHOUT_A_BOUND = 200
+_SAFE_WEIGHT = 1e300  # a rank over a sum of weights between this and its inverse is a float64
 
 
 class Spread(MessagePassing):
+    """From each node's share, which is its rank over its degree, to its next share."""
+
     def edge(self, src: Any, dst: Any, edge: Any) -> Any:
         return src.share.astype(float64)  # at a hub, rounding errors would all lean one way
 
-    def node(self, dst: Any, aggregate: Any, base: Any, damping: float) -> Any:  # type: ignore[override]
-        return ((base + damping * aggregate) / maximum(dst.degree, 1)).astype(dst.degree.dtype)
+    def node(self, dst: Any, aggregate: Any, restart: Any, damping: float) -> Any:  # type: ignore[override]
+        rank = restart * getattr(dst, "preference", 1) + damping * aggregate
+        return (rank / _divisor(dst.degree)).astype(dst.degree.dtype)
+
+
+class WeightedSpread(Spread):
+    def edge(self, src: Any, dst: Any, edge: Any) -> Any:
+        return src.share * edge.weight.astype(float64)
 
 
 def pagerank(
@@ -33,10 +43,16 @@ def pagerank(
     iterations: int | None = None,
     tolerance: float = 1e-6,
     max_iterations: int | None = None,
+    weight: Any = None,
+    personalization: Any = None,
     dtype: DType = float32,
     progress: Progress = None,
 ) -> Tensor:
-    """Unweighted ranks that sum to 1. A node without out-edges spreads its rank over all nodes.
+    """Ranks that sum to 1: the share of its time that a random walk spends at each node.
+
+    The walk leaves a node along an edge in proportion to `weight`, an edge field's name or an
+    array. It restarts with probability `1 - damping`, or if it cannot leave, at a node chosen in
+    proportion to `personalization`: an array, or a mapping from ids. Both are even by default.
 
     It runs exactly `iterations` steps, or else until a step changes the ranks by less than
     `tolerance` in the L1 norm, rounding to `dtype` aside. It warns if `max_iterations` end it.
@@ -54,7 +70,7 @@ def pagerank(
     if steps is None:
         steps = _enough_steps(damping, tolerance)
     enough = tolerance if iterations is None else 0
-    rank, change = _iterate(graph, damping, steps, enough, dtype, progress)
+    rank, change = _iterate(graph, damping, steps, enough, weight, personalization, dtype, progress)
     if iterations is None and not change < tolerance:
         message = f"pagerank did not converge in {steps} iterations; raise max_iterations"
         warnings.warn(message, RuntimeWarning, 2)
@@ -63,27 +79,56 @@ def pagerank(
 
 @uninterrupted
 def _iterate(
-    graph: Graph, damping: float, steps: int, tolerance: float, dtype: DType, progress: Progress
+    graph: Graph,
+    damping: float,
+    steps: int,
+    tolerance: float,
+    weight: Any,
+    personalization: Any,
+    dtype: DType,
+    progress: Progress,
 ) -> tuple[Tensor, float]:
     """The ranks, and the last step's change."""
-    if steps > 1:
-        graph.expect_passes(as_dtype(dtype).dtype.itemsize)
+    dst, edge, parts = {}, {}, graph.num_dst
+    if personalization is not None:
+        dst["preference"], parts = node_distribution(graph, personalization, "personalization"), 1
+    if weight is None:
+        if steps > 1:
+            graph.expect_passes(as_dtype(dtype).dtype.itemsize)
+        spread, degree = Spread(), graph.out_degree().astype(dtype).checkpoint()
+    else:
+        edge["weight"] = edge_weights(graph, weight, "pagerank")
+        spread, degree = WeightedSpread(), _weighted_degree(graph, edge["weight"])
+    dst["degree"] = degree
     # Only what a node sends along each edge is kept, since its rank follows from that.
-    nodes, degree, spread = graph.num_dst, graph.out_degree().astype(dtype).checkpoint(), Spread()
-    share, change = 1 / nodes / maximum(degree, 1), 2.0
+    share, change = 1 / graph.num_dst / _divisor(degree), 2.0
     for _ in range(steps):
         stranded = total(graph, where(degree == 0, share, 0).astype(float64))
-        old, base = share, (1 - damping + damping * stranded) / nodes
-        share = spread(graph, {"share": old}, {"degree": degree}, base=base, damping=damping)
-        measured = total(graph, (share - old).abs() * maximum(degree, 1)).item()
+        old, restart = share, (1 - damping + damping * stranded) / parts
+        share = spread(graph, {"share": old}, dst, edge, restart=restart, damping=damping)
+        measured = total(graph, (share - old).abs() * _divisor(degree)).item()
         change = min(measured, damping * change)  # a step shrinks it so; any more is rounding
         if progress:
             progress()
         if change < tolerance:
             break
-    rank = (share * maximum(degree, 1)).checkpoint()
+    rank = (share * _divisor(degree)).astype(dtype).checkpoint()
     rank.sum().item()  # computes it now; unlike `realize`, this lets it go to disk if it must
     return rank, change
+
+
+def _divisor(degree: Any) -> Any:
+    return where(degree == 0, 1, degree)
+
+
+def _weighted_degree(graph: Graph, weights: Tensor) -> Tensor:
+    degree = graph.out_degree(weights).checkpoint()
+    if total(graph, (degree > _SAFE_WEIGHT) | (_divisor(degree) < 1 / _SAFE_WEIGHT)).item():
+        raise ValueError(
+            f"the weights out of a node add up to more than {_SAFE_WEIGHT} or to less than "
+            f"{1 / _SAFE_WEIGHT:g}, too far for float64; scale them towards 1"
+        )
+    return degree
 
 
 def _enough_steps(damping: float, tolerance: float) -> int:

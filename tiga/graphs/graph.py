@@ -459,8 +459,10 @@ class Graph:
         """The number of edges into each destination, as int64."""
         return self._tensor(statistics.in_degrees(self.relation))
 
-    def out_degree(self) -> Tensor:
-        """The number of edges out of each source, as int64."""
+    def out_degree(self, weights: Tensor | None = None) -> Tensor:
+        """The number of edges out of each source, as int64, or their `weights`' sum, as float64."""
+        if weights is not None:
+            return statistics.out_weights(self.relation, weights)
         return self._tensor(statistics.out_degrees(self.relation))
 
     def spanning_forest(self) -> Tensor:

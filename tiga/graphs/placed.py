@@ -115,9 +115,9 @@ class PlacedGraph(Graph):
     def in_degree(self) -> Tensor:
         return self.local().in_degree()
 
-    def out_degree(self) -> Tensor:
+    def out_degree(self, weights: Tensor | None = None) -> Tensor:
         local = self.local()
-        counts = local.out_degree()
+        counts = local.out_degree(weights)
         elsewhere = local.from_ghosts(counts.node, indexing.segment_sum)
         return _at_once((counts[: local.num_src] + wrap(elsewhere)).node)
 

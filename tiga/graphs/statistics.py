@@ -9,19 +9,22 @@ from pathlib import Path
 
 import numpy as np
 
-from tiga.dtypes import Array
+from tiga.dtypes import Array, float64
+from tiga.graphs.arguments import elements
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.topology import tile_cache
 from tiga.paging.topology.degrees import DegreeCounter
 from tiga.paging.topology.pages import degree_chunks
-from tiga.paging.topology.relations import INT64, Derived, Relation
+from tiga.paging.topology.relations import INT64, Checked, Derived, Relation
 from tiga.storage import shares
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import Appender, RowSource, spans
 from tiga.storage.strided import page_bytes
+from tiga.tensors.creation import adopt, from_source
+from tiga.tensors.tensor import Tensor
 
 _COUNTING = Path(__file__).with_name("counting.c")
 _EDGES_PER_THREAD = 1 << 15
@@ -88,6 +91,29 @@ def out_degrees(relation: Relation) -> RowSource:
             counter.add(keys)
         counter.finish()
     return block
+
+
+def out_weights(relation: Relation, weights: Tensor) -> Tensor:
+    """Added up in place if the sums fit in memory, and by sorting the sources if not."""
+    memory, weights = current_scope().memory, adopt(weights, "weights")
+    if weights.shape != (shape := (relation.num_edges,)):
+        raise ValueError(f"weights has shape {weights.shape}, but needs {shape}: one for each edge")
+    columns = Checked(relation, "columns", relation.columns.dtype)
+    if weights.requires_grad or 8 * relation.num_src > shares.DEGREE_COUNTS(memory.available()):
+        sources = from_source(columns, device=weights.device)
+        return weights.astype(float64).segment_sum(sources, relation.num_src)
+    rows = elements(weights, "weights")
+    block = Block.create(memory, (relation.num_src,), float64.dtype, room=8 * relation.num_src)
+    with memory.workspace("adding up the weights") as work:
+        sums = work.pin(block)
+        assert sums is not None
+        sums[...] = 0
+        step = max(1, page_bytes(memory) // 32)
+        work.reserve(columns.read_scratch + rows.read_scratch + 32 * step)
+        with np.errstate(all="ignore"):
+            for span in spans(relation.num_edges, step):
+                np.add.at(sums, columns.rows(*span), rows.rows(*span).astype(np.float64))
+    return from_source(block, device=weights.device)
 
 
 def _count(columns: Array, counts: Array) -> None:

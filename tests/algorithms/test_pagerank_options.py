@@ -1,0 +1,100 @@
+"""Weighted and personalised PageRank, against NetworkX."""
+
+import networkx as nx
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tiga as tg
+from tests.distributed.support import on_ranks, owned
+from tiga.algorithms import pagerank
+
+
+def random_graph(nodes, edges):
+    """With loops, duplicates, isolated nodes, and nodes whose edges all weigh nothing."""
+    random = np.random.default_rng(nodes)
+    src, dst = random.integers(nodes - 3, size=(2, edges))
+    src, dst = np.r_[src, src[:9], 1], np.r_[dst, dst[:9], 1]
+    order = np.argsort(dst, kind="stable")
+    src, dst = src[order], dst[order]
+    weights = random.exponential(size=len(src)) * (src % 7 != 0)
+    preference = random.random(nodes) * (np.arange(nodes) % 3 == 0)
+    peer = nx.MultiDiGraph()
+    peer.add_nodes_from(range(nodes))
+    peer.add_weighted_edges_from(zip(src.tolist(), dst.tolist(), weights, strict=True))
+    return tg.Graph.from_coo(src, dst, num_src=nodes, num_dst=nodes), peer, weights, preference
+
+
+def expected(peer, weight=None, preference=None, damping=0.85):
+    chosen = None if preference is None else dict(enumerate(preference))
+    return list(nx.pagerank(peer, damping, chosen, 500, 1e-14, weight=weight).values())
+
+
+@pytest.mark.parametrize(
+    ("weight", "personal"), [("weight", False), (None, True), ("weight", True)]
+)
+@pytest.mark.parametrize(("nodes", "budget"), [(40, "64MiB"), (30_000, "256KiB")])
+def test_ranks_equal_networkx(nodes, budget, weight, personal, tmp_path):
+    graph, peer, weights, preference = random_graph(nodes, nodes + 50)
+    preference = preference if personal else None
+    tg.save(graph, tmp_path / "g.gfg", fields={"edge": {"weight": weights}})
+    with tg.execution(memory={"ram": budget}):
+        stored = tg.load(tmp_path / "g.gfg")
+        ranks = pagerank(stored, damping=0.3, weight=weight, personalization=preference)
+        assert ranks.dtype == tg.float32
+        assert abs(ranks.to_numpy() - expected(peer, weight, preference, 0.3)).sum() < 1e-6
+
+
+@pytest.mark.parametrize("scale", [1e-250, 1e250])
+def test_the_scale_of_weights_does_not_matter(scale):
+    graph, peer, weights, preference = random_graph(40, 90)
+    ranks = pagerank(graph, weight=weights * scale, personalization=preference * 1e308)
+    assert_allclose(ranks, expected(peer, "weight", preference), atol=1e-6)
+
+
+def test_personalization_by_id(tmp_path):
+    ends = np.array(["ada", "bo", "cy", "cy"]), np.array(["bo", "cy", "ada", "di"])
+    graph, chosen = tg.import_edges([ends], tmp_path / "g.gfg", relabel=True), {"cy": 3, "ada": 1}
+    ranks = nx.pagerank(nx.DiGraph(zip(*ends, strict=True)), 0.85, chosen, tol=1e-9)
+    assert_allclose(pagerank(graph, personalization=chosen), [*ranks.values()], atol=1e-6)
+
+
+def test_on_three_ranks(monkeypatch):
+    monkeypatch.setenv("TIGA_TENSOR_BACKEND", "python")
+    graph, peer, weights, _ = random_graph(40, 90)
+
+    def run(runtime, mesh):
+        placed = graph.halo(mesh)
+        mine = owned(placed, weights, "edge")
+        return pagerank(placed, damping=0.3, weight=mine, personalization={3: 1, 4: 1}).to_numpy()
+
+    ranks = expected(peer, "weight", np.isin(range(40), [3, 4]), 0.3)
+    assert_allclose(np.concatenate(on_ranks(3, run)), ranks, atol=1e-6)
+
+
+def test_the_food_web(public_data, tmp_path):
+    graph = tg.import_edges(public_data / "edgelists/foodweb-baydry.konect", tmp_path / "g.gfg")
+    assert round(pagerank(graph, weight="weight").tolist()[graph.rows_of([57])[0]], 3) == 0.253
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"weight": np.r_[np.ones(7), -2]}, ValueError, "0 or more, but one is -2"),
+        ({"weight": np.r_[np.ones(7), np.nan]}, ValueError, "one is nan"),
+        ({"weight": np.r_[np.ones(7), np.inf]}, ValueError, "finite weights"),
+        ({"weight": np.full(8, 1e308)}, ValueError, "scale them"),
+        ({"weight": np.full(8, 1e-320)}, ValueError, "scale them"),
+        ({"weight": np.ones(7)}, ValueError, r"needs \(8,\): one for each edge"),
+        ({"weight": np.ones(8, complex)}, ValueError, "real numbers"),
+        ({"weight": "cost"}, ValueError, "no edge field 'cost'"),
+        ({"personalization": [0.0] * 4}, ValueError, "zero for every node"),
+        ({"personalization": {}}, ValueError, "zero for every node"),
+        ({"personalization": [1, 1, 1, -1.0]}, ValueError, "one is -1"),
+        ({"personalization": np.ones(5)}, ValueError, r"needs \(4,\): one for each node"),
+        ({"personalization": {9: 1}}, KeyError, "no node 9"),
+    ],
+)
+def test_bad_options(options, error, message):
+    with pytest.raises(error, match=message):
+        pagerank(tg.Graph.regular(4, 2), **options)

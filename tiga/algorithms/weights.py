@@ -1,0 +1,94 @@
+"""The weights that algorithms take, of edges and of nodes. On a placed graph, the owned ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from tiga.algorithms.checks import total
+from tiga.dtypes import float64
+from tiga.graphs.graph import Graph
+from tiga.tensors.creation import adopt, from_numpy, full
+from tiga.tensors.tensor import Tensor
+
+if TYPE_CHECKING:
+    from tiga.graphs.placed import PlacedGraph
+
+
+def edge_weights(
+    graph: Graph, weight: Any, algorithm: str, *, allow_infinite: bool = False
+) -> Tensor:
+    """The edge field of that name, or the array, once no value in it is negative or NaN."""
+    if isinstance(weight, str):
+        weight = _edge_field(graph, weight)
+    weights = _vector(graph, weight, "weight", "edge")
+    _check_least(graph, weights, algorithm)
+    if not allow_infinite:
+        _finite_largest(graph, weights, algorithm)
+    return weights
+
+
+def node_distribution(graph: Graph, weights: Any, name: str) -> Tensor:
+    """Weights for all rows, or a mapping from some ids to theirs, as float64 that sums to 1."""
+    if isinstance(weights, Mapping):
+        weights = _by_row(graph, weights)
+    values = _vector(graph, weights, name, "dst")
+    _check_least(graph, values, name)
+    if not (largest := _finite_largest(graph, values, name)):
+        raise ValueError(f"{name} is zero for every node; give at least one a positive weight")
+    scaled = values.astype(float64) / largest  # so that the sum cannot overflow
+    shares: Tensor = scaled / total(graph, scaled).item()
+    return shares.checkpoint()
+
+
+def _edge_field(graph: Graph, name: str) -> Tensor:
+    if name not in (fields := graph.attributes.fields["edge"]):
+        advice = f"it has {', '.join(map(repr, fields))}" if fields else "import one with weights"
+        raise ValueError(f"the graph has no edge field {name!r}; {advice}")
+    if ("edge", name) in graph.attributes.categories:
+        raise TypeError(f"the edge field {name!r} holds texts, which cannot be weights")
+    return graph.fields("edge")[name]
+
+
+def _owned(graph: Graph, role: str) -> range:
+    if graph.is_distributed:
+        return range(*cast("PlacedGraph", graph).owned_range(role=role))
+    return range(graph.relation.num_edges if role == "edge" else graph.num_dst)
+
+
+def _by_row(graph: Graph, weights: Mapping[Any, Any]) -> Tensor:
+    rows, owned = graph.rows_of(list(weights)), _owned(graph, "dst")
+    is_mine = (rows >= owned.start) & (rows < owned.stop)
+    values = from_numpy(np.array(list(weights.values()), np.float64)[is_mine])
+    return values.segment_sum(from_numpy(rows[is_mine] - owned.start), len(owned))
+
+
+def _vector(graph: Graph, value: Any, name: str, role: str) -> Tensor:
+    """One real number for each edge or node, on the graph's device."""
+    vector = adopt(np.array(value) if isinstance(value, list | tuple) else value, name)
+    if vector.shape != (shape := (len(_owned(graph, role)),)):
+        each = "edge" if role == "edge" else "node"
+        raise ValueError(f"{name} has shape {vector.shape}, but needs {shape}: one for each {each}")
+    if vector.node.dtype.kind == "c":
+        raise ValueError(f"{name} must hold real numbers, not {vector.dtype}")
+    return (vector.detach() if vector.requires_grad else vector).to(graph.device)
+
+
+def _check_least(graph: Graph, weights: Tensor, user: str) -> None:
+    if not (least := _extreme(graph, weights, "min")) >= 0:
+        raise ValueError(f"{user} needs weights that are 0 or more, but one is {least}")
+
+
+def _finite_largest(graph: Graph, weights: Tensor, user: str) -> float:
+    if (largest := _extreme(graph, weights, "max")) == math.inf:
+        raise ValueError(f"{user} needs finite weights, but one is inf")
+    return largest
+
+
+def _extreme(graph: Graph, weights: Tensor, which: str) -> float:
+    """The "min" or "max" of all ranks' weights. A rank without any counts as one with a zero."""
+    mine = weights.astype(float64) if len(weights) else full(1, 0, dtype=float64)
+    return float(graph.all_reduce(getattr(mine, which)(), which).item())
