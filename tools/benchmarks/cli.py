@@ -5,7 +5,6 @@ import importlib
 import json
 import os
 import pkgutil
-import statistics
 import tempfile
 from fnmatch import fnmatch
 from pathlib import Path
@@ -75,7 +74,7 @@ def main():
         results = measure(options, folder, threads)
     if options.chart:
         report.chart(results, options.chart)
-    return int(any(r["floor"] and statistics.median(r["ratios"]) < r["floor"] for r in results))
+    return int(any(map(report.misses_floor, results)))
 
 
 def measure(options, folder, threads):

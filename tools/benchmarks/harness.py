@@ -14,6 +14,16 @@ SETTLE = 0.1  # seconds, for the other side's idle threads to stop spinning
 
 
 @dataclass(frozen=True)
+class Measure:
+    """A figure of a row's own, for which less is better: its floor and goal are upper limits."""
+
+    unit: str
+    of: Callable  # takes the row's `Outcome`
+    floor: float
+    goal: float
+
+
+@dataclass(frozen=True)
 class Row:
     """A contender takes a workload and returns a function that does the work once."""
 
@@ -30,6 +40,7 @@ class Row:
     needs: Callable = lambda workload: workload.store()
     kinds: tuple = ("uniform", "rmat")
     long: bool = False  # one run takes minutes, so the checked run is also the timed one
+    measure: Measure | None = None
 
 
 @dataclass
@@ -38,6 +49,7 @@ class Side:
     first_seconds: float = 0.0  # with compiling, and with building what later runs reuse
     peak_rss: int = 0
     disk_bytes: int = 0  # read from the device in the last run
+    traffic: int = 0  # the most that a run read and wrote, the first too, as the system counts it
 
 
 @dataclass
@@ -69,11 +81,14 @@ def _serve(contender, workload, pipe):
     run, process = contender(workload), psutil.Process()
     pipe.send("ready")
     while (wants_result := pipe.recv()) is not None:
-        read, started = process.io_counters().read_bytes, time.perf_counter()
+        before, started = process.io_counters(), time.perf_counter()
         result = run()
-        seconds, read = time.perf_counter() - started, process.io_counters().read_bytes - read
+        seconds, after = time.perf_counter() - started, process.io_counters()
+        read = after.read_bytes - before.read_bytes
+        traffic = after.read_chars + after.write_chars - before.read_chars - before.write_chars
         rss, parts = peak_rss(), result if isinstance(result, tuple) else (result,)
-        pipe.send((seconds, rss, read, [_sample(part) for part in parts] if wants_result else None))
+        samples = [_sample(part) for part in parts] if wants_result else None
+        pipe.send((seconds, rss, read, traffic, samples))
         del result, parts
         Path("/proc/self/clear_refs").write_text("5")  # so that fetching a result is not counted
 
@@ -94,7 +109,8 @@ def compare(row, workload, repeats):
     def run(index, wants_result=False):
         time.sleep(SETTLE)
         pipes[index].send(wants_result)
-        seconds, rss, sides[index].disk_bytes, result = receive(index)
+        seconds, rss, sides[index].disk_bytes, traffic, result = receive(index)
+        sides[index].traffic = max(sides[index].traffic, traffic)
         sides[index].peak_rss = max(sides[index].peak_rss, rss)
         return seconds, result
 

@@ -7,7 +7,7 @@ MiB = 1 << 20
 
 HEADER = (
     "| Work | Graph | Peer | Ratio | Spread | Floor, goal | Tiga s | First run s | Peer s "
-    "| Tiga MiB | Peer MiB | Share of the limit |\n" + "|---" * 12 + "|"
+    "| Tiga MiB | Peer MiB | Share of the limit | Own measure (floor, goal) |\n" + "|---" * 13 + "|"
 )
 
 
@@ -15,11 +15,21 @@ def record(outcome, limits):
     """What the table and the chart need, as plain data."""
     row, seconds = outcome.row, statistics.median(outcome.ours.seconds)
     share = row.moved and row.moved(outcome.workload) / seconds / limits[row.limit]
+    measure = row.measure and {
+        "value": row.measure.of(outcome),
+        **{name: getattr(row.measure, name) for name in ("unit", "floor", "goal")},
+    }
     return {
         **{name: getattr(row, name) for name in ("name", "peer_name", "floor", "goal", "limit")},
         **{"graph": outcome.workload.kind, "ratios": outcome.ratios, "share": share},
-        **{"ours": asdict(outcome.ours), "peer": asdict(outcome.peer)},
+        **{"ours": asdict(outcome.ours), "peer": asdict(outcome.peer), "measure": measure},
     }
+
+
+def misses_floor(result):
+    is_slow = result["floor"] and statistics.median(result["ratios"]) < result["floor"]
+    measure = result.get("measure")
+    return bool(is_slow or (measure and measure["value"] > measure["floor"]))
 
 
 def line(result):
@@ -27,6 +37,7 @@ def line(result):
     share = f"{result['share']:.0%} of {result['limit']}" if result["share"] else ""
     if result["limit"] == "disk":
         share += f"; read {ours['disk_bytes'] / 1e9:.0f} GB, peer {peer['disk_bytes'] / 1e9:.0f} GB"
+    own = result.get("measure")
     cells = (
         *(result["name"], result["graph"], result["peer_name"]),
         f"**{statistics.median(ratios):.2f}**",
@@ -36,6 +47,7 @@ def line(result):
         f"{statistics.median(peer['seconds']):.3g}",
         *(str(side["peak_rss"] // MiB) for side in (ours, peer)),
         share,
+        "**{value:.2f}** {unit} ({floor}, {goal})".format(**own) if own else "",
     )
     return f"| {' | '.join(cells)} |"
 
