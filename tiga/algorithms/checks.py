@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, cast
 
 from tiga.graphs.graph import Graph
+from tiga.graphs.sweeping.job import node_count as node_count
 from tiga.tensors.creation import arange
 from tiga.tensors.tensor import Tensor
 
@@ -14,19 +15,6 @@ if TYPE_CHECKING:
     from tiga.graphs.placed import PlacedGraph
 
 Progress = Callable[[], object] | None
-
-
-def node_count(graph: Graph, algorithm: str) -> int:
-    if not isinstance(graph, Graph):
-        raise TypeError(
-            f"{algorithm} takes a tg.Graph, not {type(graph).__name__}; tg.load opens a store"
-        )
-    if graph.num_src != graph.num_dst:
-        raise ValueError(
-            f"{algorithm} needs one set of nodes, but the graph has {graph.num_src} sources "
-            f"and {graph.num_dst} destinations"
-        )
-    return graph.num_dst
 
 
 def own_rows(graph: Graph, algorithm: str) -> Tensor:

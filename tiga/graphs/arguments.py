@@ -13,7 +13,7 @@ from tiga.borrowed import current_call, is_lent
 from tiga.compiler.ir import Node
 from tiga.compiler.ops.lookups import BoundsError
 from tiga.dtypes import Device, DType, NumpyDType, Shape, as_dtype
-from tiga.graphs.attributes import check_role
+from tiga.graphs.attributes import Attributes, check_role
 from tiga.graphs.explicit import extremes
 from tiga.graphs.stencil import Neighborhood
 from tiga.paging.execution.realize import readable, realize
@@ -144,6 +144,19 @@ def checked_field(relation: Relation, role: str, name: str, value: Any) -> Tenso
     rows = {"src": relation.num_src, "edge": relation.num_edges}.get(role, relation.num_dst)
     check_shape(field.shape, rows, role, name)
     return field
+
+
+def edge_weights(relation: Relation, attributes: Attributes, weight: Any) -> RowSource:
+    """One number for each edge, from an edge field's name or from an array."""
+    if isinstance(weight, str):
+        rows = attributes.edge_field(weight)
+        if ("edge", weight) in attributes.categories:
+            raise TypeError(f"{weight!r} holds texts, which cannot be weights")
+    else:
+        rows = elements(checked_field(relation, "edge", "weight", weight), "weight")
+    if len(rows.shape) != 1:
+        raise ValueError(f"a weight is one number for each edge, not of shape {rows.shape}")
+    return rows
 
 
 def check_shape(shape: Shape, rows: int, role: str, name: str) -> None:

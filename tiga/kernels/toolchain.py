@@ -8,6 +8,7 @@ import importlib.util
 import itertools
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -30,6 +31,8 @@ _FLAGS = (
     *("-std=gnu11", "-O3", "-fPIC", "-shared", "-fwrapv", "-fopenmp-simd"),
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"),
 )
+_OWN_HEADER = re.compile(r'^#include "tiga/(.+)"$', re.MULTILINE)
+_PACKAGE = Path(__file__).parents[1]
 _copies = itertools.count(1)
 
 
@@ -100,7 +103,12 @@ def routine(source_file: Path, name: str) -> Callable[..., int]:
 
 @cache
 def _shipped(source_file: Path) -> Library:
-    return load_library(source_file.read_text())
+    return load_library(_with_headers(source_file))
+
+
+def _with_headers(file: Path) -> str:
+    """The text, with each `#include "tiga/..."` expanded, so that the cache sees it change."""
+    return _OWN_HEADER.sub(lambda line: _with_headers(_PACKAGE / line[1]), file.read_text())
 
 
 def _as_argument(value: Any) -> ctypes.c_void_p | ctypes.c_int64:

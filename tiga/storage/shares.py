@@ -92,6 +92,12 @@ ZARR_CHUNK = Share(1 / 32, MiB)  # its encoder makes several copies of it
 DECODED_CHUNKS = Share(1 / 2)  # all the Zarr chunks that a read has under way
 READER_SCRATCH = Share(1 / 32)  # of all threads that fill one array: malloc may keep it
 
+# Algorithms in C, as parts of what their arrays for each node leave.
+
+THREAD_STATES = Share(1 / 2)  # they run on fewer threads if the threads' own arrays would take more
+SWEPT_PAGES = Share(1 / 3, 18 * MiB)  # the one in use and those read ahead
+KEPT_PAGES = Share(7 / 8)  # these save reading in the next sweep; the rest is for small buffers
+
 # Importing, reshaping and exporting.
 
 MERGED_IDS = Share(1 / 8, 8 * MiB)  # a batch of text ids; ranking it makes several copies

@@ -1,0 +1,167 @@
+"""The memory of an algorithm that keeps some bytes for each node in RAM, and pages the edges."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Self, cast
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tiga.dtypes import Array, Shape
+from tiga.graphs.graph import Graph
+from tiga.graphs.sweeping.adjacency import Adjacency
+from tiga.graphs.sweeping.sweep import Sweep
+from tiga.kernels.threads import thread_count
+from tiga.paging.sorting.external import Sorter
+from tiga.paging.sorting.radix import Column
+from tiga.storage import shares
+from tiga.storage.budgets import UNLIMITED, KiB, MiB, format_bytes
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.jobs import Job
+from tiga.storage.memory.scope import current_scope
+from tiga.storage.rows import Window
+from tiga.tensors.creation import from_source
+from tiga.tensors.tensor import Tensor
+
+if TYPE_CHECKING:
+    from tiga.graphs.placed import PlacedGraph
+
+MOST_NODES = 2**31 - 1  # so that a row, and a count of rows, is an int32
+_LEAST_WORK = 24 * KiB  # for pages and sorts, besides a byte a node and what reads allocate
+_SORT_READS = 7  # sorts take their shares first, and what they leave must hold two reads
+
+
+def node_count(graph: Graph, algorithm: str) -> int:
+    if not isinstance(graph, Graph):
+        raise TypeError(
+            f"{algorithm} takes a tg.Graph, not {type(graph).__name__}; tg.load opens a store"
+        )
+    if graph.num_src != graph.num_dst:
+        raise ValueError(
+            f"{algorithm} needs one set of nodes, but the graph has {graph.num_src} sources "
+            f"and {graph.num_dst} destinations"
+        )
+    return graph.num_dst
+
+
+class NodeJob:
+    """A `with` block in which `algorithm` may have `node_bytes` for each node of `graph`.
+
+    It may also have `other_bytes`, and `thread_bytes` for each of its `threads`. Entering raises
+    a MemoryError that names the budget to give, if they and the least pages do not fit. The bytes
+    are taken only by `array`, so a layout that is built before that has the whole budget.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        algorithm: str,
+        node_bytes: int = 0,
+        thread_bytes: int = 0,
+        other_bytes: int = 0,
+    ) -> None:
+        self.nodes = node_count(graph, algorithm)
+        if self.nodes > MOST_NODES:
+            raise ValueError(
+                f"{algorithm} takes at most {MOST_NODES} nodes, but the graph has {self.nodes}"
+            )
+        self._graph, self._algorithm, self._thread_bytes = graph, algorithm, thread_bytes
+        self._promised = self.nodes * node_bytes + thread_bytes + other_bytes
+        self._blocks: dict[int, Block] = {}  # by the id of their arrays
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        scope, relation = current_scope(), self._graph.relation
+        if relation.num_src != relation.num_dst:
+            raise ValueError(f"{self._algorithm} takes the placed graph, not one rank's part")
+        self._memory = scope.memory
+        reads = max(relation.offsets.read_scratch, relation.columns.read_scratch)
+        needed = _LEAST_WORK + max(self._promised + self.nodes + 2 * reads, _SORT_READS * reads)
+        with ExitStack() as stack:
+            stack.enter_context(Job(scope, needed + relation.columns.nbytes, self._algorithm))
+            if (spare := self._memory.available() - needed) < 0:
+                raise self._shortage(needed)
+            affordable = shares.THREAD_STATES(spare) // max(self._thread_bytes, 1)
+            self.threads = min(thread_count(), 1 + affordable)
+            self._promised += (self.threads - 1) * self._thread_bytes
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self._stack.close()  # sweeps first, whose readers may be running
+        finally:
+            while self._blocks:
+                self._blocks.popitem()[1].__exit__()
+
+    @property
+    def spare(self) -> int:
+        """What the budget has beyond the arrays that are still to come."""
+        return self._memory.available() - max(self._promised, 0)
+
+    def array(self, dtype: DTypeLike, shape: int | Shape | None = None) -> Array:
+        """An uninitialised array, by default with an element for each node."""
+        shape = self.nodes if shape is None else shape
+        block = Block.create(
+            self._memory,
+            shape if isinstance(shape, tuple) else (shape,),
+            np.dtype(dtype),
+            room=UNLIMITED,
+        )
+        array: Array = block.__enter__()
+        self._blocks[id(array)] = block
+        self._promised -= block.nbytes
+        return array
+
+    def zeros(self, dtype: DTypeLike, shape: int | Shape | None = None) -> Array:
+        array = self.array(dtype, shape)
+        array[...] = 0
+        return array
+
+    def free(self, *arrays: Array) -> None:
+        """Give arrays back before the job ends. The caller must drop them too."""
+        for array in arrays:
+            self._release(array)
+
+    def tensor(self, array: Array) -> Tensor:
+        """One of the job's arrays as a tensor, without a copy. It is no longer the job's."""
+        return from_source(self._release(array))
+
+    def result(self, array: Array) -> Tensor:
+        """The same for the graph: on its device and, if it is placed, with the owned rows."""
+        graph, block = self._graph, self._release(array)
+        if not graph.is_distributed:
+            return from_source(block, device=graph.device)
+        begin, end = cast("PlacedGraph", graph).owned_range()
+        return from_source(Window(block, (end - begin,), begin), device=graph.device)
+
+    def sweep(
+        self, *sides: Adjacency, keep: bool = True, longest_row: int = 0, room: int | None = None
+    ) -> Sweep:
+        """Pages of one or two adjacencies, in `room` bytes: by default all that is spare."""
+        room = self.spare if room is None else room
+        return self._stack.enter_context(Sweep(sides, room, self.threads, keep, longest_row))
+
+    def sorter(self, columns: Sequence[Column] = (), expected: int | None = None) -> Sorter:
+        """An external sort, in a share of what is spare."""
+        sorter = Sorter(self._memory, shares.SORT(self.spare), columns, self._algorithm, expected)
+        return self._stack.enter_context(sorter)
+
+    def _release(self, array: Array) -> Block:
+        block = self._blocks.pop(id(array))
+        self._promised += block.nbytes
+        block.__exit__()
+        return block
+
+    def _shortage(self, needed: int) -> MemoryError:
+        limit = self._memory.ram.limit or 0
+        in_use = limit - self._memory.available()
+        unit, name = (MiB, "MiB") if needed + in_use > MiB else (KiB, "KiB")
+        used = f", of which {format_bytes(in_use)} is in use" if in_use else ""
+        return MemoryError(
+            f"{self._algorithm} needs {format_bytes(needed)} of RAM for {self.nodes} nodes, but "
+            f"the budget is {format_bytes(limit)}{used}. "
+            f"Give a budget of at least {-(-(needed + in_use) // unit)}{name}"
+        )
