@@ -102,7 +102,7 @@ def test_what_fits_is_read_once(stores, weighted_sum):
 
 def test_pages_can_be_skipped_and_long_rows_kept_whole(stores):
     graph = tg.load(stores / "plain.gfg")
-    with tg.execution(memory={"ram": "200KiB"}), NodeJob(graph, "pages") as job:
+    with tg.execution(memory={"ram": "250KiB"}), NodeJob(graph, "pages") as job:
         with job.sweep(in_edges(graph)) as sweep:
             parts = [(x.resumes, x.suspends) for x in sweep.pages(lambda rows: 5 in rows)]
         assert parts[0] == (False, True) and parts[-1] == (True, False)

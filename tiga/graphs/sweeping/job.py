@@ -52,6 +52,7 @@ class NodeJob:
     It may also have `other_bytes`, and `thread_bytes` for each of its `threads`. Entering raises
     a MemoryError that names the budget to give, if they and the least pages do not fit. The bytes
     are taken only by `array`, so a layout that is built before that has the whole budget.
+    A job that `is_step` of another relies on that one's check.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class NodeJob:
         node_bytes: int = 0,
         thread_bytes: int = 0,
         other_bytes: int = 0,
+        is_step: bool = False,
     ) -> None:
         self.nodes = node_count(graph, algorithm)
         if self.nodes > MOST_NODES:
@@ -69,6 +71,7 @@ class NodeJob:
             )
         self._graph, self._algorithm, self._thread_bytes = graph, algorithm, thread_bytes
         self._promised = self.nodes * node_bytes + thread_bytes + other_bytes
+        self._is_step = is_step
         self._blocks: dict[int, Block] = {}  # by the id of their arrays
         self._stack = ExitStack()
 
@@ -81,9 +84,9 @@ class NodeJob:
         needed = _LEAST_WORK + max(self._promised + self.nodes + 2 * reads, _SORT_READS * reads)
         with ExitStack() as stack:
             stack.enter_context(Job(scope, needed + relation.columns.nbytes, self._algorithm))
-            if (spare := self._memory.available() - needed) < 0:
+            if (spare := self._memory.available() - needed) < 0 and not self._is_step:
                 raise self._shortage(needed)
-            affordable = shares.THREAD_STATES(spare) // max(self._thread_bytes, 1)
+            affordable = shares.THREAD_STATES(max(spare, 0)) // max(self._thread_bytes, 1)
             self.threads = min(thread_count(), 1 + affordable)
             self._promised += (self.threads - 1) * self._thread_bytes
             self._stack = stack.pop_all()

@@ -52,7 +52,7 @@ def _built(graph: Graph) -> Adjacency:
 def _distinct(graph: Graph, *sides: Adjacency) -> Generator[tuple[Page, Array, Array]]:
     """Each page, with the number of new neighbours in each of its rows, and those neighbours."""
     mark_bytes = graph.num_dst // 8 + 1
-    with NodeJob(graph, "simplifying the graph", thread_bytes=mark_bytes) as job:
+    with NodeJob(graph, "simplifying the graph", thread_bytes=mark_bytes, is_step=True) as job:
         marks = job.zeros(np.uint8, (job.threads, mark_bytes))
         sweep = job.sweep(*sides, keep=False)
         degrees = job.array(np.int64, (2, sweep.max_rows))[0]  # and room for a builder's sums
