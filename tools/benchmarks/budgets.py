@@ -96,19 +96,19 @@ def _measure(job, workload, size):
     return time.perf_counter() - started, peak_rss()
 
 
-def _unchecked(workload):
-    """For a job that checks itself."""
+def unchecked(workload):
+    """For a job that checks itself, or that another row checks."""
 
 
 JOBS = [
-    (import_and_pagerank, 22, 1 << 26, "128MiB", Workload.text, _unchecked),
-    (import_text_ids, 22, 22_000_000, "64MiB", importing.named_text, _unchecked),
-    (import_huge_ids, 14, 14_000, "64MiB", importing.huge_ids, _unchecked),
-    (import_attributes_and_append, 22, 1 << 23, "64MiB", importing.parquet, _unchecked),
-    (import_wide_nodes, 20, 1 << 20, "64MiB", importing.wide_nodes, _unchecked),
+    (import_and_pagerank, 22, 1 << 26, "128MiB", Workload.text, unchecked),
+    (import_text_ids, 22, 22_000_000, "64MiB", importing.named_text, unchecked),
+    (import_huge_ids, 14, 14_000, "64MiB", importing.huge_ids, unchecked),
+    (import_attributes_and_append, 22, 1 << 23, "64MiB", importing.parquet, unchecked),
+    (import_wide_nodes, 20, 1 << 20, "64MiB", importing.wide_nodes, unchecked),
     (attention, 15, 0, "256MiB", _write_attention_inputs, _check_attention),
-    (training.train_sage, 19, 10_000_000, "128MiB", training.dataset, _unchecked),
-    (training.train_gat, 19, 10_000_000, "128MiB", training.dataset, _unchecked),
+    (training.train_sage, 19, 10_000_000, "128MiB", training.dataset, unchecked),
+    (training.train_gat, 19, 10_000_000, "128MiB", training.dataset, unchecked),
 ]
 
 

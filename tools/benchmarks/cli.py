@@ -10,18 +10,19 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import benchmarks.rows
-from benchmarks import budgets, machine, report, scale
+from benchmarks import budgets, growth, machine, report, scale
 from benchmarks.graphs import KINDS, Workload
 from benchmarks.harness import compare
 from benchmarks.rows import training
 from tiga.kernels.threads import thread_count
 from tiga.storage.memory.scratch import default_root
 
-ROWS = [
-    row
+MODULES = [
+    importlib.import_module(module.name)
     for module in pkgutil.walk_packages(benchmarks.rows.__path__, "benchmarks.rows.")
-    for row in getattr(importlib.import_module(module.name), "ROWS", ())
 ]
+ROWS = [row for module in MODULES for row in getattr(module, "ROWS", ())]
+ALGORITHMS = [each for module in MODULES for each in getattr(module, "ALGORITHMS", ())]
 
 
 def parse():
@@ -46,6 +47,9 @@ def parse():
     )
     parser.add_argument("--rss", action="store_true", help="instead, hold whole jobs to budgets")
     parser.add_argument(
+        "--growth", action="store_true", help="instead, time the algorithms at two sizes"
+    )
+    parser.add_argument(
         "--products",
         type=int,
         metavar="EPOCHS",
@@ -56,6 +60,10 @@ def parse():
 
 def main():
     options, threads = parse(), thread_count()
+
+    def is_chosen(name):
+        return any(fnmatch(name, pattern) for pattern in options.rows)
+
     for name in ("TIGA_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[name] = str(threads)
     os.environ |= {"TIGA_CORA": str(options.cora), "PYTHONWARNINGS": "ignore::UserWarning"}
@@ -65,21 +73,24 @@ def main():
         if options.scale:
             scale.run(folder, options.shrink, options.scale)
         if options.rss:
-            jobs = [x for x in budgets.JOBS if any(fnmatch(x[0].__name__, y) for y in options.rows)]
-            budgets.run(folder, options.shrink, jobs)
+            jobs = [*budgets.JOBS, *(algorithm.rss_job() for algorithm in ALGORITHMS)]
+            budgets.run(folder, options.shrink, [x for x in jobs if is_chosen(x[0].__name__)])
+        if options.growth:
+            algorithms = [each for each in ALGORITHMS if is_chosen(each.name)]
+            kinds = [options.graph] if options.graph else KINDS
+            growth.run(folder, options.shrink, algorithms, kinds, options.repeats)
         if options.products:
             training.products(folder, options.shrink, options.products)
-        if options.scale or options.rss or options.products:
+        if options.scale or options.rss or options.growth or options.products:
             return 0
-        results = measure(options, folder, threads)
+        results = measure([x for x in ROWS if is_chosen(x.name)], options, folder, threads)
     if options.chart:
         report.chart(results, options.chart)
     return int(any(map(report.misses_floor, results)))
 
 
-def measure(options, folder, threads):
-    """Run the chosen rows. Returns their results with the earlier ones of `--json`."""
-    rows = [row for row in ROWS if any(fnmatch(row.name, pattern) for pattern in options.rows)]
+def measure(rows, options, folder, threads):
+    """Returns their results with the earlier ones of `--json`."""
     limits = {"memory": machine.memory_bandwidth(threads)}
     if any(row.limit == "disk" for row in rows):
         limits["disk"] = machine.disk_bandwidth(folder)

@@ -1,0 +1,1 @@
+"""Graph algorithms from a store, against libraries that have the graph in RAM."""
