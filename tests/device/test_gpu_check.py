@@ -33,7 +33,16 @@ def test_a_rehearsal_needs_nothing_that_a_gpu_host_may_lack(tmp_path):
     report = (tmp_path / "gpu-report.md").read_text()
     assert "no figure here is a GPU's" in report
     assert " passed\n" in report
-    assert all(f"\n| {work}" in report for work in ("Weighted sum", "GAT", "Paged graph"))
+    works = "Weighted sum", "GAT", "Paged graph", "Features", "EdgeConv"
+    assert all(f"\n| {work}" in report for work in works)
+    assert "| skipped: torch_geometric is not installed |" in report
+
+
+def test_the_converted_model_is_checked_and_timed(cli, tmp_path):
+    from gpu import timings
+
+    peer, _, seconds = timings.epoch(timings.Bench(tmp_path, "cpu", 6, (8,), 1 << 16, 1), 8)
+    assert (peer, len(seconds)) == ("PyG", 2)
 
 
 FAILING = "from gpu.records import note; note(test='a', outcome='failed', detail='1 != 2'); exit(1)"

@@ -94,6 +94,16 @@ def test_a_held_result_comes_before_resident_sources():
     assert plan(700 * MiB, result=HELD).strategy == "source blocks"
 
 
+@pytest.mark.parametrize(
+    ("budget", "asked", "slots"),
+    [(GiB, None, 9), (32 * MiB, None, 6), (8 * MiB, None, 3), (GiB, 1, 2)],
+)
+def test_a_device_is_fed_by_as_many_readers_as_its_room_allows(budget, asked, slots):
+    paging = Paging(prefetch_depth=asked)
+    found = plan(budget, width=1, degree=4096, on_device=True, paging=paging)
+    assert (found.driver, found.size.slots) == ("device streams", slots)
+
+
 def test_a_block_that_two_inputs_view_is_counted_once():
     view = Location(Place.IN_MEMORY, (1, 40 * MiB))
     work = workload(nodes=1000, graph=MEMORY)._replace(

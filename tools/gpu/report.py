@@ -22,7 +22,7 @@ class Report:
                 self.machine = record["machine"]
             elif "test" in record:
                 self.tests[record["test"]] = record["outcome"]
-            elif "ratio" in record:
+            elif "ratio" in record or "missing" in record:
                 self.rows.append(record)
             if record.get("outcome") == "failed":
                 self.problems[record.get("test") or record["work"]] = record["detail"]
@@ -52,6 +52,8 @@ class Report:
         return "\n".join(lines)
 
     def _row(self, row):
+        if "missing" in row:
+            return f"| {row['work']} | skipped: {row['missing']} is not installed |"
         met = "-" if self.is_rehearsal else "yes" if row["ratio"] >= row["aim"] else "no"
         figures = [f"{1e3 * row['ours']:.3f}", f"{1e3 * row['theirs']:.3f}", f"{row['ratio']:.2f}"]
         return "| " + " | ".join([row["work"], row["peer"], *figures, str(row["aim"]), met]) + " |"

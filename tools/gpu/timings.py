@@ -1,5 +1,6 @@
-"""The three benchmarks. Run as `python -m gpu.timings FOLDER DEVICE`; on the CPU they are tiny."""
+"""The benchmarks. Run as `python -m gpu.timings FOLDER DEVICE`; on the CPU they are tiny."""
 
+import copy
 import statistics
 import sys
 import time
@@ -7,6 +8,7 @@ import traceback
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,7 @@ from gpu.records import note
 from tiga.storage.budgets import KiB, MiB, format_bytes
 
 PAGED_DEGREE = 64
-READERS = 8  # one thread cannot read the page cache as fast as the GPU copies
+WIDTH = 128
 
 
 @dataclass
@@ -50,6 +52,12 @@ class Bench:
     def random(self, *shape, **options):
         return torch.randn(*shape, device=self.device, **options)
 
+    def upload(self):
+        """A function that copies eight budgets from pinned RAM, at the full rate of the link."""
+        piece = torch.empty(self.budget, dtype=torch.uint8, pin_memory=self.device == "cuda")
+        target = torch.empty_like(piece, device=self.device)
+        return lambda: [target.copy_(piece, non_blocking=True) for _ in range(8)]
+
     @cached_property
     def rmat(self):
         """The offsets, and each edge's source and destination. No pair occurs twice."""
@@ -67,10 +75,10 @@ class Bench:
         return tg.Graph.from_csr(offsets.int(), sources.int(), num_src=len(offsets) - 1)
 
 
-def agree(ours, theirs):
+def agree(ours, theirs, tolerance=1e-4):
     for actual, expected in zip(ours, theirs, strict=True):
         error = float((actual - expected).norm() / expected.norm())
-        assert error < 1e-4, f"the results differ by {error:.1e} of their norm"
+        assert error < tolerance, f"the results differ by {error:.1e} of their norm"
 
 
 def weighted_sum(bench, width):
@@ -123,22 +131,102 @@ def paged(bench):
     last = slice(-16 * PAGED_DEGREE, None)
     expected = (weight[last] * x.cpu().numpy()[columns[last], 0]).reshape(16, -1).sum(1)
 
-    piece = torch.empty(bench.budget, dtype=torch.uint8, pin_memory=bench.device == "cuda")
-    target = torch.empty_like(piece, device=bench.device)
-
-    def copy():
-        for _ in range(8):
-            target.copy_(piece, non_blocking=True)
-
     with tg.execution(device=bench.device, memory=budget) as scope:
         offsets = tg.from_numpy(np.arange(nodes + 1) * PAGED_DEGREE)
         graph = tg.Graph.from_csr(offsets, tg.open_array(paths[0], device="cpu"), num_src=nodes)
         fields = {"x": x}, {}, {"weight": tg.open_array(paths[1])}
-        ours = partial(WeightedSum(), graph.to(bench.device), *fields, prefetch_depth=READERS)
+        ours = partial(WeightedSum(), graph.to(bench.device), *fields)
         agree([ours()[-16:, 0].cpu()], [torch.from_numpy(expected)])
-        seconds = bench.seconds(ours, copy)
+        seconds = bench.seconds(ours, bench.upload())
     assert scope.memory_report()["peak_bytes"]["device"] <= bench.budget
     return f"copying {format_bytes(8 * edges)} from pinned RAM", 0.7, seconds
+
+
+def large_features(bench, degree=8):
+    """Features in an `.npy` file that the system has cached. The result returns to RAM."""
+    nodes, random = 8 * bench.budget // (4 * WIDTH), np.random.default_rng(0)
+    x, path = random.random((nodes, WIDTH), "f4"), bench.folder / "x.npy"
+    columns = random.integers(nodes, size=nodes * degree, dtype="i4")
+    weight = random.random(nodes * degree, "f4")
+    np.save(path, x)
+    last = slice(-16 * degree, None)
+    expected = (weight[last, None] * x[columns[last]]).reshape(16, degree, WIDTH).sum(1)
+    graph = tg.Graph.from_csr(np.arange(nodes + 1) * degree, columns).to(bench.device)
+
+    def ours():
+        fields = {"x": tg.open_array(path)}, {}, {"weight": tg.from_numpy(weight).to(bench.device)}
+        return WeightedSum()(graph, *fields).to_numpy()
+
+    with tg.execution(device=bench.device, memory={"device": bench.budget}) as scope:
+        agree([torch.from_numpy(ours()[-16:])], [torch.from_numpy(expected)])
+        seconds = bench.seconds(ours, bench.upload())
+    assert scope.memory_report()["peak_bytes"]["device"] <= bench.budget
+    return f"copying {format_bytes(x.nbytes)} from pinned RAM", 0.1, seconds
+
+
+class EdgeConv(tg.MessagePassing):
+    reducer = tg.max(empty=0)
+
+    def __init__(self, mlp):
+        super().__init__()
+        self.mlp = mlp
+
+    def edge(self, src, dst, edge):
+        return self.mlp(torch.cat([dst.x, src.x - dst.x], -1))
+
+
+def edge_mlp(bench, width):
+    """On a quarter of the rows, since the peer keeps several values for each edge."""
+    offsets, sources, rows = bench.rmat
+    kept = len(offsets) // 4
+    sources, rows = sources[: offsets[kept]], rows[: offsets[kept]]
+    graph = tg.Graph.from_csr(offsets[: kept + 1].int(), sources.int(), num_src=len(offsets) - 1)
+    layers = torch.nn.Linear(2 * width, width), torch.nn.ReLU(), torch.nn.Linear(width, width)
+    mlp = torch.nn.Sequential(*layers).to(bench.device)
+    x, program = bench.random(len(offsets) - 1, width, requires_grad=True), EdgeConv(mlp)
+
+    def gathered():
+        own, other = x.index_select(0, rows), x.index_select(0, sources)
+        messages = mlp(torch.cat([own, other - own], -1))
+        index = rows[:, None].expand_as(messages)
+        return x.new_zeros(kept, width).scatter_reduce(
+            0, index, messages, "amax", include_self=False
+        )
+
+    def both_ways(forward):
+        return (out := forward()).detach(), *torch.autograd.grad(out.sum(), [x, *mlp.parameters()])
+
+    ours = partial(both_ways, lambda: program(graph, {"x": x}, {"x": x[:kept]}))
+    peer = partial(both_ways, gathered)
+    agree(ours(), peer(), 1e-2)  # rounding decides between edges that nearly tie
+    return "gather and scatter, as in PyG", 1.5, bench.seconds(ours, peer)
+
+
+def epoch(bench, width):
+    from torch_geometric.nn import GraphSAGE
+
+    import tiga.pyg
+
+    (_, sources, rows), nodes = bench.rmat, 1 << bench.scale
+    x, edges = bench.random(nodes, width), torch.stack([sources, rows])
+    labels = torch.randint(16, (nodes,), device=bench.device)
+
+    def training(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+        def step():
+            optimizer.zero_grad()
+            loss = torch.nn.functional.cross_entropy(model(x, edges), labels)
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        return step
+
+    model = GraphSAGE(width, width, 2, 16).to(bench.device)
+    ours, peer = training(tiga.pyg.convert(copy.deepcopy(model))), training(model)
+    agree([ours(), ours()], [peer(), peer()])
+    return "PyG", 1.2, bench.seconds(ours, peer)
 
 
 def main(folder, device):
@@ -155,6 +243,14 @@ def main(folder, device):
     }
     works[f"GAT attention, forward and backward, {graph}"] = attention
     works[f"Paged graph, 8 times a budget of {format_bytes(bench.budget)}"] = paged
+    width = bench.widths[-1]
+    works[f"EdgeConv of width {width}, forward and backward"] = partial(edge_mlp, width=width)
+    work = f"An epoch of a converted GraphSAGE of width {width}, {graph}"
+    if find_spec("torch_geometric"):
+        works[work] = partial(epoch, width=width)
+    else:
+        note(work=work, missing="torch_geometric")
+    works[f"Features 8 times a budget of {format_bytes(bench.budget)}"] = large_features
     for work, measure in works.items():
         try:
             peer, aim, (ours, theirs) = measure(bench)

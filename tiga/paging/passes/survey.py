@@ -32,7 +32,7 @@ from tiga.storage.budgets import UNLIMITED
 from tiga.storage.device.blocks import is_on
 from tiga.storage.memory.blocks import BaseBlock, Block
 from tiga.storage.memory.buffers import Tier
-from tiga.storage.memory.scope import PAGE_ROWS, PREFETCH_DEPTH, current_scope
+from tiga.storage.memory.scope import PAGE_ROWS, current_scope
 from tiga.storage.rows import RowSource
 from tiga.storage.settings import integer_setting, positive_integer
 
@@ -42,7 +42,7 @@ _IN_MEMORY, _ELSEWHERE, _NEW, _NEW_SCRATCH, _NEW_HELD = map(Location, Place)
 def paging_options(
     page_rows: int | None = None, prefetch: bool = True, prefetch_depth: int | None = None
 ) -> Paging:
-    """A call's own settings, else the scope's, else the environment's, else the defaults."""
+    """A call's own settings, else the scope's, else the environment's, else the plan's."""
     scope = current_scope()
     if page_rows is None:
         page_rows = scope.page_rows or integer_setting("TIGA_PAGED_PAGE_ROWS") or PAGE_ROWS
@@ -52,7 +52,7 @@ def paging_options(
         depth = scope.prefetch_depth or integer_setting("TIGA_PAGED_PREFETCH_DEPTH")
     else:
         depth = positive_integer(prefetch_depth, "prefetch_depth")
-    return Paging(page_rows, (depth or PREFETCH_DEPTH) if prefetch else 0, page_rows != PAGE_ROWS)
+    return Paging(page_rows, depth if prefetch else 0, page_rows != PAGE_ROWS)
 
 
 def room(tier: Tier, free: int) -> Room:

@@ -148,6 +148,16 @@ class Draft:
             self.allowance = Allowance(threads, count, scratch.nbytes(count))
         self._charge(self.allowance.nbytes, on_host=False)
 
+    @property
+    def pages_ahead(self) -> int:
+        """How many pages are read while one is computed, each by a thread of its own."""
+        tuning, asked = self.workload.tuning, self.workload.paging.prefetch_depth
+        if asked is not None:
+            return asked
+        most = tuning.pages_ahead_of_device if self.workload.on_device else 0
+        pages = shares.LARGE_PAGES(self.room.kernel_tier) // tuning.smallest_device_page
+        return max(tuning.pages_ahead, min(most, pages - 1))
+
     def add_staging(self, readers: int) -> None:
         if self.workload.on_device:
             self.staging = Staging.within(self.host_left, self.room.pinned, readers)

@@ -17,6 +17,11 @@ class Tuning(NamedTuple):
     most_work: int = 1 << 29  # in one launch on the CPU, so that Ctrl-C is noticed
     block_edges: int = BLOCK_EDGES  # a row is split only between blocks
 
+    # Reading ahead.
+    pages_ahead: int = 2
+    pages_ahead_of_device: int = 8  # PCIe 5 takes about 50 GB/s, and a reader supplies about 6
+    smallest_device_page: int = 4 * MiB  # for which another reader is worth shorter launches
+
     # Pages that run side by side.
     smallest_own_page: int = MiB  # on smaller ones the threads wait for the GIL
     work_per_own_page: int = 1 << 26  # so that the threads finish at about the same time

@@ -82,7 +82,7 @@ class Paging(NamedTuple):
     """What the user asks of pages: at most so many rows, and so many read ahead."""
 
     page_rows: int = UNLIMITED
-    prefetch_depth: int = 2
+    prefetch_depth: int | None = None  # None leaves it to the plan
     insists: bool = False  # on `page_rows`, even where everything is in memory
 
 

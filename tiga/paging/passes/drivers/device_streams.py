@@ -29,7 +29,7 @@ class DeviceStreams(Paged):
         if not workload.on_device:
             return None
         cls.fill_draft(draft, strategy)
-        slots, rows = 1 + paging.prefetch_depth, paging.page_rows if paging.insists else UNLIMITED
+        slots, rows = 1 + draft.pages_ahead, paging.page_rows if paging.insists else UNLIMITED
         nbytes = min(shares.LARGE_PAGES(draft.left), slots * workload.largest_page)
         return strategy.pages(draft, Offer(nbytes, slots, rows))
 

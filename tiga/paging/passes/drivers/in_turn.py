@@ -35,7 +35,7 @@ class InTurn(Paged):
         ):
             most *= 4 * _BAND_TILES
         is_reading = draft.streamed_inputs() or not strategy.keeps_sources
-        slots = 1 + (workload.paging.prefetch_depth if is_reading else 0)
+        slots = 1 + (draft.pages_ahead if is_reading else 0)
         nbytes = min(shares.PAGES(draft.left), slots * tuning.largest_page)
         return strategy.pages(
             draft, Offer(nbytes, slots, min(workload.paging.page_rows, most), most)

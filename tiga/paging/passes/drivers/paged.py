@@ -28,7 +28,7 @@ class Paged(BoundPass):
     def fill_draft(draft: Draft, strategy: type[Strategy], **kernel_scratch: int) -> None:
         """Everything but the size of a page, in order of need."""
         workload = draft.workload
-        draft.add_staging(readers=1 + workload.paging.prefetch_depth)
+        draft.add_staging(readers=1 + draft.pages_ahead)
         for x in workload.operands(PARAM):
             if x.is_result:
                 draft.keep(x)

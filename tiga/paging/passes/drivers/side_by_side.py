@@ -32,11 +32,7 @@ class SideBySide(Paged):
 
     @classmethod
     def pages(cls, draft: Draft, strategy: type[Strategy]) -> PageSize | None:
-        workload, tuning, depth = (
-            draft.workload,
-            draft.workload.tuning,
-            draft.workload.paging.prefetch_depth,
-        )
+        workload, tuning, depth = draft.workload, draft.workload.tuning, draft.pages_ahead
         may_suit = strategy.keeps_sources and workload.backend.is_compiled_c and depth
         if not may_suit or draft.layout is Layout.BAND:
             return None

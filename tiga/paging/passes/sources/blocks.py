@@ -108,7 +108,7 @@ class SourceBlocks(SourceStrategy):
             partial(self._load, stripe, block, turn, turn == len(blocks) - 1)
             for turn, block in enumerate(blocks)
         )
-        depth = min(memory.plan.workload.paging.prefetch_depth, 1)
+        depth = int(memory.plan.workload.paging.prefetch_depth != 0)
         with closing(arriving(loads, depth, memory.work)) as launches:
             for each in launches:
                 watch.end("waiting")
