@@ -80,7 +80,7 @@ def test_the_food_web(public_data, tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"weight": np.r_[np.ones(7), -2]}, ValueError, "0 or more, but one is -2"),
+        ({"weight": np.r_[np.ones(7), -2]}, ValueError, "negative or NaN weights, but one is -2"),
         ({"weight": np.r_[np.ones(7), np.nan]}, ValueError, "one is nan"),
         ({"weight": np.r_[np.ones(7), np.inf]}, ValueError, "finite weights"),
         ({"weight": np.full(8, 1e308)}, ValueError, "scale them"),

@@ -163,3 +163,17 @@ def test_a_signal_stops_an_import_and_cleans_up(tmp_path, number):
     assert "Traceback" not in job.communicate(timeout=60)[1]
     assert job.returncode == 128 + number
     assert list(tmp_path.iterdir()) == [pipe]
+
+
+def test_both_directions(tiga):
+    Path("e.txt").write_text("1 2\n3 2\n1 3\n")
+    assert "in both directions" in tiga("import e.txt g.gfg --both-directions --memory 2MiB").out
+    offsets, columns, order = (each.whole().tolist() for each in Store("g.gfg").transpose)
+    assert (offsets, columns, order) == ([0, 2, 2, 3], [1, 2, 1], [0, 2, 1])
+    assert "stored" in tiga("inspect g.gfg --verify").out.partition("transpose")[2]
+    tiga("import g.gfg e.txt more.gfg")
+    assert Store("more.gfg").transpose
+    tiga("import g.gfg less.gfg --no-both-directions")
+    assert not Store("less.gfg").transpose
+    assert "none is needed" in tiga("import e.txt u.gfg --both-directions --undirected").out
+    assert not Store("u.gfg").transpose

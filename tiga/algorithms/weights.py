@@ -79,7 +79,7 @@ def _vector(graph: Graph, value: Any, name: str, role: str) -> Tensor:
 
 def _check_least(graph: Graph, weights: Tensor, user: str) -> None:
     if not (least := _extreme(graph, weights, "min")) >= 0:
-        raise ValueError(f"{user} needs weights that are 0 or more, but one is {least}")
+        raise ValueError(f"{user} takes no negative or NaN weights, but one is {least}")
 
 
 def _finite_largest(graph: Graph, weights: Tensor, user: str) -> float:

@@ -81,6 +81,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DTYPE",
         help="the type of the stored weights (default: float64)",
     )
+    add(
+        "--both-directions",
+        action=either_way,
+        help="also store the edges by source, so that no later job has to sort them "
+        "(default: if a source is a store that has them)",
+    )
     add("--progress", action=either_way, help="show progress bars (default: on a terminal)")
 
 
@@ -130,6 +136,7 @@ def _import(arguments: argparse.Namespace) -> None:
         format=arguments.format,
         missing=arguments.missing,
         weight_dtype=DTYPES[arguments.weight_dtype],
+        both_directions=arguments.both_directions,
         memory=arguments.memory,
         overwrite=arguments.overwrite,
         progress=arguments.progress,
@@ -140,7 +147,8 @@ def _import(arguments: argparse.Namespace) -> None:
     if store.num_src != store.num_dst:
         nodes = f"{store.num_src:,} sources, {store.num_dst:,} destinations"
     size = format_bytes(store.bytes_on_disk)
-    say(f"{arguments.graph}: {nodes}, {store.num_edges:,} edges, {size} on disk")
+    both = ", in both directions" if store.transpose else ""
+    say(f"{arguments.graph}: {nodes}, {store.num_edges:,} edges, {size} on disk{both}")
     width = max(len(label) for label, _ in store.account["lines"])
     for label, text in store.account["lines"]:
         say(f"  {label:{width}}  {text}")

@@ -28,6 +28,7 @@ class Job(Workspace):
         super().__init__(memory, _WHAT)
         self._progress = progress
         self.account = Account()
+        self.read_a_transpose = False  # whether a source is a store that has one
         self._free_bytes = shutil.disk_usage(store.absolute().parent).free
         self.most_rows = self._free_bytes // _OFFSET_BYTES
         budget = memory.available()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from tiga.graphs.importing.readers.sources import Source, Stream, is_networkx, i
 from tiga.graphs.importing.request import Request, Wanted, checked_request
 from tiga.graphs.importing.spool import Spool
 from tiga.graphs.importing.text.lines import STDIN
+from tiga.graphs.persistence import add_transpose
 from tiga.graphs.reshaping import pairs
 from tiga.paging.sorting.radix import Column
 from tiga.storage.files.io import StrPath
@@ -59,6 +60,7 @@ def import_edges(
     format: str | None = None,
     missing: Sequence[str] | None = None,
     weight_dtype: Any = float64,
+    both_directions: bool | None = None,
     memory: int | str | None = None,
     overwrite: bool = False,
     progress: bool | None = None,
@@ -93,8 +95,9 @@ def import_edges(
     with (
         ram_budget(memory) as scope,
         StoreWriter(path, overwrite) as writer,
-        Job(scope.memory, progress, writer.path) as job,
+        ExitStack() as first_sort,
     ):
+        job = first_sort.enter_context(Job(scope.memory, progress, writer.path))
         edges = Stream(source, request, job, of_nodes if nodes is None else None)
         is_split = bipartite or any(edges.origin.prefixes)
         if relabel is None:
@@ -127,7 +130,14 @@ def import_edges(
             job.account.note("reverse", "each edge was turned around (as asked)")
         census = write_edges(*result[:3], writer, job)
         writer.symmetric = result.symmetric or None
+        transposes = job.read_a_transpose if both_directions is None else both_directions
+        if transposes and result.symmetric:
+            job.account.note("transpose", "none is needed, as the graph is symmetric")
         writer.account = job.account.finish(census.loops, census.duplicates)
+        if transposes and not result.symmetric:
+            first_sort.close()  # which leaves the whole budget to the second
+            scope.drain()
+            add_transpose(writer)
         scope.drain()  # the writer builds its dictionary of ids as it closes
     return Graph.open(path)
 

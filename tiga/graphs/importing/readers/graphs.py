@@ -45,6 +45,7 @@ def read_graph(graph: Graph, name: str, request: Request, job: Job) -> Iterator[
     fields = [shown(each) for named in attributes.fields.values() for each in named]
     kept = [("fields", listed(fields))] if fields else []
     job.account.read(Path(name).name, [("format", "a graph"), *kept, direction])
+    job.read_a_transpose |= bool(graph.store and graph.store.transpose)
     origin = Origin(
         name,
         labelled=attributes.ids is not None,
