@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 from tiga.borrowed import uninterrupted
@@ -11,7 +10,7 @@ from tiga.compiler.message import Traversal
 from tiga.graphs.graph import Graph
 from tiga.messages.binding import Named, bind
 from tiga.messages.capture import capture_edges
-from tiga.messages.passing import results_of, returns_torch
+from tiga.messages.passing import results_of
 from tiga.messages.reducers import SumReducer
 from tiga.paging.execution.records import record
 from tiga.paging.passes.survey import paging_options
@@ -61,6 +60,4 @@ def map_edges(
         binding, trace, Traversal(binding.graph.relation, paging=paging, device=graph.device)
     )
     record(captured.message).scope = current_scope()
-    with (binding.recorded or nullcontext)():
-        results = results_of(captured, trace, returns_torch(binding, trace, captured), graph)
-    return results if captured.is_tuple else results[0]
+    return results_of(binding, captured, trace, graph)

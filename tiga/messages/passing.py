@@ -112,14 +112,7 @@ class MessagePassing:
     ) -> Any:
         binding = bind(self, graph, src, dst, edge, ndata, params)
         paging = paging_options(page_rows, prefetch, prefetch_depth)
-        captured, trace = self._trace(binding, graph, paging, self._history)
-        in_torch = returns_torch(binding, trace, captured)
-        if binding.recorded is None:
-            results = results_of(captured, trace, in_torch, graph)
-        else:
-            with binding.recorded():
-                results = results_of(captured, trace, in_torch, graph)
-        return results if captured.is_tuple else results[0]
+        return results_of(binding, *self._trace(binding, graph, paging, self._history), graph)
 
     def prepare(
         self,
@@ -284,7 +277,18 @@ def _join_torch(cls: type) -> None:
         make_module(cls)
 
 
-def results_of(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> tuple[Any, ...]:
+def results_of(binding: Binding, captured: Captured, trace: Trace, graph: Graph) -> Any:
+    """What a traced call returns to the user."""
+    in_torch = returns_torch(binding, trace, captured)
+    if binding.recorded is None:
+        results = _values(captured, trace, in_torch, graph)
+    else:
+        with binding.recorded():
+            results = _values(captured, trace, in_torch, graph)
+    return results if captured.is_tuple else results[0]
+
+
+def _values(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> tuple[Any, ...]:
     if collect := collector.get():
         return collect(captured, trace, in_torch)
     if is_staging():

@@ -16,7 +16,7 @@ from tiga.paging.execution.records import leaf
 from tiga.storage.rows import InMemory
 from tiga.tensors.creation import DeviceLike, check_device
 from tiga.tensors.operands import as_shape
-from tiga.tensors.regions import is_staging
+from tiga.tensors.regions import SAME_DRAWS, is_staging
 from tiga.tensors.tensor import Tensor, wrap
 from tiga.tensors.tracing import UntraceableError, active_trace
 
@@ -79,10 +79,7 @@ def random_bits(shape: Shape, seed: int | None = None, device: Device = CPU) -> 
 
 def _new_seed() -> int:
     if is_staging():
-        raise UntraceableError(
-            "a staged loop would draw the same random values in every turn; "
-            "use a Python loop, or give a seed if that is meant"
-        )
+        raise UntraceableError(SAME_DRAWS)
     if trace := active_trace.get():
         trace.is_random = True
     if torch := sys.modules.get("torch"):

@@ -30,6 +30,11 @@ from tiga.tensors.tracing import UntraceableError
 
 T = TypeVar("T")
 
+SAME_DRAWS = (
+    "a staged loop would draw the same random values in every turn; "
+    "use a Python loop, or draw them before it"
+)
+
 _staging: ContextVar[bool] = ContextVar("staging", default=False)
 is_staging = _staging.get
 
@@ -63,10 +68,7 @@ def without_random_draws(function: object, trace: Callable[[], T]) -> T:
         before, result = _random_states(function), trace()
         if _random_states(function) == before:
             return result
-    raise UntraceableError(
-        "a staged loop would draw the same random values in every turn; "
-        "use a Python loop, or draw them before it"
-    )
+    raise UntraceableError(SAME_DRAWS)
 
 
 def _random_states(function: Any) -> bytes:
