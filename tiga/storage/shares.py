@@ -98,6 +98,14 @@ THREAD_STATES = Share(1 / 2)  # they run on fewer threads if the threads' own ar
 SWEPT_PAGES = Share(1 / 3, 18 * MiB)  # the one in use and those read ahead
 KEPT_PAGES = Share(7 / 8)  # these save reading in the next sweep; the rest is for small buffers
 
+# Random access.
+
+ROW_CACHE = Share(7 / 8)  # the most that one takes, whatever its room; its readers need the rest
+SECTOR_CHECKSUMS = Share(1 / 4)  # of a cache; with less room, each covers a longer sector
+CACHE_LINE = Share(1 / 32, 64 * KiB)  # of a cache, for all its readers: each has a buffer for one
+READ_WINDOWS = Share(1 / 32)  # all threads' longest reads; their buffers are up to twice that
+MISSED_ROWS = Share(1 / 4, 64 * MiB)  # the requests that are sorted together, for one sweep
+
 # Importing, reshaping and exporting.
 
 MERGED_IDS = Share(1 / 8, 8 * MiB)  # a batch of text ids; ranking it makes several copies

@@ -81,6 +81,8 @@ class BlockHasher:
 class CheckedBytes:
     """A file from `origin` to its end. `checksums(a, b)` gives those of blocks a to b.
 
+    If they lie in a file of their own, that is `table`.
+
     The bytes asked for go straight to the caller's memory and are hashed there. The rest of a
     block that is read in part passes through a small buffer.
     """
@@ -91,50 +93,51 @@ class CheckedBytes:
         block_bytes: int,
         checksums: Callable[[int, int], Sequence[int] | Array],
         origin: int = 0,
+        table: OpenFile | None = None,
     ) -> None:
-        self._file, self._origin, self._checksums = file, origin, checksums
-        self._block_bytes = block_bytes
-        self._size = file.size - origin
-        self.read_scratch = min(self._size, _SCRATCH)
-        self.grain = min(self._size, block_bytes, _STEP)
+        self.file, self.origin, self._checksums = file, origin, checksums
+        self.block_bytes, self.table = block_bytes, table
+        self.size = file.size - origin
+        self.read_scratch = min(self.size, _SCRATCH)
+        self.grain = min(self.size, block_bytes, _STEP)
         # A huge block holds many pages, and hashing all of it for each would be quadratic.
         self._passed_huge_blocks: set[int] = set()
         self._read = file.read if block_bytes > _STEP else file.read_unguarded
 
     def read(self, offset: int, into: memoryview) -> None:
         done, reader = 0, long_reader.get()
-        if reader and self._block_bytes in _LONG_READ_BLOCKS:
+        if reader and self.block_bytes in _LONG_READ_BLOCKS:
             done = self._read_long(reader, offset, into)
         if done < len(into):
             self._read_by_block(offset + done, into[done:])
 
     def _read_long(self, reader: LongReader, offset: int, into: memoryview) -> int:
         """Returns how many bytes it read. It leaves the file's short last block, and any fault."""
-        size = self._block_bytes
-        done, wanted = 0, min(len(into), self._size - self._size % size - offset)
+        size = self.block_bytes
+        done, wanted = 0, min(len(into), self.size - self.size % size - offset)
         while wanted - done >= _SHORTEST_LONG_READ * size:
             first, skip = divmod(offset + done, size)
             part = into[done : min(wanted, done + _MOST_CHECKSUMS * size - skip)]
-            expected = self._expected(first, first - (-(skip + len(part)) // size))
-            start, target = self._origin + first * size, np.frombuffer(part, np.uint8)
-            if not reader(self._file.descriptor, size, start, skip, target, len(part), expected):
+            expected = self.expected(first, first - (-(skip + len(part)) // size))
+            start, target = self.origin + first * size, np.frombuffer(part, np.uint8)
+            if not reader(self.file.descriptor, size, start, skip, target, len(part), expected):
                 break
             traffic.get().count(read=len(expected) * size)
             done += len(part)
         return done
 
-    def _expected(self, first: int, last: int) -> Array:
+    def expected(self, first: int, last: int) -> Array:
         return np.asarray(self._checksums(first, last), np.uint64)
 
     def _read_by_block(self, offset: int, into: memoryview) -> None:
-        size, end = self._block_bytes, offset + len(into)
+        size, end = self.block_bytes, offset + len(into)
         blocks = range(offset // size, -(-end // size))
         step = max(min(_STEP // size, _MOST_CHECKSUMS // 8), 1)
         for first in blocks[::step]:
             last = min(first + step, blocks.stop)
             low, high = max(first * size, offset), min(last * size, end)
-            self._read(self._origin + low, into[low - offset : high - offset])
-            expected = self._expected(first, last).tolist()
+            self._read(self.origin + low, into[low - offset : high - offset])
+            expected = self.expected(first, last).tolist()
             whole = range(-(-low // size), high // size if size <= _STEP else 0)
             data = into[whole.start * size - offset :][: len(whole) * size]
             passed = _checksums(data, size) == expected[whole.start - first :][: len(whole)]
@@ -145,22 +148,22 @@ class CheckedBytes:
 
     def _check(self, block: int, expected: int, offset: int, data: memoryview) -> None:
         """`data` holds the bytes from `offset` on, which cover the block or a part of it."""
-        begin = block * self._block_bytes
-        end = min(begin + self._block_bytes, self._size)
+        begin = block * self.block_bytes
+        end = min(begin + self.block_bytes, self.size)
         low, high = max(begin, offset), min(end, offset + len(data))
         state = new_hash()
         self._hash_from_file(state, begin, low)
         state.update(data[low - offset : high - offset])
         self._hash_from_file(state, high, end)
         if state.intdigest() != expected:
-            where = f"bytes {self._origin + begin} to {self._origin + end}"
-            raise damaged(self._file.path, f"block {block} ({where}) fails its checksum")
-        if self._block_bytes > _STEP:
+            where = f"bytes {self.origin + begin} to {self.origin + end}"
+            raise damaged(self.file.path, f"block {block} ({where}) fails its checksum")
+        if self.block_bytes > _STEP:
             self._passed_huge_blocks.add(block)
 
     def _hash_from_file(self, state: xxh3_64, begin: int, end: int) -> None:
         if begin < end:
-            hash_range(state, self._file, self._origin + begin, self._origin + end)
+            hash_range(state, self.file, self.origin + begin, self.origin + end)
 
 
 def hash_range(state: xxh3_64, file: OpenFile, begin: int, end: int) -> None:

@@ -69,8 +69,11 @@ class OpenFile:
         try:
             self.read_unguarded(offset, into)
         finally:  # afterwards, since a write stamps the file before it changes a byte
-            if self.stamp()[1:] != (self.size, self.modified):
-                raise changed(self.path)
+            self.require_unchanged()
+
+    def require_unchanged(self) -> None:
+        if self.stamp()[1:] != (self.size, self.modified):
+            raise changed(self.path)
 
     def read_unguarded(self, offset: int, into: memoryview) -> None:
         """For a caller that holds the bytes to a checksum."""
@@ -123,15 +126,15 @@ class FileRows(RowSource):
     ) -> None:
         self.shape, self.dtype = shape, dtype.newbyteorder("=")
         self.read_scratch, self.grain = data.read_scratch, data.grain
-        self._data, self._origin, self._recipe = data, origin, recipe
-        self._swapped = not dtype.isnative
+        self.data, self.origin, self._recipe = data, origin, recipe
+        self.swapped = not dtype.isnative
 
     def read(self, start: int, out: Array) -> None:
         if not 0 <= start <= self.size - out.size:
             raise IndexError(f"elements {start} to {start + out.size} are outside {self.shape}")
         if out.size:
-            self._data.read(self._origin + start * self.dtype.itemsize, as_bytes(out))
-            if self._swapped:
+            self.data.read(self.origin + start * self.dtype.itemsize, as_bytes(out))
+            if self.swapped:
                 out.byteswap(inplace=True)
 
     def __reduce__(self) -> Recipe:

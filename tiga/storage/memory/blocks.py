@@ -168,7 +168,7 @@ class Block(BaseBlock):
 
     def read(self, start: int, out: Array) -> None:
         with self:
-            if isinstance(place := self._located(), ScratchFile):
+            if isinstance(place := self.located(), ScratchFile):
                 place.read(start * self.dtype.itemsize, out)
             elif isinstance(place, RowSource):
                 place.read(start, out)
@@ -177,7 +177,7 @@ class Block(BaseBlock):
 
     def write(self, start: int, values: Array) -> None:
         with self:
-            if isinstance(place := self._located(), ScratchFile):
+            if isinstance(place := self.located(), ScratchFile):
                 place.write(start * self.dtype.itemsize, np.ascontiguousarray(values, self.dtype))
             else:
                 place.reshape(-1)[start : start + values.size].reshape(values.shape)[...] = values
@@ -218,7 +218,7 @@ class Block(BaseBlock):
         if self._memory:
             self._file = None
 
-    def _located(self) -> Any:
+    def located(self) -> Any:
         """Where the contents are: an array, which a pin keeps valid, or a file."""
         with lock:
             return self._memory.array if self._memory else self._file or self.stored

@@ -74,7 +74,8 @@ class Members:
             file.require_size(seal.bytes)
             table = self.files[companion] = _open_inside(folder, self.path, companion)
             table.require_size(-(-seal.bytes // seal.block_bytes) * _CHECKSUM.itemsize)
-            self._data[name] = CheckedBytes(file, seal.block_bytes, _Table(table, seal).read)
+            checksums = _Table(table, seal).read
+            self._data[name] = CheckedBytes(file, seal.block_bytes, checksums, table=table)
         self.bytes_on_disk = manifest_file.size + sum(file.size for file in self.files.values())
         # Checksums tell stores apart by their contents; without them, only the file system can.
         stamps = None if manifest.seals else [file.stamp() for file in self.files.values()]

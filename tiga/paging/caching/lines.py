@@ -1,0 +1,106 @@
+"""The memory of a row cache: how its room is divided, and what `row_cache.c` is told of it."""
+
+from __future__ import annotations
+
+import ctypes
+from itertools import accumulate
+
+import numpy as np
+
+from tiga.dtypes import Array
+from tiga.paging.caching.reader import place_of, power_of_two
+from tiga.storage import shares
+from tiga.storage.budgets import KiB
+from tiga.storage.files.checksums import CheckedBytes
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.pool import address_of
+from tiga.storage.rows import RowSource, spans
+
+_SHORTEST_SECTOR = 2 * KiB  # a shorter read takes no less time
+_LINE_OF_PYTHON = 32 * KiB  # the same for a source that only Python can read
+_WIDE_ROW = 64  # bytes, from which a row is worth a slot of its own
+_SLOT_BYTES, _HINT_BYTES = 16, 4
+_HINTS_PER_SLOT = 8  # at most; lines that share a hint push each other out
+_MOST_SLOTS = 1 << 28  # that a hint can name
+
+
+class _Cache(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("rows", "row_bytes", "shift")),
+        *((name, ctypes.c_int64) for name in ("lines", "slot_count", "hint_mask")),
+        *((name, ctypes.c_void_p) for name in ("slots", "hints", "data")),
+        ("apart", ctypes.c_char * 64),
+        ("turns", ctypes.c_int64),
+    )
+
+
+class Droppable(Block):
+    """Memory whose contents are lost when it is evicted."""
+
+    def evict(self) -> None:
+        self._drop_memory()
+
+    spill = evict
+
+
+def filled_by(array: Array) -> _Cache:
+    """A cache that has every row, because it is the array itself."""
+    rows = len(array)
+    return _Cache(rows, array[:1].nbytes, 0, rows, rows, data=address_of(array), turns=rows)
+
+
+class Lines:
+    """An empty cache for a source that is not resident. It takes `nbytes`, at most `room`."""
+
+    def __init__(self, source: RowSource, room: int, readers: int) -> None:
+        place, rows, row_bytes = place_of(source), source.shape[0], source.row_bytes
+        self._checked = place.checked
+        self.known: int | None = None
+        self.sector, known = _sectors(place.checked, shares.SECTOR_CHECKSUMS(room))
+        longest = self.sector if place.file else max(_LINE_OF_PYTHON, source.grain)
+        longest = min(longest, shares.CACHE_LINE(room // readers))
+        line_rows = 1 if row_bytes >= _WIDE_ROW else power_of_two(longest // row_bytes)
+        self.line_bytes, lines = line_rows * row_bytes, -(-rows // line_rows)
+        slots, hints = _slots(lines, self.line_bytes, room - 8 * known - 4 * 64)
+        self.cache = _Cache(rows, row_bytes, line_rows.bit_length() - 1, lines, slots)
+        self.cache.hint_mask = power_of_two(2 * hints - 1) - 1
+        sizes = 8 * known, _SLOT_BYTES * slots, _HINT_BYTES * hints, self.line_bytes * slots
+        self._known_count = known
+        *self._starts, self.nbytes = accumulate((size + -size % 64 for size in sizes), initial=0)
+
+    def settle_in(self, memory: Array) -> None:
+        """The lines themselves are left untouched, and take no RAM until they are filled."""
+        _, slots, hints, data = self._starts
+        memory[:data] = 0
+        cache, base = self.cache, address_of(memory)
+        cache.slots, cache.hints, cache.data = base + slots, base + hints, base + data
+        if self._checked and self._known_count:
+            self.known = base
+            if self.sector == self._checked.block_bytes:
+                known = memory[:slots].view(np.uint64)
+                for begin, end in spans(self._known_count, max(self._known_count // 64, 512)):
+                    known[begin:end] = self._checked.expected(begin, end)
+
+
+def _sectors(checked: CheckedBytes | None, room: int) -> tuple[int, int]:
+    """The size of the parts of a file whose checksums are kept, and their number."""
+    sector = _SHORTEST_SECTOR
+    while checked:
+        if (count := -(-checked.size // sector)) * 8 <= room:
+            return sector, count
+        if sector >= checked.grain:
+            break
+        sector *= 2
+    return sector, 0
+
+
+def _slots(lines: int, line_bytes: int, room: int) -> tuple[int, int]:
+    """How many slots and hints fit."""
+    slot_bytes = line_bytes + _SLOT_BYTES
+    if lines * slot_bytes <= room:
+        return lines, 0
+    fewest = room // (slot_bytes + _HINTS_PER_SLOT * _HINT_BYTES)
+    if fewest < 1:
+        return 0, 0
+    hints = min(lines, power_of_two(_HINTS_PER_SLOT * fewest))
+    return min((room - _HINT_BYTES * hints) // slot_bytes, _MOST_SLOTS), hints

@@ -1,0 +1,148 @@
+"""Tells `reader.h` where a source's bytes lie, and reads for it those that it cannot."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tiga.dtypes import Array
+from tiga.storage import shares
+from tiga.storage.budgets import KiB
+from tiga.storage.files.checksums import CheckedBytes
+from tiga.storage.files.handles import FileRows, OpenFile, opened
+from tiga.storage.files.io import as_bytes
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.buffers import Workspace
+from tiga.storage.memory.scratch import ScratchFile
+from tiga.storage.rows import RowSource, Window
+from tiga.storage.strided import SMALLEST_GAP
+
+_LONGEST_WINDOW = 256 * KiB  # it is hashed and copied while it is in the nearest caches
+_GAP_IN_C = 4 * KiB  # copying and hashing this much takes as long as a system call
+
+_AskPython = ctypes.CFUNCTYPE(
+    None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int64)
+)
+
+
+class _Source(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("file", "origin", "size", "first", "block", "table")),
+        ("sector", ctypes.c_int64),
+        ("known", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in ("window", "gap", "capacity")),
+        ("ask_python", _AskPython),
+        ("has_failed", ctypes.c_int64),
+    )
+
+
+@dataclass(frozen=True)
+class Place:
+    """A source is the bytes from `first` on, of `size` that `read(position, into)` gives."""
+
+    read: Callable[[int, Array], None]
+    size: int
+    first: int = 0
+    file: OpenFile | ScratchFile | None = None
+    """Has those bytes as they are, if any file does."""
+    checked: CheckedBytes | None = None
+
+
+def place_of(source: RowSource) -> Place:
+    """Where the bytes of a source that is not resident lie."""
+    if isinstance(source, Window):
+        place = place_of(source.base)
+        return replace(place, first=place.first + source.offset * source.dtype.itemsize)
+    if isinstance(source, Block):
+        if isinstance(inner := source.located(), ScratchFile):
+            return Place(inner.read, source.nbytes, file=inner)
+        if isinstance(inner, RowSource):
+            return place_of(inner)
+    if isinstance(source, FileRows) and not source.swapped:
+        data, end = source.data, source.origin + source.nbytes
+        place = Place(lambda at, into: data.read(at, as_bytes(into)), end, source.origin)
+        if isinstance(data, CheckedBytes):
+            return replace(place, size=data.size, file=data.file, checked=data)
+        if isinstance(data, OpenFile):
+            return replace(place, file=data)
+    dtype = source.dtype
+    return Place(
+        lambda at, into: source.read(at // dtype.itemsize, into.view(dtype)), source.nbytes
+    )
+
+
+class Readers:
+    """What the C readers of `count` threads share while `work` lasts, and their buffers.
+
+    `known` is the address of a checksum for each `sector`, if there is room for them.
+    """
+
+    def __init__(
+        self,
+        source: RowSource,
+        work: Workspace,
+        count: int,
+        line_bytes: int,
+        sector: int,
+        known: int | None,
+    ) -> None:
+        self._place = place = place_of(source)
+        self._errors = list[BaseException]()
+        self._turn = threading.Lock()  # so that the source's scratch is needed only once
+        work.reserve(source.read_scratch)
+        self.shared = shared = _Source(-1, 0, place.size, place.first, 0, -1, sector)
+        shared.known = known
+        self._open(work)
+        is_in_c = place.file and (not place.checked or shared.table >= 0 or shared.known)
+        shared.gap = _GAP_IN_C if is_in_c else max(SMALLEST_GAP, source.grain)
+        shared.ask_python = _AskPython(self._read)
+        work.callback(setattr, shared, "ask_python", _AskPython())  # they refer to each other
+        room = shares.READ_WINDOWS(work.manager.available()) // count
+        shared.window = window = power_of_two(min(room, _LONGEST_WINDOW, 2 * place.size))
+        # A line begins in the window, but the units that are checked may stick out on both sides.
+        unit = shared.block if shared.block <= window else min(sector, window)
+        capacity = window + line_bytes + (2 if unit and window % unit else 1) * unit
+        shared.capacity = capacity + -capacity % 64
+        self.buffers = work.array((count, shared.capacity), np.uint8)
+
+    def _open(self, work: Workspace) -> None:
+        file, checked, shared = self._place.file, self._place.checked, self.shared
+        if isinstance(file, ScratchFile):
+            shared.file = work.enter_context(opened(file.path, os.O_RDONLY))
+        elif file:
+            shared.file = file.descriptor
+        if checked:
+            shared.origin, shared.block = checked.origin, checked.block_bytes
+            if checked.table and checked.block_bytes % KiB == 0:
+                checked.expected(0, 1)  # which holds the table to the manifest
+                shared.table = checked.table.descriptor
+
+    def check(self) -> None:
+        """Raise the error that a read met, or one if a file that is taken on trust has changed."""
+        if self.shared.has_failed:
+            self.shared.has_failed = False
+            del self._errors[1:]
+            # Only Ctrl-C can end `_read` before it has begun.
+            raise self._errors.pop() if self._errors else KeyboardInterrupt
+        trusted = self._place.checked.table if self._place.checked else self._place.file
+        if isinstance(trusted, OpenFile):
+            trusted.require_unchanged()
+
+    def _read(self, begin: int, end: int, into: int, done: ctypes.Array[ctypes.c_int64]) -> None:
+        try:
+            with self._turn:
+                memory = (ctypes.c_uint8 * (end - begin)).from_address(into)
+                self._place.read(begin, np.frombuffer(memory, np.uint8))
+            done[0] = 1
+        except BaseException as error:  # it cannot pass through C
+            self._errors.append(error)
+
+
+def power_of_two(most: int) -> int:
+    """The largest up to `most`, or 1."""
+    return 1 << max(most, 1).bit_length() - 1

@@ -1,0 +1,318 @@
+/* A cache of lines, which are runs of rows of one length, for any number of threads and no locks.
+
+   The thread that misses a line reads it into its own buffer, and then offers it to the cache. It
+   takes the slot under the clock's hand if it has been used more than the line there, which
+   otherwise loses a use. So rows that are used once, as in a sweep, push out nothing.
+
+   A table of hints, indexed by a line's low bits, has its slot and its uses. A hint may be stale,
+   so a reader pins the slot and then looks which line it has. Of two lines that share a hint,
+   each use of the one outside costs the one inside a use, and they swap at zero. If there is a slot for every line,
+   each has its own for good, and neither hints nor pins are needed. */
+
+#define _GNU_SOURCE
+#include "tiga/paging/caching/cursor.h"
+#include "tiga/paging/caching/reader.h"
+
+#define MOST_USES 15u /* a hint has them in its low four bits, below the slot */
+#define SLOT_SHIFT 4
+#define USES(hint) ((hint) & MOST_USES)
+#define BEING_WRITTEN (INT64_MIN / 2) /* added to a slot's pins */
+#define AHEAD 8                       /* rows between a prefetch and its use */
+
+typedef struct {
+  int64_t tag; /* the line plus one */
+  int64_t pins;
+} Slot;
+
+/* The same as `_Cache` in lines.py. */
+typedef struct {
+  int64_t rows, row_bytes, shift; /* a line has 1 << shift rows */
+  int64_t lines, slot_count, hint_mask;
+  Slot *slots;
+  uint32_t *hints;
+  char *data;
+  char apart[64]; /* threads write what follows */
+  int64_t turns;  /* of the hand or, if all lines have slots, how many are filled */
+} Cache;
+
+/* One thread's use of a cache. */
+typedef struct {
+  Cursor cursor;
+  Reader reader;
+  Cache *cache;
+  Slot *pinned;
+  int64_t stride; /* of the last miss, which doubles while misses follow one another */
+} Visitor;
+
+static int has_all_slots(const Cache *cache) { return cache->slot_count == cache->lines; }
+
+static int64_t line_start(const Cache *cache, int64_t line) {
+  return MIN(line << cache->shift, cache->rows) * cache->row_bytes;
+}
+
+static int is_whole(Cache *cache) {
+  return has_all_slots(cache) && __atomic_load_n(&cache->turns, __ATOMIC_ACQUIRE) == cache->lines;
+}
+
+static int has_line(Slot *slot, int64_t line) {
+  return __atomic_load_n(&slot->tag, __ATOMIC_ACQUIRE) == line + 1;
+}
+
+static char *slot_data(const Cache *cache, int64_t slot) {
+  return cache->data + (slot << cache->shift) * cache->row_bytes;
+}
+
+static uint32_t *hint_of(const Cache *cache, int64_t line) {
+  return &cache->hints[line & cache->hint_mask];
+}
+
+/* If another thread has changed the hint meanwhile, a use is lost and nothing else. */
+static void revise(uint32_t *hint, uint32_t seen, uint32_t value) {
+  __atomic_compare_exchange_n(hint, &seen, value, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
+/* Whether a line's hint is in use for another line that shares it. */
+static int is_a_rivals(const Cache *cache, uint32_t hint, int64_t line) {
+  int64_t other = LOAD(cache->slots[hint >> SLOT_SHIFT].tag) - 1;
+  return other >= 0 && other != line && !((other ^ line) & cache->hint_mask);
+}
+
+static void unpin(Visitor *visitor) {
+  if (visitor->pinned) __atomic_fetch_sub(&visitor->pinned->pins, 1, __ATOMIC_RELEASE);
+  visitor->pinned = 0;
+}
+
+/* Counts a use of the line. Returns its bytes, which stay until `unpin`, or null for a miss. */
+static const char *look_up(Visitor *visitor, int64_t line) {
+  Cache *cache = visitor->cache;
+  if (has_all_slots(cache)) return has_line(&cache->slots[line], line) ? slot_data(cache, line) : 0;
+  if (!cache->slot_count) return 0;
+  uint32_t *hint = hint_of(cache, line), seen = LOAD(*hint);
+  if (!is_a_rivals(cache, seen, line)) {
+    if (USES(seen) < MOST_USES) revise(hint, seen, seen + 1);
+  } else if (USES(seen)) {
+    revise(hint, seen, seen - 1);
+  }
+  Slot *slot = &cache->slots[seen >> SLOT_SHIFT];
+  if (!has_line(slot, line)) return 0;
+  visitor->pinned = slot;
+  if (__atomic_fetch_add(&slot->pins, 1, __ATOMIC_ACQUIRE) >= 0 && has_line(slot, line))
+    return slot_data(cache, seen >> SLOT_SHIFT);
+  unpin(visitor);
+  return 0;
+}
+
+/* Returns whether it wrote the line, which it cannot do to a slot that is in use. */
+static int write_slot(Cache *cache, int64_t at, int64_t line, const char *bytes) {
+  Slot *slot = &cache->slots[at];
+  int64_t unused = 0;
+  if (!__atomic_compare_exchange_n(&slot->pins, &unused, BEING_WRITTEN, 0, __ATOMIC_ACQUIRE,
+                                   __ATOMIC_RELAXED))
+    return 0;
+  int is_new = !has_line(slot, line);
+  int64_t size = line_start(cache, line + 1) - line_start(cache, line);
+  if (is_new) memcpy(slot_data(cache, at), bytes, size);
+  __atomic_store_n(&slot->tag, line + 1, __ATOMIC_RELEASE);
+  __atomic_fetch_sub(&slot->pins, BEING_WRITTEN, __ATOMIC_RELEASE);
+  return is_new;
+}
+
+/* Whether a slot's line gives way to one with that many uses. If not, it loses one of its own. */
+static int gives_way(Cache *cache, int64_t at, uint32_t uses) {
+  int64_t tag = LOAD(cache->slots[at].tag);
+  if (!tag) return 1;
+  uint32_t *hint = hint_of(cache, tag - 1), seen = LOAD(*hint);
+  if (seen >> SLOT_SHIFT != at || USES(seen) < uses || !USES(seen)) return 1;
+  revise(hint, seen, seen - 1);
+  return 0;
+}
+
+static void offer(Cache *cache, int64_t line, const char *bytes) {
+  if (has_all_slots(cache)) {
+    if (write_slot(cache, line, line, bytes))
+      __atomic_fetch_add(&cache->turns, 1, __ATOMIC_RELEASE);
+  } else if (cache->slot_count) {
+    uint32_t *hint = hint_of(cache, line), seen = LOAD(*hint), uses = USES(seen);
+    if (is_a_rivals(cache, seen, line)) {
+      if (!uses) write_slot(cache, seen >> SLOT_SHIFT, line, bytes);
+      return;
+    }
+    int64_t at = __atomic_fetch_add(&cache->turns, 1, __ATOMIC_RELAXED) % cache->slot_count;
+    if (gives_way(cache, at, uses) && write_slot(cache, at, line, bytes))
+      STORE(*hint, at << SLOT_SHIFT | uses);
+  }
+}
+
+/* Where a line begins, as the reader counts. */
+static int64_t position(const Visitor *visitor, int64_t line) {
+  return visitor->reader.source->first + line_start(visitor->cache, line);
+}
+
+static const char *in_buffer(const Visitor *visitor, int64_t line) {
+  return visitor->reader.buffer + (position(visitor, line) - visitor->reader.begin);
+}
+
+static int buffer_has(const Visitor *visitor, int64_t line) {
+  return line >= 0 && line < visitor->cache->lines &&
+         holds(&visitor->reader, position(visitor, line), position(visitor, line + 1));
+}
+
+/* Makes the buffer hold lines `first` to `last`. A cache with all slots keeps all it holds. */
+static int fetch_lines(Visitor *visitor, int64_t first, int64_t last, int may_wait) {
+  int64_t begin = position(visitor, first), end = position(visitor, last + 1);
+  if (holds(&visitor->reader, begin, end)) return 1;
+  if (!fetch(&visitor->reader, begin, end, may_wait)) return 0;
+  if (has_all_slots(visitor->cache)) {
+    while (buffer_has(visitor, first - 1)) first--;
+    for (; buffer_has(visitor, first); first++)
+      offer(visitor->cache, first, in_buffer(visitor, first));
+  }
+  return 1;
+}
+
+/* The last line that one read may take with `line`. */
+static int64_t last_in_window(const Visitor *visitor, int64_t line) {
+  const Cache *cache = visitor->cache;
+  int64_t window = visitor->reader.source->window;
+  int64_t rest = window - 1 - position(visitor, line) % window;
+  return MIN(line + rest / (cache->row_bytes << cache->shift), cache->lines - 1);
+}
+
+/* Cursors. */
+
+static const char *read_missed(Visitor *visitor, int64_t line) {
+  if (!buffer_has(visitor, line)) {
+    int64_t most = last_in_window(visitor, line) + 1 - line;
+    visitor->stride = buffer_has(visitor, line - 1) ? MIN(2 * visitor->stride, 1 << 20) : 1;
+    if (!fetch_lines(visitor, line, line + MIN(visitor->stride, most) - 1, 1)) return 0;
+  }
+  offer(visitor->cache, line, in_buffer(visitor, line));
+  return in_buffer(visitor, line);
+}
+
+static int show(Cursor *cursor, const char *data, int64_t begin, int64_t end) {
+  cursor->data = data, cursor->begin = begin, cursor->end = end;
+  return 1;
+}
+
+static int move(Cursor *cursor, int64_t row) {
+  Visitor *visitor = (Visitor *)cursor;
+  Cache *cache = visitor->cache;
+  if (row < 0 || row >= cache->rows) return 0;
+  if (is_whole(cache)) return show(cursor, cache->data, 0, cache->rows);
+  unpin(visitor);
+  show(cursor, 0, 0, 0);
+  int64_t line = row >> cache->shift;
+  const char *data = look_up(visitor, line);
+  if (!data && !(data = read_missed(visitor, line))) return 0;
+  return show(cursor, data, line << cache->shift, MIN((line + 1) << cache->shift, cache->rows));
+}
+
+/* `visitor` is `_VISITOR_BYTES` of row_cache.py. */
+int64_t enter(Visitor *visitor, Cache *cache, Source *source, char *buffer) {
+  _Static_assert(sizeof(Visitor) <= 128, "row_cache.py must allow for more");
+  *visitor = (Visitor){.cursor = {.row_bytes = cache->row_bytes, .move = move},
+                       .reader = {.source = source, .buffer = buffer},
+                       .cache = cache,
+                       .stride = 1};
+  return is_whole(cache) && show(&visitor->cursor, cache->data, 0, cache->rows);
+}
+
+int64_t leave(Visitor *visitor) {
+  unpin(visitor);
+  return 0;
+}
+
+/* The bytes read since it was last asked. */
+int64_t collect_traffic(Visitor *visitor) {
+  return __atomic_exchange_n(&visitor->reader.bytes_read, 0, __ATOMIC_RELAXED);
+}
+
+/* Taking rows: `copy_hits`, a sort of the keys, then `copy_misses`. The key of a miss is its row,
+   and below that, in `bits` bits, its place in `targets`, which say where each row goes. */
+
+static void copy_row(char *target, const char *row, int64_t bytes) {
+  if (bytes == 4) memcpy(target, row, 4);
+  else if (bytes == 8) memcpy(target, row, 8);
+  else memcpy(target, row, bytes);
+}
+
+static int64_t offset_in_line(const Cache *cache, int64_t row) {
+  return (row & ((1ll << cache->shift) - 1)) * cache->row_bytes;
+}
+
+/* A hit reads its hint, and through that its slot and its row. `rows` has 2 * AHEAD more. */
+static void prefetch_hits(const Cache *cache, const int64_t *rows) {
+  int64_t at = rows[AHEAD] >> cache->shift;
+  if (!has_all_slots(cache)) {
+    __builtin_prefetch(hint_of(cache, rows[2 * AHEAD] >> cache->shift), 1);
+    at = LOAD(*hint_of(cache, at)) >> SLOT_SHIFT;
+  }
+  if (cache->slots) __builtin_prefetch(&cache->slots[at], 1);
+  const char *row = slot_data(cache, at) + offset_in_line(cache, rows[AHEAD]);
+  for (int64_t byte = 0; byte < MIN(cache->row_bytes, 1024); byte += 64)
+    __builtin_prefetch(row + byte);
+}
+
+/* Places `begin` to `end` of `keys` hold valid rows, for consecutive rows of `out`. A hit's key
+   becomes the largest there is. Returns the number of misses. */
+int64_t copy_hits(Visitor *visitor, int64_t *keys, char **targets, int64_t bits, int64_t begin,
+                  int64_t end, char *out) {
+  Cache *cache = visitor->cache;
+  int64_t misses = 0, whole = is_whole(cache);
+  for (int64_t place = begin; place < end; place++, out += cache->row_bytes) {
+    if (cache->slot_count && place + 2 * AHEAD < end) prefetch_hits(cache, keys + place);
+    int64_t row = keys[place], line = row >> cache->shift;
+    const char *data = whole ? slot_data(cache, line) : look_up(visitor, line);
+    if (data) {
+      copy_row(out, data + offset_in_line(cache, row), cache->row_bytes);
+      unpin(visitor);
+      keys[place] = INT64_MAX;
+    } else {
+      keys[place] = row << bits | place, targets[place] = out, misses++;
+    }
+  }
+  return misses;
+}
+
+/* How many of the keys one read serves. A key's line is `key >> shift`. */
+static int64_t run_length(const Visitor *visitor, const int64_t *keys, int64_t count, int shift) {
+  int64_t last = last_in_window(visitor, keys[0] >> shift), length = 1;
+  for (; length < count && keys[length] >> shift <= last; length++) {
+    int64_t end = position(visitor, (keys[length - 1] >> shift) + 1);
+    if (position(visitor, keys[length] >> shift) - end > visitor->reader.source->gap) break;
+  }
+  return length;
+}
+
+static void announce_runs(const Visitor *visitor, const int64_t *keys, int64_t count, int shift) {
+  for (int64_t length; count; keys += length, count -= length) {
+    length = run_length(visitor, keys, count, shift);
+    announce(visitor->reader.source, position(visitor, keys[0] >> shift),
+             position(visitor, (keys[length - 1] >> shift) + 1));
+  }
+}
+
+/* The keys ascend. Once a read would wait for the disk, all the later ones are announced, so that
+   the disk has many to work on. Returns whether every read went well. */
+int64_t copy_misses(Visitor *visitor, const int64_t *keys, int64_t count, char **targets,
+                    int64_t bits) {
+  Cache *cache = visitor->cache;
+  int shift = bits + cache->shift, is_announced = 0;
+  for (int64_t length; count; keys += length, count -= length) {
+    length = run_length(visitor, keys, count, shift);
+    int64_t first = keys[0] >> shift, last = keys[length - 1] >> shift;
+    if (!is_announced && !fetch_lines(visitor, first, last, 0)) {
+      announce_runs(visitor, keys, count, shift);
+      is_announced = 1;
+    }
+    if (!fetch_lines(visitor, first, last, 1)) return 0;
+    for (int64_t i = 0; i < length; i++) {
+      int64_t line = keys[i] >> shift, place = keys[i] & ((1ll << bits) - 1);
+      const char *data = in_buffer(visitor, line);
+      copy_row(targets[place], data + offset_in_line(cache, keys[i] >> bits), cache->row_bytes);
+      if (!i || keys[i - 1] >> shift != line) offer(cache, line, data);
+    }
+  }
+  return 1;
+}

@@ -1,0 +1,199 @@
+"""Scattered rows of any source: taken by an index from Python, or visited by cursors from C."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from tiga.compiler.ops.indexing import check_bounds
+from tiga.dtypes import Array
+from tiga.kernels.threads import run_tasks, thread_count
+from tiga.kernels.toolchain import routine
+from tiga.paging.caching.lines import Droppable, Lines, filled_by
+from tiga.paging.caching.reader import Readers
+from tiga.storage import shares
+from tiga.storage.budgets import MiB
+from tiga.storage.files.io import traffic
+from tiga.storage.memory.buffers import Workspace
+from tiga.storage.memory.pool import address_of
+from tiga.storage.memory.scope import current_scope
+from tiga.storage.rows import RowSource, spans
+
+_SOURCE = Path(__file__).with_suffix(".c")
+_VISITOR_BYTES = 128
+_REQUEST_BYTES = 16  # a key and a target
+_TASK_ROWS, _TASK_BYTES = 4096, 4 * MiB  # at most, for one call of C
+
+
+class RowCache:
+    """Reads rows of `source` anywhere, and keeps those most used in up to `room` bytes.
+
+    That memory is taken from the current scope's budget at the first use, and between uses it is
+    given up if the budget needs it. Several threads may use the cache at once.
+    """
+
+    def __init__(self, source: RowSource, room: int) -> None:
+        self.source, self._room, self._memory = source, room, current_scope().memory
+        self._kept: tuple[Lines, Droppable] | None = None
+        self._making = threading.Lock()
+
+    def close(self) -> None:
+        """Free its memory, as soon as no thread uses it."""
+        self._kept = None
+
+    def take(self, index: Array, out: Array | None = None, threads: int | None = None) -> Array:
+        """`source[index]`: in the contiguous `out`, or else in an array that is the caller's."""
+        if out is None:
+            out = self._memory.lend((len(index), *self.source.shape[1:]), self.source.dtype)
+        self.take_all([index], [out], threads)
+        return out
+
+    def take_all(
+        self, indices: Sequence[Array], outs: Sequence[Array], threads: int | None = None
+    ) -> None:
+        """`take` for several indices, whose misses are read together in the order of the file."""
+        source, count = self.source, sum(map(len, indices))
+        for index, out in zip(indices, outs, strict=True):
+            check_bounds(index, source.shape[0], "gather")
+            assert out.flags.c_contiguous and out.nbytes == len(index) * source.row_bytes
+        if not count * source.row_bytes:
+            return
+        step = max(min(_TASK_BYTES // source.row_bytes, _TASK_ROWS), 1)
+        affordable = shares.READ_WINDOWS(self._memory.available()) // source.row_bytes
+        threads = max(min(threads or thread_count(), -(-count // step), affordable), 1)
+        with self._memory.workspace("taking rows") as work:
+            cursors = self._cursors(threads, work)
+            most = shares.MISSED_ROWS(self._memory.available()) // _REQUEST_BYTES
+            most = min(most, count, 1 << 62 - source.shape[0].bit_length())
+            requests = _Requests(cursors, max(most, 1), step, work)
+            for index, out in zip(indices, outs, strict=True):
+                requests.add(index, address_of(out), source.row_bytes)
+            requests.read_misses()
+
+    @contextmanager
+    def cursors(self, count: int) -> Iterator[Cursors]:
+        """That many cursors for C, which `cursor.h` describes. They keep the cache in memory."""
+        with self._memory.workspace("reading scattered rows") as work:
+            cursors = self._cursors(count, work)
+            yield cursors
+            cursors.check()
+
+    def _cursors(self, count: int, work: Workspace) -> Cursors:
+        source = self.source
+        array = work.pin(source) if source.size else np.empty(source.shape, source.dtype)
+        if array is not None:
+            return Cursors(filled_by(array), None, count, work)
+        lines = self._lines(work, count)
+        readers = Readers(source, work, count, lines.line_bytes, lines.sector, lines.known)
+        return Cursors(lines.cache, readers, count, work)
+
+    def _lines(self, work: Workspace, readers: int) -> Lines:
+        """The cache, pinned. It starts anew if it was evicted, or leaves its readers no room."""
+        source = self.source
+
+        def needed(line_bytes: int) -> int:
+            return source.read_scratch + 2 * readers * line_bytes
+
+        with self._making:
+            kept = self._kept
+            if kept and work.pin_leaving(kept[1], needed(kept[0].line_bytes)) is not None:
+                return kept[0]
+            kept = self._kept = None
+            spare = shares.ROW_CACHE(max(self._memory.available() - needed(source.row_bytes), 0))
+            lines = Lines(source, min(self._room, spare), readers)
+            block = Droppable.create(self._memory, (lines.nbytes,), np.dtype("u1"), room=spare)
+            memory = work.pin(block)
+            assert memory is not None
+            lines.settle_in(memory)
+            self._kept = lines, block
+            return lines
+
+
+class Cursors:
+    """`cursors[i]` is a `Cursor *`, and `addresses` has all of them."""
+
+    def __init__(
+        self, cache: ctypes.Structure, readers: Readers | None, count: int, work: Workspace
+    ) -> None:
+        self._cache, self._readers = cache, readers
+        first = address_of(work.array(count * _VISITOR_BYTES, np.uint8))
+        self._addresses = range(first, first + count * _VISITOR_BYTES, _VISITOR_BYTES)
+        self.addresses = np.array(self._addresses, np.int64)
+        shared = ctypes.addressof(readers.shared) if readers else None
+        for number, address in enumerate(self._addresses):
+            buffer = readers.buffers[number] if readers else None
+            routine(_SOURCE, "enter")(address, ctypes.addressof(cache), shared, buffer)
+        work.callback(self._leave)
+
+    def __len__(self) -> int:
+        return len(self._addresses)
+
+    def __getitem__(self, number: int) -> int:
+        return self._addresses[number]
+
+    def check(self) -> None:
+        """Raise the error that a read has met, if any, and count the bytes read so far."""
+        if self._readers:
+            traffic.get().count(read=sum(map(routine(_SOURCE, "collect_traffic"), self._addresses)))
+            self._readers.check()
+
+    def _leave(self) -> None:
+        for address in self._addresses:
+            routine(_SOURCE, "leave")(address)
+
+
+class _Requests:
+    """Up to `capacity` rows that are asked for. Hits are copied at once, and misses wait."""
+
+    def __init__(self, cursors: Cursors, capacity: int, step: int, work: Workspace) -> None:
+        self._cursors, self._step, self._bits = cursors, step, (capacity - 1).bit_length()
+        self._keys, self._targets = work.array((2, capacity), np.int64)
+        self._count, self._misses = 0, list[int]()
+
+    def add(self, index: Array, out: int, row_bytes: int) -> None:
+        while len(index):
+            if self._count == len(self._keys):
+                self.read_misses()
+            part, index = np.split(index, [len(self._keys) - self._count])
+            self._copy_hits(part, out, row_bytes)
+            out += len(part) * row_bytes
+
+    def _copy_hits(self, index: Array, out: int, row_bytes: int) -> None:
+        first, parts = self._count, list(spans(len(index), self._step))
+        self._count += len(index)
+        self._keys[first : self._count] = index
+
+        def copy(part: int, thread: int) -> None:
+            begin, end = parts[part]
+            requests = self._keys, self._targets, self._bits, first + begin, first + end
+            target = out + begin * row_bytes
+            misses = routine(_SOURCE, "copy_hits")(self._cursors[thread], *requests, target)
+            self._misses.append(misses)
+
+        run_tasks(copy, len(parts), len(self._cursors))
+
+    def read_misses(self) -> None:
+        keys, parts = self._keys[: self._count], list(spans(sum(self._misses), self._step))
+        self._count, self._misses = 0, []
+
+        def read(part: int, thread: int) -> None:
+            some, cursor = keys[slice(*parts[part])], self._cursors[thread]
+            if not routine(_SOURCE, "copy_misses")(
+                cursor, some, len(some), self._targets, self._bits
+            ):
+                raise _ReadFailedError
+
+        if parts:
+            keys.sort()
+            with suppress(_ReadFailedError):
+                run_tasks(read, len(parts), len(self._cursors))
+        self._cursors.check()
+
+
+class _ReadFailedError(Exception):
+    """Stops the other threads. The cursors have the cause."""
