@@ -36,6 +36,9 @@ def parse():
     parser.add_argument(
         "--cora", type=Path, help="the Planetoid Cora .npz, for the row of that name"
     )
+    parser.add_argument(
+        "--pyg-lib", metavar="PYTHON", help="a Python with PyG and pyg-lib, for the loader's rows"
+    )
     parser.add_argument("--keep", type=Path, help="make the graphs in this folder, and leave them")
     parser.add_argument("--json", type=Path, help="add the results to this file")
     parser.add_argument("--chart", type=Path, help="draw the results, with those in --json")
@@ -66,7 +69,8 @@ def main():
 
     for name in ("TIGA_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[name] = str(threads)
-    os.environ |= {"TIGA_CORA": str(options.cora), "PYTHONWARNINGS": "ignore::UserWarning"}
+    os.environ |= {"TIGA_CORA": str(options.cora), "TIGA_PYG_LIB": str(options.pyg_lib)}
+    os.environ["PYTHONWARNINGS"] = "ignore::UserWarning"
     with tempfile.TemporaryDirectory(dir=default_root()) as temporary:
         folder = options.keep or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)
@@ -99,8 +103,8 @@ def measure(rows, options, folder, threads):
     earlier = json.loads(options.json.read_text()) if options.json and options.json.exists() else []
     results = {(result["name"], result["graph"]): result for result in earlier}
     for row in rows:
-        if row.name == "cora" and not options.cora:
-            print("| cora | skipped: pass --cora |")
+        if row.option and not getattr(options, row.option.replace("-", "_")):
+            print(f"| {row.name} | skipped: pass --{row.option} |")
             continue
         for kind in row.kinds:
             if kind in KINDS and options.graph not in (None, kind):

@@ -41,6 +41,7 @@ class Row:
     kinds: tuple = ("uniform", "rmat")
     long: bool = False  # one run takes minutes, so the checked run is also the timed one
     measure: Measure | None = None
+    option: str | None = None  # of the command line, without which the row is skipped
 
 
 @dataclass
@@ -66,8 +67,8 @@ class Outcome:
         ]
 
 
-def peak_rss():
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+def peak_rss(pid="self"):
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def _sample(value):
@@ -78,7 +79,8 @@ def _sample(value):
 
 
 def _serve(contender, workload, pipe):
-    run, process = contender(workload), psutil.Process()
+    run = contender(workload)
+    process = psutil.Process(getattr(run, "pid", None))  # another process may do its work
     pipe.send("ready")
     while (wants_result := pipe.recv()) is not None:
         before, started = process.io_counters(), time.perf_counter()
@@ -86,11 +88,11 @@ def _serve(contender, workload, pipe):
         seconds, after = time.perf_counter() - started, process.io_counters()
         read = after.read_bytes - before.read_bytes
         traffic = after.read_chars + after.write_chars - before.read_chars - before.write_chars
-        rss, parts = peak_rss(), result if isinstance(result, tuple) else (result,)
+        rss, parts = peak_rss(process.pid), result if isinstance(result, tuple) else (result,)
         samples = [_sample(part) for part in parts] if wants_result else None
         pipe.send((seconds, rss, read, traffic, samples))
         del result, parts
-        Path("/proc/self/clear_refs").write_text("5")  # so that fetching a result is not counted
+        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # fetching a result is not counted
 
 
 def compare(row, workload, repeats):

@@ -58,5 +58,15 @@ def pyg(workload):
 
 
 ROWS = [
-    Row("cora", "PyG", ours, pyg, floor=0.8, goal=1.5, needs=lambda workload: None, kinds=("cora",))
+    Row(
+        "cora",
+        "PyG",
+        ours,
+        pyg,
+        floor=0.8,
+        goal=1.5,
+        needs=lambda workload: None,
+        kinds=("cora",),
+        option="cora",
+    )
 ]
