@@ -53,7 +53,8 @@ _fields: weakref.WeakKeyDictionary[Node, _Field] = weakref.WeakKeyDictionary()
 _parameters: weakref.WeakKeyDictionary[Node, torch.Tensor] = weakref.WeakKeyDictionary()
 
 
-def _version(values: object) -> int:
+def version(values: object) -> int:
+    """How often Torch has seen them change in place."""
     if not isinstance(values, torch.Tensor) or isinstance(values, Deferred):
         return 0
     return 0 if values.is_inference() else values._version
@@ -93,7 +94,7 @@ def _leaf(
     else:
         wanted = torch.is_grad_enabled() and (values.requires_grad if wanted is None else wanted)
         node = placeholder(values.shape[1:], as_dtype(values.dtype).dtype, field.role, wanted)
-    _fields[node] = replace(field, version=_version(values))
+    _fields[node] = replace(field, version=version(values))
     return EdgeValue.of(edges, TracedTensor(node), device)
 
 
@@ -111,9 +112,8 @@ def gathered(edges: Edges, end: int, rows: torch.Tensor, wanted: bool | None = N
 
 def given(edges: Edges, rows: torch.Tensor) -> EdgeValue:
     """A tensor that has a row for each edge, in the caller's order."""
-    known = vars(rows).get("_sorted_by_tiga")
-    if known and known[1:] == (_version(rows), edges) and not rows.requires_grad:
-        return own(edges, known[0], rows.device)
+    if (known := sorted_rows(edges, rows)) is not None:
+        return own(edges, known, rows.device)
     return _leaf(edges, _Field(EDGE, rows, index=edges.order), rows.device)
 
 
@@ -122,9 +122,16 @@ def own(edges: Edges, rows: Tensor, device: torch.device) -> EdgeValue:
     return _leaf(edges, _Field(EDGE, rows), device)
 
 
-def note_sorted(rows: torch.Tensor, edges: Edges, sorted_rows: Tensor) -> None:
-    """Kernels over `edges` may read `sorted_rows` for `rows`, until those are changed."""
-    rows._sorted_by_tiga = sorted_rows, _version(rows), edges  # type: ignore[attr-defined]
+def note_sorted(rows: torch.Tensor, edges: Edges, in_own_order: Tensor) -> None:
+    """Kernels over `edges` may read `in_own_order` for `rows`, until those are changed."""
+    rows._sorted_by_tiga = in_own_order, version(rows), edges  # type: ignore[attr-defined]
+
+
+def sorted_rows(edges: Edges, rows: Any) -> Tensor | None:
+    """What `note_sorted` was told of them, if that still holds."""
+    known = getattr(rows, "_sorted_by_tiga", None)
+    holds = known and known[1:] == (version(rows), edges) and not rows.requires_grad
+    return known[0] if known and holds else None
 
 
 def constant(edges: Edges, fill: Any, like: torch.Tensor) -> EdgeValue:
@@ -212,7 +219,7 @@ def _rows(field: _Field, edges: Edges, count: int, device: Device) -> Any:
     values, index = field.values, field.index
     if values is None:
         return arange(count, device=device)
-    if _version(values) != field.version:
+    if version(values) != field.version:
         raise refusal(
             "a tensor was changed in place after its rows were taken for the edges, but before "
             "they were aggregated; change a clone of it"
@@ -256,7 +263,7 @@ def materialized(value: EdgeValue) -> torch.Tensor:
     """The elements, in the caller's order."""
     field, edges = _fields.get(value.traced.node), value.edges
     is_as_given = field and field.role == EDGE and field.index is edges.order
-    if field and is_as_given and is_torch(field.values) and _version(field.values) == field.version:
+    if field and is_as_given and is_torch(field.values) and version(field.values) == field.version:
         return field.values
     rows = in_own_order(value)
     return rows if edges.order is None else computed(lambda x: in_given_order(edges, x), rows)
