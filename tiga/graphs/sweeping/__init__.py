@@ -3,6 +3,7 @@
 from tiga.graphs.sweeping.adjacency import Adjacency, AdjacencyBuilder, in_edges, out_edges
 from tiga.graphs.sweeping.job import NodeJob
 from tiga.graphs.sweeping.page import Page
+from tiga.graphs.sweeping.ranked import Ranked, by_degree
 from tiga.graphs.sweeping.simple import simple_undirected
 from tiga.graphs.sweeping.sweep import Sweep
 
@@ -11,7 +12,9 @@ __all__ = [
     "AdjacencyBuilder",
     "NodeJob",
     "Page",
+    "Ranked",
     "Sweep",
+    "by_degree",
     "in_edges",
     "out_edges",
     "simple_undirected",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Self, cast
 
@@ -21,7 +21,8 @@ from tiga.storage.budgets import UNLIMITED, KiB, MiB, format_bytes
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.jobs import Job
 from tiga.storage.memory.scope import current_scope
-from tiga.storage.rows import Window
+from tiga.storage.rows import RowSource, Window, spans
+from tiga.storage.strided import page_bytes
 from tiga.tensors.creation import from_source
 from tiga.tensors.tensor import Tensor
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 MOST_NODES = 2**31 - 1  # so that a row, and a count of rows, is an int32
 _LEAST_WORK = 24 * KiB  # for pages and sorts, besides a byte a node and what reads allocate
 _SORT_READS = 7  # sorts take their shares first, and what they leave must hold two reads
+_CHUNK_BYTES = 40  # for each element
 
 
 def node_count(graph: Graph, algorithm: str) -> int:
@@ -132,25 +134,49 @@ class NodeJob:
         """One of the job's arrays as a tensor, without a copy. It is no longer the job's."""
         return from_source(self._release(array))
 
-    def result(self, array: Array) -> Tensor:
-        """The same for the graph: on its device and, if it is placed, with the owned rows."""
-        graph, block = self._graph, self._release(array)
+    def result(self, array: Array, order: RowSource | None = None) -> Tensor:
+        """The same for the graph: on its device and, if it is placed, with the owned rows.
+
+        With `order` it is a copy, of `array[order]`.
+        """
+        graph = self._graph
+        block = self._release(array) if order is None else self._reordered(array, order)
         if not graph.is_distributed:
             return from_source(block, device=graph.device)
         begin, end = cast("PlacedGraph", graph).owned_range()
         return from_source(Window(block, (end - begin,), begin), device=graph.device)
 
     def sweep(
-        self, *sides: Adjacency, keep: bool = True, longest_row: int = 0, room: int | None = None
+        self,
+        *sides: Adjacency,
+        keep: bool = True,
+        longest_row: int = 0,
+        room: int | None = None,
+        in_blocks: bool = False,
     ) -> Sweep:
         """Pages of one or two adjacencies, in `room` bytes: by default all that is spare."""
         room = self.spare if room is None else room
-        return self._stack.enter_context(Sweep(sides, room, self.threads, keep, longest_row))
+        sweep = Sweep(sides, room, self.threads, keep, longest_row, in_blocks)
+        return self._stack.enter_context(sweep)
 
     def sorter(self, columns: Sequence[Column] = (), expected: int | None = None) -> Sorter:
         """An external sort, in a share of what is spare."""
         sorter = Sorter(self._memory, shares.SORT(self.spare), columns, self._algorithm, expected)
         return self._stack.enter_context(sorter)
+
+    def chunks(self, source: RowSource) -> Iterator[tuple[slice, Array]]:
+        """A vector in pieces, each with its place. A few temporaries of that size are reserved."""
+        step = max(page_bytes(self._memory) // _CHUNK_BYTES, 1)
+        with self._memory.reserve(step * _CHUNK_BYTES, self._algorithm):
+            for begin, end in spans(source.size, step):
+                yield slice(begin, end), source.rows(begin, end)
+
+    def _reordered(self, array: Array, order: RowSource) -> Block:
+        block = Block.create(self._memory, array.shape, array.dtype)
+        for place, rows in self.chunks(order):
+            block.write(place.start, array.take(rows))
+        self._release(array)
+        return block
 
     def _release(self, array: Array) -> Block:
         block = self._blocks.pop(id(array))

@@ -18,6 +18,7 @@ Routine = Callable[..., int]
 _STEP, _END_ROW, _DEADLINE, _NEXT_ROW, _WORDS = 13, 14, 15, 24, 25  # places in `page_t`
 _SLICE = 100_000_000  # nanoseconds, after which a routine returns to Python
 _SPANS = 256  # that the threads share; enough to even out skewed degrees
+_LONGEST_SPAN = 1024  # rows
 _FEWEST_SHARED = 1 << 12  # edges; waking a thread costs more than fewer do
 
 
@@ -42,14 +43,21 @@ class Page:
         self.header = np.zeros(_WORDS, np.int64)
         self.header[: len(words)] = words
 
-    def run(self, routine: Routine, *arguments: Any, rows: range | None = None) -> int:
+    def run(
+        self,
+        routine: Routine,
+        *arguments: Any,
+        rows: range | None = None,
+        step: int = _LONGEST_SPAN,
+        progress: Callable[[], object] | None = None,
+    ) -> int:
         """Call `routine(page, thread, *arguments)` until all rows, or those of `rows`, are taken.
 
-        Returns the sum of what the calls return.
+        A thread takes at most `step` rows at once. Returns the sum of what the calls return.
         """
         header, rows = self.header, self.rows if rows is None else rows
         header[_NEXT_ROW], header[_END_ROW] = rows.start, rows.stop
-        header[_STEP] = max(len(rows) // _SPANS, 1)
+        header[_STEP] = max(min(len(rows) // _SPANS, step), 1)
         threads, results = min(self._threads, len(rows)), list[int]()
 
         def work(_: int, thread: int) -> None:
@@ -58,4 +66,6 @@ class Page:
         while header[_NEXT_ROW] < rows.stop:
             header[_DEADLINE] = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + _SLICE
             run_tasks(work, threads, threads)
+            if progress:
+                progress()
         return sum(results)

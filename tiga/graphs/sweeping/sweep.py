@@ -15,29 +15,38 @@ from tiga.compiler.kernel import BLOCK_EDGES
 from tiga.dtypes import Array
 from tiga.graphs.sweeping.adjacency import Adjacency
 from tiga.graphs.sweeping.page import Page, Routine, Side
+from tiga.kernels.threads import run_spans
 from tiga.paging.checked_read import reading_in_c
 from tiga.paging.read_ahead import read_ahead
 from tiga.paging.topology import relations
 from tiga.paging.topology.pages import Extent, cut
 from tiga.paging.topology.relations import INT64, Relation
 from tiga.storage import shares
-from tiga.storage.budgets import KiB
+from tiga.storage.budgets import KiB, MiB
 from tiga.storage.memory.scope import PREFETCH_DEPTH, current_scope
 from tiga.storage.rows import RowSource
 
 _SMALLEST_READ_AHEAD = 256 * KiB  # for a smaller page, waking a reader costs more than it saves
+_LONGEST_READ = 8 * MiB
 _PADDING = 64  # bytes a page, to align its arrays
 
 
 class Sweep:
     """Checked pages of one adjacency, or of two with the same rows, within `room` bytes.
 
-    With `keep`, the pages that fit stay in memory for the next sweep. A row of up to
-    `longest_row` edges is never split. A page is valid until the next is asked for.
+    With `keep`, the pages that fit stay in memory for the next sweep. With `in_blocks`, each is
+    as large as the room. A row of up to `longest_row` edges is never split. A page is valid until
+    the next is asked for.
     """
 
     def __init__(
-        self, sides: Sequence[Adjacency], room: int, threads: int, keep: bool, longest_row: int
+        self,
+        sides: Sequence[Adjacency],
+        room: int,
+        threads: int,
+        keep: bool,
+        longest_row: int,
+        in_blocks: bool,
     ) -> None:
         self._sides, self._threads = sides, threads
         self._work = current_scope().memory.workspace("sweeping the edges")
@@ -45,7 +54,7 @@ class Sweep:
         self._kept: dict[int, Page] = {}
         self._reading: Generator[Page] | None = None
         try:
-            self._prepare(room, keep, longest_row)
+            self._prepare(room, keep, longest_row, in_blocks)
         except BaseException:
             self.close()
             raise
@@ -95,11 +104,13 @@ class Sweep:
 
     # Dividing the room.
 
-    def _prepare(self, room: int, keep: bool, longest_row: int) -> None:
+    def _prepare(self, room: int, keep: bool, longest_row: int, in_blocks: bool) -> None:
         memory = self._work.manager
         others, for_pages = memory.available() - room, shares.SWEPT_PAGES(room)
         depth = current_scope().prefetch_depth or PREFETCH_DEPTH
         depth = max(min(depth, for_pages // _SMALLEST_READ_AHEAD - 1), 0)
+        if in_blocks:
+            for_pages, depth = shares.KEPT_PAGES(room), 0
         arrays = [each for side in self._sides for each in _arrays_of(side)]
         for source, dtype in arrays:
             if source.dtype == dtype:
@@ -115,7 +126,7 @@ class Sweep:
         self._homes = self._allot(sizes, spare - slots * slot_bytes)
 
     def _cut(self, page_bytes: int, longest_row: int) -> None:
-        """A quarter of a page's bytes are for its rows, and the rest for its edges."""
+        """Unless one page holds all, a quarter of each is for rows and the rest for edges."""
         relation = _joined([side.relation for side in self._sides])
         edge_bytes = max(
             sum(
@@ -124,8 +135,11 @@ class Sweep:
             )
             for side in self._sides
         )
-        max_rows = max(page_bytes // 4 // (8 * len(self._sides) + 8), 1)
-        max_edges = max(page_bytes * 3 // 4 // edge_bytes, longest_row, BLOCK_EDGES)
+        row_bytes = 1 + sum(8 + 4 * (x.relation.offsets.dtype != INT64) for x in self._sides)
+        max_rows, max_edges = relation.num_dst, relation.num_edges
+        if max_rows * row_bytes + max_edges * edge_bytes > page_bytes:
+            max_rows, max_edges = page_bytes // 4 // row_bytes, page_bytes * 3 // 4 // edge_bytes
+        max_rows, max_edges = max(max_rows, 1), max(max_edges, longest_row, BLOCK_EDGES)
         with self._work.manager.workspace(self._work.what) as work:
             extents = cut(relation, min(max_rows, relation.num_dst), max_edges, work)
             self._extents = [replace(extent, offsets=None) for extent in extents]
@@ -169,7 +183,8 @@ class Sweep:
             else:
                 nbytes = len(span) * np.dtype(dtype).itemsize
                 out, memory = memory[:nbytes].view(dtype), memory[nbytes + -nbytes % 8 :]
-                values = source.rows(span.start, span.stop, out if source.dtype == dtype else None)
+                values = out if source.dtype == dtype else np.empty(len(span), source.dtype)
+                self._fill(values, source, span.start)
             if check:
                 check(values, span.start)
             if source.dtype != dtype:
@@ -190,6 +205,14 @@ class Sweep:
                 values = read(weights, edges, np.float64) if weights else None
                 sides.append(Side(offsets, columns, values))
         return Page(extent, sides, self._threads)
+
+    def _fill(self, values: Array, source: RowSource, start: int) -> None:
+        """A large block is read in parts, on all threads, so that Ctrl-C is heard."""
+
+        def read(begin: int, end: int) -> None:
+            source.read(start + begin, values[begin:end])
+
+        run_spans(read, len(values), _LONGEST_READ // values.itemsize, self._threads)
 
 
 def _arrays_of(side: Adjacency) -> list[tuple[RowSource, DTypeLike]]:

@@ -1,0 +1,1 @@
+"""How tightly nodes are knit: triangles, clustering coefficients and cores."""
