@@ -18,7 +18,7 @@ import torch
 import tiga as tg
 from tests.messages.support import assert_same, graph_named, normal, program
 from tiga.compiler import dialects
-from tiga.messages.nests import leaves
+from tiga.nests import leaves
 
 pytestmark = pytest.mark.usefixtures("oracle")
 

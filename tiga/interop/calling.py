@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from tiga import nests
 from tiga.compiler.ir import Node, RowMixingError
 from tiga.tensors.operands import is_torch
 from tiga.tensors.tensor import Tensor, as_node, wrap
@@ -29,23 +30,6 @@ class _Plain(Tensor):
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Those in nested lists and tuples."""
-    if type(value) in (list, tuple):
-        for each in value:
-            yield from tensors_in(each)
-    elif isinstance(value, Tensor):
-        yield value
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))([map_tensors(function, x) for x in value])
-    return value
 
 
 def _plain(value: Any) -> Any:
@@ -78,4 +62,4 @@ def apply(
     finally:
         if trace:
             trace.as_tensor = outer
-    return map_tensors(lambda x: make(x.node) if type(x) is _Plain else x, result)
+    return nests.mapped(lambda x: make(x.node) if type(x) is _Plain else x, result, Tensor)

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tiga import nests
 from tiga.compiler.ir import Node
 from tiga.compiler.ops.elementwise import cast
 from tiga.dtypes import DType, category
 from tiga.interop import aliasing, numpy_functions
 from tiga.interop.aliasing import Mutable
-from tiga.interop.calling import UnsupportedFormError, apply, names, tensors_in
+from tiga.interop.calling import UnsupportedFormError, apply, names
 from tiga.interop.torch_functions import FUNCTIONS, call, refusal
 from tiga.interop.torch_modes import autocast_dtype
 from tiga.tensors.operands import is_torch
@@ -147,7 +148,7 @@ def _with_aliases(
         return run()
     aliasing.before_viewing(parent)
     result = run()
-    for view in tensors_in(result):
+    for view in nests.leaves(result, Tensor):
         if isinstance(view, Mutable):
             aliasing.link(view, parent, unless_copied=may_copy)
     return result

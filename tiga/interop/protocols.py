@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tiga import nests
 from tiga.compiler.ir import Node
 from tiga.interop import dispatch, numpy_functions
-from tiga.interop.calling import UnsupportedFormError, map_tensors, tensors_in
+from tiga.interop.calling import UnsupportedFormError
 from tiga.interop.traced import ARITHMETIC, TracedArray, TracedTensor, is_numpys
 from tiga.tensors.operands import is_torch
 from tiga.tensors.regions import is_staging
@@ -59,10 +60,10 @@ def as_torch(node: Node) -> Any:
 
 def _into_torch(function: Any, target: Any, args: Sequence[Any], kwargs: Options) -> Any:
     """A write to one of Torch's own tensors, for which Torch needs the values now."""
-    ours = list(tensors_in([*args, *kwargs.values()]))
+    ours = nests.leaves((args, kwargs), Tensor)
     if not is_staging() and all(hasattr(type(x), "materialize") for x in ours):
-        args, options = map_tensors(lambda x: x.materialize(), (args, list(kwargs.items())))  # type: ignore[attr-defined]
-        return function(*args, **dict(options))
+        args, kwargs = nests.mapped(lambda x: x.materialize(), (args, kwargs), Tensor)
+        return function(*args, **kwargs)
     # Python answers a TypeError from `+=` with `+`. That is right only if the shape must grow.
     error = UntraceableError if any(x.node.traced for x in ours) else RuntimeError
     raise error(
@@ -94,7 +95,7 @@ def array_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], kwargs: Optio
         raise UntraceableError(f"the operation {ufunc.__name__}.{method} is not supported")
     if _is_traced(args, kwargs) or (is_known and _is_lazy(args, kwargs)):
         return dispatch.call_ufunc(ufunc, args, kwargs, _maker(args))
-    if any(True for _ in tensors_in(args[0] if method == "at" else kwargs.get("out"))):
+    if nests.leaves(args[0] if method == "at" else kwargs.get("out"), Tensor):
         raise TypeError(f"{ufunc.__name__} cannot write to a tg.Tensor, which never changes")
     return _in_numpy(getattr(ufunc, method), args, kwargs)
 
@@ -113,18 +114,18 @@ def _reduction(name: str, args: Sequence[Any], kwargs: Options) -> Any:
     if kwargs.get("out") is None:
         with suppress(UnsupportedFormError):  # streamed, since the tensor may not fit in memory
             return dispatch.call_numpy(name, args, kwargs, wrap).to_numpy()[()]
-    elif any(True for _ in tensors_in(kwargs["out"])):
+    elif nests.leaves(kwargs["out"], Tensor):
         raise TypeError(f"{name} cannot write to a tg.Tensor, which never changes")
     return _in_numpy(getattr(np, name), args, kwargs)
 
 
 def _in_numpy(function: Any, args: Sequence[Any], kwargs: Options) -> Any:
-    options = {key: map_tensors(np.asarray, x) for key, x in kwargs.items()}
-    return function(*map_tensors(np.asarray, args), **options)
+    args, kwargs = nests.mapped(np.asarray, (args, kwargs), Tensor)
+    return function(*args, **kwargs)
 
 
 def _is_traced(args: Sequence[Any], kwargs: Options) -> bool:
-    return any(x.node.traced for x in tensors_in([*args, *kwargs.values()]))
+    return any(x.node.traced for x in nests.leaves((args, kwargs), Tensor))
 
 
 def _is_lazy(args: Sequence[Any], kwargs: Options) -> bool:
@@ -133,5 +134,5 @@ def _is_lazy(args: Sequence[Any], kwargs: Options) -> bool:
 
 
 def _maker(args: Sequence[Any]) -> Any:
-    tensors: list[Tensor] = list(tensors_in(list(args)))
+    tensors = nests.leaves(args, Tensor)
     return TracedArray if tensors and all(map(is_numpys, tensors)) else wrap

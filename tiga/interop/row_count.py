@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tiga import nests
 from tiga.compiler.ir import TRACED_ROWS, Node, row_axes
 from tiga.compiler.rowwise import RowCount
 from tiga.dtypes import Shape
-from tiga.interop.calling import names, tensors_in
+from tiga.interop.calling import names
 from tiga.interop.dispatch import call_torch
+from tiga.tensors.tensor import Tensor
 from tiga.tensors.tracing import traced_rows
 
 # Given the count in a shape, these would make a real tensor with a row for each edge.
@@ -26,7 +28,7 @@ class _Rows(RowCount):
     ) -> Any:
         kwargs = kwargs or {}
         is_in_shape = function.__name__ in _MAKERS and traced_rows() is not None
-        if is_in_shape or any(True for _ in tensors_in([*args, *kwargs.values()])):
+        if is_in_shape or nests.leaves((args, kwargs), Tensor):
             return call_torch(function.__name__, args, kwargs)
         return function(*_numbers(args), **{key: _numbers(x) for key, x in kwargs.items()})
 

@@ -14,11 +14,11 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
+from tiga import nests
 from tiga.compiler.ir import Node, next_serial, ordered
 from tiga.compiler.printing import outline, semantic_hash
 from tiga.graphs.graph import Graph
 from tiga.interop.traced import TracedTensor
-from tiga.messages import nests
 from tiga.messages.artifacts import Artifacts
 from tiga.messages.binding import Named
 from tiga.messages.capture import Captured

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from tiga import nests
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.reductions import identity_of
 from tiga.dtypes import as_dtype
 from tiga.interop.traced import ARITHMETIC, NUMPY_METHODS, OTHER_OPERATORS, TORCH_KEYWORDS
-from tiga.messages import nests, reducers
+from tiga.messages import reducers
 from tiga.messages.binding import Binding, Named
 from tiga.messages.folding import packer
 from tiga.tensors.tensor import Tensor

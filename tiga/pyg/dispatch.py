@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tiga import nests
 from tiga.compiler.ir import TRACED_ROWS
-from tiga.interop.calling import names, tensors_in
+from tiga.interop.calling import names
 from tiga.interop.traced import TracedTensor
 from tiga.pyg import attention
 from tiga.pyg import expressions as ex
@@ -28,6 +28,7 @@ from tiga.pyg.tensors import (
     refusal,
     tag_of,
 )
+from tiga.tensors.tensor import Tensor
 
 Rule = Callable[..., Any]
 Options = Mapping[str, Any]
@@ -54,13 +55,13 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Options) -> Any:
     if name in _METADATA:
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
-    args, kwargs = tree_map_only(Deferred, Deferred.present, (args, kwargs))
+    args, kwargs = nests.mapped(Deferred.present, (args, kwargs), Deferred)
     if name == "requires_grad" and isinstance(args[0], EdgeValue):
         return args[0].traced.requires_grad
     for each in _RULES.get(name, ()):
         if (result := each(*args, **kwargs)) is not None:
             return result
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Symbolic)]
+    tensors = nests.leaves((args, kwargs), Symbolic)
     values = [x for x in tensors if isinstance(x, EdgeValue)]
     has_handle = any(isinstance(x, EdgeHandle) for x in tensors)
     has_index = has_handle or any(x.end is not None for x in values)
@@ -83,7 +84,7 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Options) -> Any:
     def real(x: Symbolic) -> torch.Tensor:
         return changed if x is target and changed is not None else elements(x)
 
-    args, kwargs = tree_map_only(Symbolic, real, (args, kwargs))
+    args, kwargs = nests.mapped(real, (args, kwargs), Symbolic)
     result = function(*args, **kwargs)
     if not isinstance(target, EdgeValue) or changed is None:
         return result
@@ -151,7 +152,7 @@ def _traced(
         return value.traced
 
     written: list[EdgeValue] = []
-    given, options = tree_map_only(torch.Tensor, operand, (list(args), dict(kwargs)))
+    given, options = nests.mapped(operand, (list(args), dict(kwargs)), torch.Tensor)
     if name in _SHAPED and len(given) > 1:
         lengths = list(given[1] if isinstance(given[1], Sequence) else given[1:])
         if lengths[:1] == [edges.count]:
@@ -163,7 +164,7 @@ def _traced(
     else:
         call = partial(function, *given, **options)
     result = ex.traced_call(edges, first.device, call, name)
-    results = list(tensors_in(result))
+    results = nests.leaves(result, Tensor)
     if target is None and not (
         results and all(x.node.shape[:1] == (TRACED_ROWS,) for x in results)
     ):
@@ -175,7 +176,7 @@ def _traced(
         value = known.get(id(traced))
         return EdgeValue.of(edges, traced, first.device) if value is None else value
 
-    result = tree_map_only(TracedTensor, wrapped, result)
+    result = nests.mapped(wrapped, result, TracedTensor)
     if isinstance(result, EdgeValue) and target is None and id(result.traced) not in known:
         result.tag = _tag(name, args, result) if not kwargs or name == "to" else Symbolic.tag
     return result

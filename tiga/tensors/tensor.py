@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from tiga import nests
 from tiga.borrowed import lend_numpy, snapshot
 from tiga.compiler.autodiff import CheckpointPlan
 from tiga.compiler.ir import Node
@@ -440,11 +441,9 @@ class Tensor:
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if not active_trace.get() and torch_inputs:
-            from torch.utils._pytree import tree_leaves, tree_map_only
-
             given = (args, kwargs or {})
-            if torch_inputs_of([x.node for x in tree_leaves(given) if isinstance(x, Tensor)]):
-                args, kwargs = tree_map_only(Tensor, lambda x: x.to_torch(copy=True), given)
+            if torch_inputs_of([x.node for x in nests.leaves(given, Tensor)]):
+                args, kwargs = nests.mapped(lambda x: x.to_torch(copy=True), given, Tensor)
                 return function(*args, **kwargs)
         return cls._protocols.torch_function(function, args, kwargs or {})
 

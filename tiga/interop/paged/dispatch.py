@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tiga import nests
 from tiga.compiler.ir import Node
 from tiga.compiler.ops.elementwise import cast, default_float
 from tiga.dtypes import DTYPES, as_device, as_dtype
@@ -47,7 +47,7 @@ _decomposing: ContextVar[frozenset[Any]] = ContextVar("decomposing", default=fro
 
 def run(operator: Any, args: Args, kwargs: Options) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
-        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, PagedTensor)]
+        given = nests.leaves((args, kwargs), PagedTensor)
         with scope_for(given).activated(), _as_in_torch():
             return _Call(operator, args, kwargs, given).result()
 
@@ -76,9 +76,7 @@ class _Call:
         written = [each.name for each in schema if each.alias_info and each.alias_info.is_write]
         if self.name == "native_batch_norm":  # its schema does not say so
             written = ["running_mean", "running_var"]
-        self.written = [
-            x for x in tree_leaves([values.get(key) for key in written]) if x is not None
-        ]
+        self.written = nests.leaves([values.get(key) for key in written], torch.Tensor)
 
     def result(self) -> Any:
         operator, args, kwargs = self.operator, self.args, self.kwargs
@@ -112,7 +110,7 @@ class _Call:
         return NotImplemented
 
     def _has_tigas_types(self) -> bool:
-        leaves = tree_leaves((self.args, self.kwargs))
+        leaves = nests.leaves((self.args, self.kwargs))
         is_dense = all(x.layout is torch.strided for x in leaves if isinstance(x, torch.Tensor))
         dtypes = (
             getattr(x, "dtype", x) for x in leaves if isinstance(x, torch.Tensor | torch.dtype)
@@ -132,8 +130,8 @@ class _Call:
             for key, x in self.kwargs.items()
             if key not in _ABOUT_MEMORY and key != "out" and x is not None
         }
-        args, options = tree_map_only(
-            torch.Tensor, lambda x: Tensor(node_of(x, place)), (self.args, options)
+        args, options = nests.mapped(
+            lambda x: Tensor(node_of(x, place)), (self.args, options), torch.Tensor
         )
         with in_engine():
             if name in OPERATORS:
@@ -187,7 +185,7 @@ class _Call:
             is_kept = isinstance(x, PagedTensor) or any(x is each for each in self.written)
             return x if is_kept else paged_like(x, self.given)
 
-        args, kwargs = tree_map_only(torch.Tensor, paged, (self.args, self.kwargs))
+        args, kwargs = nests.mapped(paged, (self.args, self.kwargs), torch.Tensor)
         return formula(*args, **kwargs)
 
     def _in_torch(self) -> Any:
@@ -201,18 +199,18 @@ class _Call:
             )
         wholes = {key: x.whole() for key, x in given.items()}
         with current_scope().memory.reserve(0 if is_small(nbytes) else 2 * nbytes, self.name):
-            args, kwargs = tree_map_only(
-                PagedTensor, lambda x: wholes[id(x)], (self.args, self.kwargs)
+            args, kwargs = nests.mapped(
+                lambda x: wholes[id(x)], (self.args, self.kwargs), PagedTensor
             )
             result = self.operator(*args, **kwargs)
         originals = {id(wholes.get(id(x), x)): x for x in self.written}
         for x in self.written:
             if isinstance(x, PagedTensor):
                 self._store(x, node_of(wholes[id(x)], device_of(self.given)))
-        return tree_map_only(
-            torch.Tensor,
+        return nests.mapped(
             lambda x: originals[id(x)] if id(x) in originals else self._from_torch(x),
             result,
+            torch.Tensor,
         )
 
     def _from_torch(self, result: torch.Tensor) -> torch.Tensor:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch.autograd.grad_mode import _force_original_view_tracking
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tiga import nests
 from tiga.interop.calling import names
 from tiga.interop.paged.crossing import to_ordinary, to_paged, watch_leaf
 from tiga.interop.paged.elements import is_small
@@ -33,7 +33,7 @@ def run(function: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     ):
         if name == "__set__":
             return _set(function, *args)
-        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, PagedTensor)]
+        given = nests.leaves((args, kwargs), PagedTensor)
         if name == "__get__" or not given:
             return function(*args, **kwargs)
         with scope_for(given).activated():
@@ -57,7 +57,7 @@ def _call(
         return to_paged(x, given) if x.requires_grad and _is_ordinary(x) else x
 
     if torch.is_grad_enabled():
-        args, kwargs = tree_map_only(torch.Tensor, entered, (args, kwargs))
+        args, kwargs = nests.mapped(entered, (args, kwargs), torch.Tensor)
     # oneDNN's LSTM is one operator on whole tensors. Torch's own is made of products and gates.
     with _without_onednn() if function is torch.lstm else nullcontext():
         return function(*args, **kwargs)
@@ -90,16 +90,15 @@ def _with_small_results_read(result: Any, given: Sequence[PagedTensor]) -> Any:
     rows = max(x.shape[:1] for x in given)
     small = [
         x
-        for x in tree_leaves(result)
-        if isinstance(x, PagedTensor)
-        and x.elements.storage not in storages
+        for x in nests.leaves(result, PagedTensor)
+        if x.elements.storage not in storages
         and not (rows and x.shape[:1] == rows)
         and is_small(x.nbytes)
     ]
     if not small:
         return result
     ordinary = dict(zip(map(id, small), to_ordinary(small), strict=True))
-    return tree_map_only(PagedTensor, lambda x: ordinary.get(id(x), x), result)
+    return nests.mapped(lambda x: ordinary.get(id(x), x), result, PagedTensor)
 
 
 def _set(function: Any, tensor: torch.Tensor, value: Any) -> None:

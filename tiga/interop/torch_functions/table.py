@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tiga import nests
 from tiga.compiler.ops.elementwise import FLOAT32, common_dtype
 from tiga.dtypes import HALVES, as_dtype, float32
-from tiga.interop.calling import Function, apply, map_tensors, tensors_in
+from tiga.interop.calling import Function, apply
 from tiga.tensors.tensor import Tensor
 from tiga.tensors.tracing import UntraceableError
 
@@ -41,15 +42,15 @@ def rounded_once(function: Function) -> Function:
 
     @wraps(function)
     def wide(*args: Any, **kwargs: Any) -> Any:
-        nodes = [x.node for x in tensors_in([*args, *kwargs.values()])]
+        nodes = [x.node for x in nests.leaves((args, kwargs), Tensor)]
         if not any(node.dtype.char in HALVES for node in nodes):
             return function(*args, **kwargs)
-        options = {key: map_tensors(widened, x) for key, x in kwargs.items()}
-        result = function(*map_tensors(widened, args), **options)
+        args, kwargs = nests.mapped(widened, (args, kwargs), Tensor)
+        result = function(*args, **kwargs)
         if (half := common_dtype(nodes)).char not in HALVES:
             return result
-        return map_tensors(
-            lambda x: x.astype(as_dtype(half)) if x.node.dtype == FLOAT32 else x, result
+        return nests.mapped(
+            lambda x: x.astype(as_dtype(half)) if x.node.dtype == FLOAT32 else x, result, Tensor
         )
 
     return wide

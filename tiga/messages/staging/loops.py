@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from tiga import nests
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.lookups import after_a_step
 from tiga.compiler.ops.views import full_like
-from tiga.messages import nests
 from tiga.messages.programs import taken
 from tiga.messages.staging.conditions import Condition
 from tiga.messages.staging.liveness import Variables
