@@ -11,11 +11,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from tiga.compiler.ir import Node, Nodes, argument, in_order_of_use, ordered, substitute
+from tiga.compiler.ir import ARGUMENT, Node, Nodes, argument, in_order_of_use, ordered, substitute
 from tiga.compiler.ops.elementwise import Elementwise, cast
 from tiga.compiler.ops.lookups import Guard, puts_in
 from tiga.compiler.ops.reductions import Reduce, identity_of, max_, sum_, widest
 from tiga.compiler.ops.views import broadcast, constant, full_like, reshape
+from tiga.compiler.products import OuterProduct, Product, outer_products, product
 from tiga.dtypes import NumpyDType, Shape
 
 # What an argument is indexed by: the row, the edge's column, the edge, or nothing.
@@ -33,6 +34,7 @@ _COSTS = dict.fromkeys(("exp", "log", "tanh", "sigmoid", "splitmix"), 8)
 _LIBRARY_CALLS = """pow sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh erf erfc exp2
 expm1 log2 log10 log1p cbrt hypot fmod"""
 _COSTS |= dict.fromkeys(_LIBRARY_CALLS.split(), 64)
+_BLOCKED_TERMS = 32  # of a product on a block of edges take as long as one addition elsewhere
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +103,11 @@ class Total:
     def puts(self) -> list[Node]:
         """The terms of a table's gradient, if it is that. Each adds to one row of the total."""
         return puts_in(self.value) if self.per_edge and self.reduce is sum_ else []
+
+    @cached_property
+    def outer_products(self) -> list[OuterProduct]:
+        """The terms of a matrix's gradient, if it is that."""
+        return outer_products(self.value) if self.per_edge and self.reduce is sum_ else []
 
     @cached_property
     def operands(self) -> Nodes:
@@ -191,6 +198,21 @@ class Kernel:
             set(self.states) & set(ordered(self.edge_outputs))
         )
 
+    @cached_property
+    def roles(self) -> dict[Node, frozenset[str]]:
+        """For each node, the roles of the arguments that it depends on."""
+        roles: dict[Node, frozenset[str]] = {}
+        for node in self.nodes:
+            own = frozenset([node.attr] if node.op is ARGUMENT else [])
+            roles[node] = own.union(*(roles[arg] for arg in node.args))
+        return roles
+
+    @cached_property
+    def products(self) -> dict[Node, Product]:
+        """The products with a matrix that all rows and edges share, arguments first."""
+        found = ((x, product(x, lambda each: self.roles[each] <= {PARAM})) for x in self.nodes)
+        return {node: its for node, its in found if its}
+
     def _groups(self) -> Iterator[Sequence[Node]]:
         yield from (self.inputs, self.row_outputs, self.edge_outputs)
         yield [total.value for total in self.totals]
@@ -260,9 +282,11 @@ class Kernel:
         nodes = (
             n for n in ordered(self.edge_operands or self.row_roots) if n.args and not n.op.is_view
         )
-        return sum(node.size * _COSTS.get(node.op.name, 1) for node in nodes) + (
-            8 if self.has_edges else 1
-        )
+        costs = {node: node.size * _COSTS.get(node.op.name, 1) for node in nodes}
+        blocked = {node.args[0] for node in self.products if self.has_edges}
+        blocked |= {each.terms for total in self.totals for each in total.outer_products}
+        costs |= {node: node.size // _BLOCKED_TERMS for node in blocked & costs.keys()}
+        return sum(costs.values()) + (8 if self.has_edges else 1)
 
     def substituted(self, replacements: Mapping[Node, Node]) -> Kernel:
         """The kernel with other nodes in place of some arguments, except in `inputs`."""

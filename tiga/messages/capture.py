@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tiga.compiler.hoisting import Summed, has_products, summed_first, with_products_on_nodes
 from tiga.compiler.ir import TRACED_ROWS, Node, Nodes, argument, ordered
 from tiga.compiler.kernel import DST, EDGE, SRC, Fold, Kernel, LaunchSizes, Pruning
-from tiga.compiler.message import Pass, Traversal, message
+from tiga.compiler.message import Counts, Pass, Topology, Traversal, message
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.elementwise import FLOAT32
-from tiga.compiler.ops.reductions import matmul
+from tiga.compiler.ops.reductions import matmul, sum_
 from tiga.compiler.rowwise import instantiate, placeholder, traced_region
 from tiga.dtypes import HALVES, category
 from tiga.graphs.graph import ROLES, Graph
@@ -48,10 +50,12 @@ def capture(
         sent = binding.messages(_edge_stand_ins(binding, inputs, trace))
         messages = [_per_row(each, "edge()") for each in sent]
     with trace.running(f"the reducer {reducer.name}", *edges):
-        lifted = Lifted.of(reducer, messages)
+        lifted, finished = Lifted.of(reducer, messages), None
+        if has_products(lifted.nodes):
+            lifted, finished = _with_fewer_products(lifted, values, graph, traversal)
         make = partial(_kernel, lifted, list(values), graph.num_dst, trace.launch_sizes)
         if isinstance(reducer, PlainReducer):  # the others have more functions to trace
-            rest = tuple(reducer.parts), trace.launch_sizes
+            rest = lifted.reductions, trace.launch_sizes
             kernel, sources = cached_kernel(list(values), lifted.nodes, rest, make)
         else:
             kernel, sources = make()
@@ -59,8 +63,10 @@ def capture(
 
     rows: dict[Node, Node] = {}
     with trace.running(f"the reducer {reducer.name}", *nodes):
-        state = lifted.packed([_stand_in(each, DST, rows) for each in states])
-        aggregate = _rounded(reducer.finalize(state), reducer, messages)
+        parts = [_stand_in(each, DST, rows) for each in states]
+        if finished:
+            parts = finished(each.node for each in parts)
+        aggregate = _rounded(reducer.finalize(lifted.packed(parts)), reducer, messages)
     with trace.running("the node function", *nodes):
         if isinstance(aggregate, Tensor) and all(isinstance(x, TracedArray) for x in sent):
             aggregate = TracedArray(aggregate.node)
@@ -70,12 +76,7 @@ def capture(
         }
         returned = binding.finish(dst, aggregate)
         results = [_per_row(each, "node()") for each in parts_of(returned)]
-    if traversal.deterministic and _depends_on_paging(results):
-        # The nodes become the edges of one row, which has a fixed order.
-        in_order = traversal.over(runs(1, graph.num_dst), traversal.paging)
-        roots = _as_edge_values(results, rows, in_order, EDGE, LaunchSizes())
-    else:
-        roots = tuple(instantiate(result, rows, graph.num_dst) for result in results)
+    roots = _on_rows(traversal, results, rows, graph.num_dst)
     return Captured(roots, isinstance(returned, tuple), states[0].args[0])
 
 
@@ -88,8 +89,53 @@ def capture_edges(binding: Binding, trace: Trace, traversal: Traversal) -> Captu
         results = [_per_row(each, "the function") for each in parts_of(returned)]
         if not results:
             raise TypeError("the function must return a tensor, or a tuple of at least one")
+        if has_products(results):
+            results = [*_with_products_on_nodes(results, trace.fields, binding.graph, traversal)]
         roots = _as_edge_values(results, trace.fields, traversal, None, trace.launch_sizes)
     return Captured(roots, isinstance(returned, tuple | list), roots[0].args[0])
+
+
+def _with_fewer_products(
+    lifted: Lifted, fields: dict[Node, Node], graph: Graph, traversal: Traversal
+) -> tuple[Lifted, Callable[[Iterator[Node]], list[Tensor]] | None]:
+    """What is left for the edges and, if need be, what turns its states into those of `lifted`."""
+    if not lifted.reductions:
+        nodes = _with_products_on_nodes(lifted.nodes, fields, graph, traversal)
+        new: dict[object, Node] = dict(zip(lifted.nodes, nodes, strict=True))
+        return replace(lifted, parts=[new.get(part, part) for part in lifted.parts]), None
+    counts = Counts.of(_whole(graph, traversal))
+    folds = [
+        (reduce, summed_first(part, counts) if reduce is sum_ else Summed([part]))
+        for reduce, part in zip(lifted.reductions, lifted.nodes, strict=True)
+    ]
+    reductions, terms = zip(*((reduce, x) for reduce, its in folds for x in its.terms), strict=True)
+    terms = _with_products_on_nodes(terms, fields, graph, traversal)
+    return (
+        replace(lifted, parts=list(terms), reductions=reductions),
+        lambda states: [wrap(its.finish(states)) for _, its in folds],
+    )
+
+
+def _with_products_on_nodes(
+    roots: Sequence[Node], fields: dict[Node, Node], graph: Graph, traversal: Traversal
+) -> Nodes:
+    counts = Counts.of(_whole(graph, traversal))
+    return with_products_on_nodes(roots, fields, traversal, counts, partial(_on_rows, traversal))
+
+
+def _on_rows(
+    traversal: Traversal, results: Sequence[Node], values: Mapping[Node, Node], count: int
+) -> Nodes:
+    """Traced `results` for `count` nodes, given the `values` of their placeholders."""
+    if traversal.deterministic and _depends_on_paging(results):
+        # The nodes become the edges of one row, which has a fixed order.
+        in_order = traversal.over(runs(1, count), traversal.paging)
+        return _as_edge_values(results, values, in_order, EDGE, LaunchSizes())
+    return tuple(instantiate(result, values, count) for result in results)
+
+
+def _whole(graph: Graph, traversal: Traversal) -> Topology:
+    return graph._whole.relation if isinstance(graph, LocalGraph) else traversal.relation
 
 
 def _numbering(graph: Graph, traversal: Traversal, role: str) -> tuple[int, range | None]:
@@ -97,9 +143,9 @@ def _numbering(graph: Graph, traversal: Traversal, role: str) -> tuple[int, rang
 
     A function must mean the same on any number of ranks.
     """
-    whole, owned = traversal.relation, None
+    whole, owned = _whole(graph, traversal), None
     if isinstance(graph, LocalGraph):
-        whole, owned = graph._whole.relation, range(*graph._placed.owned_range(role=role))
+        owned = range(*graph._placed.owned_range(role=role))
     return whole.num_edges if role == "edge" else whole.num_dst, owned
 
 

@@ -55,6 +55,7 @@ class Lifted:
     parts: list[Operand]
     packed: Packer  # makes a state of that kind from any parts
     first_message: Node
+    reductions: tuple[Reduce, ...]  # of the parts, if those are plain sums, minima or maxima
 
     @classmethod
     def of(cls, reducer: Algebra, messages: Sequence[Node]) -> Lifted:
@@ -62,15 +63,16 @@ class Lifted:
             ew.cast(each, FLOAT32) if each.dtype.char in HALVES else each for each in messages
         ]
         state = reducer.lift(*map(wrap, widened))
-        return cls(reducer, list(map(as_operand, parts_of(state))), packer(state), widened[0])
+        parts = list(map(as_operand, parts_of(state)))
+        return cls(reducer, parts, packer(state), widened[0], reducer._plain_parts)
 
     @property
     def nodes(self) -> list[Node]:
         return [part for part in self.parts if isinstance(part, Node)]
 
     def folds(self, region: Rowwise, rows: int) -> tuple[Fold, ...]:
-        if parts := self.reducer._plain_parts:
-            return tuple(map(Fold.of, parts, region.translate(self.nodes)))
+        if self.reductions:
+            return tuple(map(Fold.of, self.reductions, region.translate(self.nodes)))
         return (_general_fold(self, region, rows),)
 
 

@@ -7,7 +7,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tiga.compiler.ir import Node, Nodes, argument_like, ordered
-from tiga.compiler.message import Counts, Pass, Traversal
+from tiga.compiler.message import Counts, Pass, Traversal, message
+from tiga.compiler.ops.views import checkpoint
 from tiga.compiler.printing import outline
 from tiga.messages import purity
 from tiga.messages.binding import Binding
@@ -51,11 +52,13 @@ def traced_call(
         _templates[key] = _template(binding, inputs, trace, traversal)
     if (template := _templates.get(key)) is None:
         captured = capture(binding, inputs, trace, traversal, observer)
-        return captured, _outline(captured)
+        return captured, _outline(captured, fields)
     real = dict(zip(template.fields, fields, strict=True))
     roots, is_tuple, main = template.captured
     for node in template.nodes:
         attr = Pass(node.attr.kernel, traversal, observer) if node is main else node.attr
+        if node.op is message and type(attr.traversal.relation) is Counts:  # it counts degrees
+            attr = Pass(attr.kernel, attr.traversal.over(traversal.relation, traversal.paging))
         args = tuple(map(real.__getitem__, node.args))
         real[node] = Node(node.op, args, node.shape, node.dtype, attr, node.device)
     return Captured(tuple(map(real.__getitem__, roots)), is_tuple, real[main]), template.outline
@@ -106,9 +109,11 @@ def _template(
     nodes = [x for x in ordered([captured.message, *captured.roots]) if x not in given]
     if any(map(has_value, nodes)):
         return None
-    return _Template(tuple(map(stand_ins.__getitem__, fields)), nodes, captured, _outline(captured))
+    fields = [stand_ins[x] for x in fields]
+    return _Template(tuple(fields), nodes, captured, _outline(captured, fields))
 
 
-def _outline(captured: Captured) -> list[Node]:
-    given = set(captured.message.args)
+def _outline(captured: Captured, fields: list[Node]) -> list[Node]:
+    """From the kernel's inputs on, and with the products that were moved to the nodes."""
+    given = {*fields, *(x for x in captured.message.args if x.op is not checkpoint)}
     return outline(captured.roots, lambda node: node in given or has_value(node))

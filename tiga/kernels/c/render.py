@@ -16,12 +16,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from tiga.compiler.ir import ARGUMENT, Node, ordered
+from tiga.compiler.ir import Node, ordered
 from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, PARAM, SRC, Fold, Kernel
 from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.dtypes import HALVES, NumpyDType, Shape
-from tiga.kernels.c.emitter import Emitter, Variable
+from tiga.kernels.c.emitter import Variable
 from tiga.kernels.c.prefetching import ROWS_PER_SAMPLE, is_scattered, prefetches, row_prefetches
+from tiga.kernels.c.products import ProductEmitter, declarations
 from tiga.kernels.c.scalars import c_type, inlined_operations, is_computed, literal, stored_type
 from tiga.kernels.runner import BAND_ROWS, SMALL_BLOCK_ENTRY, Layout, tile_state_dtypes
 
@@ -52,7 +53,8 @@ class Rendered:
 def render(kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> Rendered:
     renderer = _Renderer(kernel, layout, index_dtype)
     pragmas = [_LIGHTLY_OPTIMIZED] * _is_long(kernel)
-    return Rendered("\n".join([*pragmas, _prelude(), *renderer.lines, ""]), renderer.scratch_bytes)
+    parts = [*pragmas, _prelude(), *declarations(kernel), *renderer.lines, ""]
+    return Rendered("\n".join(parts), renderer.scratch_bytes)
 
 
 def _is_long(kernel: Kernel) -> bool:
@@ -71,27 +73,24 @@ def _prelude() -> str:
     return Path(__file__).with_name("prelude.h").read_text()
 
 
-class _Renderer(Emitter):
+class _Renderer(ProductEmitter):
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
-        super().__init__()
-        self.kernel, self.layout, self.index_type = kernel, layout, c_type(index_dtype)
+        super().__init__(kernel)
+        self.layout, self.index_type = layout, c_type(index_dtype)
         self.sweeps = layout is Layout.TILE and index_dtype == SMALL_BLOCK_ENTRY
         self.merging = [fold for fold in kernel.folds if fold.merge]
-        self.roles: dict[Node, set[str]] = {}
-        for node in kernel.nodes:
-            own = {node.attr} if node.op is ARGUMENT else set()
-            self.roles[node] = own.union(*(self.roles[arg] for arg in node.args))
         with self.block(
             "i64 kernel(const i64 *page, i64 begin, i64 end, char *scratch, char *totals)"
         ):
             self._unpack()
-            self._hoist([*kernel.edge_operands, *kernel.row_roots], {PARAM})
-            {
-                Layout.ROWS: self._rows,
-                Layout.CSR: self._csr,
-                Layout.BAND: self._band,
-                Layout.TILE: self._tile,
-            }[layout]()
+            self._hoist([*self.edge_operands, *kernel.row_roots], {PARAM})
+            with self.with_products(self.totals):
+                {
+                    Layout.ROWS: self._rows,
+                    Layout.CSR: self._csr,
+                    Layout.BAND: self._band,
+                    Layout.TILE: self._tile,
+                }[layout]()
             self.line("return pruned;")
 
     def _unpack(self) -> None:
@@ -144,9 +143,9 @@ class _Renderer(Emitter):
         fixed = [
             arg
             for node in ordered(roots)
-            if not self.roles[node] <= roles
+            if not self.kernel.roles[node] <= roles
             for arg in node.args
-            if self.roles[arg] <= roles
+            if self.kernel.roles[arg] <= roles
         ]
         for index, node in enumerate(fixed):
             while node.op.is_view:
@@ -194,9 +193,10 @@ class _Renderer(Emitter):
                 for statement in row_prefetches(self.kernel):
                     self.line(statement)
                 self._start_row()
-                with self.block("if (__builtin_expect(count <= longest_short, 1))"):
-                    self._edges("0", "count", guard="if (scattered)")
-                with self.block("else"):
+                if not self.stages:  # beside products, a short way saves less than it compiles
+                    with self.block("if (__builtin_expect(count <= longest_short, 1))"):
+                        self._edges("0", "count", guard="if (scattered)")
+                with self.block("" if self.stages else "else"):
                     self._long_row()
                 self._finish_row()
 
@@ -338,7 +338,7 @@ class _Renderer(Emitter):
 
     def _start_row(self) -> None:
         self._bind(DST, "row")
-        self._hoist(self.kernel.edge_operands, {PARAM, DST})
+        self._hoist(self.edge_operands, {PARAM, DST})
         for state in self.kernel.states:
             self.variables[state] = self.declare(state.shape, state.dtype)
         self._initialize(self.kernel.folds)
@@ -380,21 +380,60 @@ class _Renderer(Emitter):
         kernel = self.kernel
         with self.block(f"for (i64 n = {begin}, stop = {end}; n < stop; n++)"):
             self._start_edge()
-            with self.block(guard):
-                for statement in prefetches(
-                    kernel, self.layout, self._column("ahead"), self.sweeps
-                ):
-                    self.line(statement)
-            self.prepare(kernel.edge_operands)
+            if self.stages:
+                self._take_from_block()
+            else:
+                self._prefetch(guard)
+            self.prepare(self.edge_operands)
             for position, node in enumerate(kernel.edge_outputs, len(kernel.row_outputs)):
                 self.assign(_row_of(f"out{position}", "place", node), node)
             self._add_to_totals(per_edge=True)
             steps = [step for fold in kernel.folds for step in fold.step]
             self.update([self.variables[state] for state in kernel.states], steps)
 
+    def _prefetch(self, guard: str = "") -> None:
+        with self.block(guard):
+            for line in prefetches(self.kernel, self.layout, self._column("ahead"), self.sweeps):
+                self.line(line)
+
+    def _take_from_block(self) -> None:
+        """Give this edge its products. If the block is used up, the next one starts with it."""
+        left, find_row = "stop - n", ""  # where rows do not follow each other, it ends with its row
+        if self.layout is Layout.CSR and not self.kernel.reverse:
+            left, find_row = (
+                "bounds[bottom - top] - edge",
+                "while (bounds[at - top + 1] <= next) at++;",
+            )
+        elif self.layout is Layout.TILE and not self.kernel.reverse:
+            left, find_row = "high - edge", "at = columns[next] >> shift;"
+        following = f"start {'-' if self.kernel.reverse else '+'} slot"
+
+        @contextmanager
+        def each_edge(is_first_stage: bool) -> Iterator[None]:
+            with self.block("for (slot = 0; slot < filled; slot++)"):
+                self.line(f"i64 row = rows[slot], edge = {following};")
+                self._bind(DST, "row")
+                self._bind_edge()
+                if is_first_stage:
+                    self._prefetch()
+                yield
+
+        with self.block("if (++slot >= filled)"):
+            self.line(f"i64 start = edge, at = row, rows[{self.block_edges}];")
+            self.line(f"filled = minimum_i64({left}, {self.block_edges});")
+            with self.block("for (slot = 0; slot < filled; slot++)"):
+                self.line(f"i64 next = {following}; {find_row}")
+                self.line("rows[slot] = at;")
+            self.fill_block(each_edge)
+            self.line("slot = 0;")
+        self.read_slot()
+
     def _start_edge(self) -> None:
-        column = self._column("edge")
         self.line(f"i64 edge = first + {'count - 1 - n' if self.kernel.reverse else 'n'};")
+        self._bind_edge()
+
+    def _bind_edge(self) -> None:
+        column = self._column("edge")
         is_moved = self.layout is Layout.TILE and self.kernel.has_edge_values
         self.line(f"i64 place = {'positions[edge]' if is_moved else 'edge'};")
         if self.kernel.reads_sources:
@@ -417,6 +456,9 @@ class _Renderer(Emitter):
     def _add_to_totals(self, per_edge: bool) -> None:
         for total, target in zip(self.kernel.totals, self.totals, strict=True):
             if total.per_edge != per_edge:
+                continue
+            if total.outer_products:
+                self.add_outer_products(total, target)
                 continue
             terms = [(x.args[0], [self.expression(x.args[1], ())]) for x in total.puts]
             for value, row in terms or [(total.value, [])]:

@@ -14,6 +14,7 @@ from tiga.compiler.kernel import Kernel
 from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.compiler.ops.views import constant
 from tiga.dtypes import Array, NumpyDType
+from tiga.kernels.c.products import link_products
 from tiga.kernels.c.render import SLOT_BYTES, Rendered, render, slot_offsets
 from tiga.kernels.runner import (
     BAND_ROWS,
@@ -72,6 +73,7 @@ class CRunner(Runner):
             function := _compiled.get(key := (text, setting("CC"), setting("TIGA_CFLAGS")))
         ) is None:
             library = load_library(text)
+            link_products(kernel, library.handle)
             function = library.handle.kernel
             function.argtypes, function.restype = [ctypes.c_int64] * 5, ctypes.c_int64
             _compiled[key], compile_ms = function, library.compile_ms

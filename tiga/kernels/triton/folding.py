@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tiga.compiler.ir import ARGUMENT, Node, argument
+from tiga.compiler.ir import Node, argument
 from tiga.compiler.kernel import DST, EDGE, PARAM, SRC, STATE, Fold, Kernel
 from tiga.compiler.ops.elementwise import (
     BOOL,
@@ -41,7 +41,7 @@ _REDUCTIONS = {each.name: each for each in (sum_, max_, min_)}
 
 class Folder(ProductEmitter):
     def __init__(self, kernel: Kernel, layout: Layout, geometry: Geometry) -> None:
-        super().__init__()
+        super().__init__(kernel)
         self.kernel, self.layout = kernel, layout
         self.by_row, self.by_edge = (geometry.rows, 1), (geometry.rows, geometry.lanes)
         self.merging = [fold for fold in kernel.folds if fold.merge]
@@ -70,10 +70,7 @@ class Folder(ProductEmitter):
 
     def hoist(self) -> None:
         """Compute here, outside the loop over edges, what is the same for all those of a row."""
-        varying = set[Node]()
-        for node in self.kernel.nodes:
-            if (node.op is ARGUMENT and node.attr not in (DST, PARAM)) or varying & set(node.args):
-                varying.add(node)
+        varying = {node for node, roles in self.kernel.roles.items() if not roles <= {DST, PARAM}}
         roots = [step for fold in self.kernel.folds for step in fold.step]
         roots += self.kernel.edge_outputs
         for total in self.kernel.totals:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tiga.compiler.kernel import Kernel
 from tiga.kernels.runner import BAND_ROWS, Layout
-from tiga.kernels.triton.products import SHORTEST, outer_products, product
+from tiga.kernels.triton.products import SHORTEST, dots, outer_products
 
 _ELEMENTS_PER_WARP = 512  # four 16-byte loads of float32 in flight for each thread
 _MOST_ROWS_PER_WARP = 256
@@ -41,7 +41,7 @@ def choose_geometry(kernel: Kernel, layout: Layout, width: int) -> Geometry:
     # The warps of a program wait for its longest row, and for each other at every exchange. One
     # warp is best, unless the rows are all alike or share what they read.
     sums_matrices = any(map(outer_products, kernel.totals))
-    if sums_matrices or any(map(product, kernel.nodes)):
+    if sums_matrices or dots(kernel):
         edges, least_warps = _clamped(_PRODUCT_ELEMENTS // width, most), _WIDE_PROGRAM
         edges = max(edges, SHORTEST * sums_matrices)
     elif layout in (Layout.ROWS, Layout.BAND):

@@ -1,21 +1,16 @@
-"""The matrix products of a layer in an edge function, as `tl.dot` over all the edges of a tile.
-
-The IR has them as a broadcast product and a sum, which would take a matrix for every edge.
-"""
+"""The matrix products of a layer in an edge function, as `tl.dot` over all the edges of a tile."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
-from tiga.compiler.ir import ARGUMENT, Node, ordered
-from tiga.compiler.kernel import PARAM, Total
-from tiga.compiler.ops.elementwise import BOOL, FLOAT32, FLOAT64, add, cast, mul
-from tiga.compiler.ops.reductions import sum_
-from tiga.compiler.ops.views import broadcast, reshape
-from tiga.dtypes import Shape, category
+from tiga.compiler.ir import Node
+from tiga.compiler.kernel import Kernel, Total
+from tiga.compiler.ops.elementwise import BOOL, add
+from tiga.compiler.products import Product
+from tiga.dtypes import Shape
 from tiga.kernels.triton.emitter import Emitter, Position
 from tiga.kernels.triton.tiles import ONE, Place, Value, along, frame_of, padded
 
@@ -23,72 +18,44 @@ SHORTEST = 16  # of the axis that `tl.dot` sums over
 _LARGEST_SLAB = 4096  # elements of a matrix in shared memory at once
 
 
-@dataclass(frozen=True)
-class _Product:
-    vector: Node
-    matrix: Node
-    summed: int  # axes of the matrix
-    kept: int
-
-
-def _matrix_axes(node: Node) -> list[int] | None:
-    axes = [axis for axis, length in enumerate(node.shape) if length != 1]
-    is_large = len(axes) == 2 and all(padded(node.shape[axis]) >= SHORTEST for axis in axes)
-    return axes if node.op is mul and node.dtype in (FLOAT32, FLOAT64) and is_large else None
-
-
-def _vector(node: Node, repeated: int) -> Node | None:
-    return node.args[0] if node.op is broadcast and node.args[0].shape[repeated] == 1 else None
-
-
-def product(node: Node) -> _Product | None:
-    """`node` as a vector times a matrix that all edges share, if it is that."""
-    if node.op is not sum_ or len(node.attr) != 1 or not (axes := _matrix_axes(node.args[0])):
-        return None
-    (kept,), factors = set(axes) - set(node.attr), node.args[0].args
-    for repeated, matrix in (factors, factors[::-1]):
-        is_shared = all(x.attr == PARAM for x in ordered([matrix]) if x.op is ARGUMENT)
-        if is_shared and (vector := _vector(repeated, kept)):
-            return _Product(vector, matrix, node.attr[0], kept)
-    return None
+def dots(kernel: Kernel) -> dict[Node, Product]:
+    """The products that `tl.dot` takes: one vector for each edge, and no short axis."""
+    return {
+        node: each
+        for node, each in kernel.products.items()
+        if each.count == 1 and padded(min(each.depth, each.width)) >= SHORTEST
+    }
 
 
 def outer_products(total: Total) -> list[tuple[Node, Node]]:
-    """The columns and rows whose products `total` adds up, if it is a matrix's gradient."""
-    return _terms(total.value) if total.per_edge and total.reduce is sum_ else []
-
-
-def _terms(node: Node) -> list[tuple[Node, Node]]:
-    if node.op is reshape or (node.op is cast and category(node.dtype) == "f"):
-        return _terms(node.args[0])
-    if node.op is add:
-        left, right = map(_terms, node.args)
-        return left + right if left and right else []
-    if axes := _matrix_axes(node):
-        for first, second in (node.args, node.args[::-1]):
-            if (column := _vector(first, axes[1])) and (row := _vector(second, axes[0])):
-                return [(column, row)]
-    return []
+    """The columns and rows whose products `total` adds up, if `tl.dot` takes them all."""
+    pairs = [(each.columns, each.rows) for each in total.outer_products if each.count == 1]
+    are_long = all(padded(vector.size) >= SHORTEST for pair in pairs for vector in pair)
+    return pairs if are_long and len(pairs) == len(total.outer_products) else []
 
 
 class ProductEmitter(Emitter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
+        self._dots = dots(kernel)
+
     def operands(self, node: Node) -> Sequence[Node]:
-        return [found.vector] if (found := product(node)) else super().operands(node)
+        return [found.vectors] if (found := self._dots.get(node)) else super().operands(node)
 
     def compute(self, node: Node) -> Value:
-        if (found := product(node)) is None:
+        if (found := self._dots.get(node)) is None:
             return super().compute(node)
-        length, (width,) = found.vector.size, frame_of(node.shape)
-        lead = self.whole(found.vector).lead
+        length, (width,) = found.vectors.size, frame_of(node.shape)
+        lead = self.whole(found.vectors).lead
         result = self.full(0, (math.prod(lead), width), node.dtype)
-        with self._slabs(found.vector, width) as (start, slab):
+        with self._slabs(found.vectors, width) as (start, slab):
             index: list[Position] = [None] * found.matrix.ndim
             index[found.summed] = rows = f"({start} + {along((slab, width), 0)})"
             index[found.kept] = along((slab, width), 1)
             matrix = self.read(found.matrix, index, (slab, width))
             matrix = self.masked(matrix, self.let(f"{rows} < {length}", (*ONE, slab, 1), BOOL), 0)
             matrix = self.reshape(self.spread(matrix, (*ONE, slab, width)), (slab, width))
-            vectors = self._stacked(found.vector, start, slab, lead)
+            vectors = self._stacked(found.vectors, start, slab, lead)
             self.line(f"{result.parts[0]} = {_dot(vectors, matrix, result)}")
         return self.reshape(result, (*lead, width))
 
