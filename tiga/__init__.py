@@ -81,6 +81,7 @@ if TYPE_CHECKING:
     from tiga.messages.edges import map_edges
     from tiga.messages.programs import GraphProgram, ProgramValue, program
     from tiga.messages.staging import jit
+    from tiga.messages.traversing import traverse
 
 __version__ = "0.1.0"
 
@@ -91,6 +92,7 @@ _HOMES = {
     "import_edges": "graphs.importing",
     "map_edges": "messages.edges",
     "jit": "messages.staging",
+    "traverse": "messages.traversing",
     **dict.fromkeys(("GraphProgram", "ProgramValue", "program"), "messages.programs"),
 }
 
@@ -191,6 +193,7 @@ __all__ = [
     "sum",
     "tensor",
     "to_arrow",
+    "traverse",
     "uint8",
     "uint32",
     "visualize",

@@ -156,7 +156,9 @@ def test_distances_neither_round_nor_overflow_with_their_weights():
         shortest_paths(path, 0, weight=np.array([1e308, 1e308]))
 
 
-def test_many_levels_hold_no_more_memory_than_a_few():
+def test_many_passes_hold_no_more_memory_than_a_few(monkeypatch):
+    monkeypatch.setenv("TIGA_TENSOR_BACKEND", "python")  # so that each level is a pass
+
     def peak(nodes_on_path):
         steps = np.arange(nodes_on_path)
         graph = tg.Graph.from_coo(steps, steps + 1, num_src=20_000, num_dst=20_000)

@@ -3,6 +3,16 @@
 from tiga.algorithms.cohesion.triangles import clustering, triangles
 from tiga.algorithms.components import connected_components
 from tiga.algorithms.ranking import pagerank
-from tiga.algorithms.traversal import bfs, shortest_paths
+from tiga.algorithms.traversal.bfs import bfs
+from tiga.algorithms.traversal.shortest_paths import shortest_paths
+from tiga.algorithms.traversal.strong_components import strongly_connected_components
 
-__all__ = ["bfs", "clustering", "connected_components", "pagerank", "shortest_paths", "triangles"]
+__all__ = [
+    "bfs",
+    "clustering",
+    "connected_components",
+    "pagerank",
+    "shortest_paths",
+    "strongly_connected_components",
+    "triangles",
+]

@@ -103,12 +103,12 @@ def routine(source_file: Path, name: str) -> Callable[..., int]:
 
 @cache
 def _shipped(source_file: Path) -> Library:
-    return load_library(_with_headers(source_file))
+    return load_library(with_headers(source_file))
 
 
-def _with_headers(file: Path) -> str:
+def with_headers(file: Path) -> str:
     """The text, with each `#include "tiga/..."` expanded, so that the cache sees it change."""
-    return _OWN_HEADER.sub(lambda line: _with_headers(_PACKAGE / line[1]), file.read_text())
+    return _OWN_HEADER.sub(lambda line: with_headers(_PACKAGE / line[1]), file.read_text())
 
 
 def _as_argument(value: Any) -> ctypes.c_void_p | ctypes.c_int64:

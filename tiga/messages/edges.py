@@ -18,7 +18,7 @@ from tiga.storage.memory.scope import current_scope
 from tiga.tensors.tracing import Trace
 
 
-class _EdgeMap:
+class EdgeMap:
     """What `bind` needs of a program."""
 
     reducer = SumReducer()
@@ -53,7 +53,7 @@ def map_edges(
         raise TypeError(f"map_edges takes a function first, not a {type(function).__name__}")
     if ndata is None:
         src, dst = ({} if fields is None else fields for fields in (src, dst))
-    binding = bind(_EdgeMap(function), graph, src, dst, edge, ndata, params)
+    binding = bind(EdgeMap(function), graph, src, dst, edge, ndata, params)
     paging = paging_options(page_rows, prefetch, prefetch_depth)
     trace = Trace(in_torch=binding.uses_torch, device=graph.device)
     captured = capture_edges(

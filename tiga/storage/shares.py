@@ -68,6 +68,11 @@ TILE_BUILDERS = Share(3 / 4)  # each thread builds stripes of its own if they al
 NEW_STRIPE_OF_TILES = Share(1 / 4)  # a stripe's rows and states, so that several fit side by side
 STRIPE_OF_TILES = Share(1 / 3)  # the same for a later pass, whose rows may be a little wider
 
+# Traversals, as parts of what the nodes' values leave.
+
+TRAVERSED_EDGES = Share(15 / 16)  # nothing else runs meanwhile, and any line may be needed again
+WHOLE_EDGE_ARRAY = Share(3 / 4)  # of those, for one array where not all fit: the offsets come first
+
 # Routines.
 
 STREAM_BUFFER = Share(1 / 8, 4 * MiB)  # one of the few buffers of work that streams

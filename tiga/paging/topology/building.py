@@ -117,6 +117,12 @@ def sorted_relation(
     return builder.relation
 
 
+def has_transpose(relation: Relation, with_order: bool) -> bool:
+    """Whether `transposed` would have nothing to build."""
+    known = (relation.mirror and relation.mirror(), _transposes.get(relation))
+    return any(each and (each.order is not None or not with_order) for each in known)
+
+
 def transposed(relation: Relation, with_order: bool) -> Relation:
     """The relation with its endpoints swapped. It is built once and kept."""
     if relation.mirror and ((mirror := relation.mirror()).order is not None or not with_order):

@@ -1,0 +1,49 @@
+/* One thread's access to the edges of any row, through the cursors of an `EdgeReader`.
+   Offsets and columns may come from a file. Whoever meets a bad one returns UNREADABLE. */
+
+#include "tiga/paging/caching/cursor.h"
+
+#define UNREADABLE (-1)
+
+typedef struct {
+  Cursor *offsets, *columns, *fields[];
+} Edges;
+
+typedef struct {
+  int64_t first, last;
+} Range;
+
+/* Consecutive edges that are all in memory. They stay there until the next run is asked for. */
+typedef struct {
+  int64_t count, is_wide;
+  const void *columns;
+} Run;
+
+/* Whether the row's offsets are in order. One past the edges is noticed by `next_run`. */
+static inline int range_of(const Edges *edges, int64_t row, Range *range) {
+  range->first = cursor_integer(edges->offsets, row);
+  range->last = cursor_integer(edges->offsets, row + 1);
+  return range->first >= 0 && range->first <= range->last;
+}
+
+/* The first edges of `range`, with a pointer into each of `width` fields; none if a read fails. */
+static inline Run next_run(const Edges *edges, Range range, int width, const void **fields) {
+  const void *columns = cursor_at(edges->columns, range.first);
+  if (!columns) return (Run){0};
+  int64_t end = range.last < edges->columns->end ? range.last : edges->columns->end;
+  for (int i = 0; i < width; i++) {
+    if (!(fields[i] = cursor_at(edges->fields[i], range.first))) return (Run){0};
+    if (edges->fields[i]->end < end) end = edges->fields[i]->end;
+  }
+  return (Run){end - range.first, edges->columns->row_bytes == 8, columns};
+}
+
+/* Unsigned, so that one comparison with the number of nodes checks it. */
+static inline uint64_t column_of(Run run, int64_t i) {
+  return run.is_wide ? ((const int64_t *)run.columns)[i] : ((const int32_t *)run.columns)[i];
+}
+
+static inline void prefetch_row(const Cursor *cursor, int64_t row) {
+  if (row >= cursor->begin && row < cursor->end)
+    __builtin_prefetch(cursor->data + (row - cursor->begin) * cursor->row_bytes);
+}

@@ -1,0 +1,125 @@
+"""A relation's edges by source, at the least cost, and never worked out twice.
+
+A store may keep them, and a symmetric relation is its own. Any other has to be sorted.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Hashable
+from pathlib import Path
+
+import numpy as np
+
+from tiga.borrowed import fingerprint
+from tiga.kernels.threads import run_tasks, thread_count
+from tiga.kernels.toolchain import routine
+from tiga.paging.routines.gathering import gather
+from tiga.paging.topology.building import (
+    has_transpose,
+    is_in_memory,
+    layout_room,
+    transposed,
+)
+from tiga.paging.topology.relations import Derived, Relation
+from tiga.paging.traversal.edge_reader import EdgeReader, Edges
+from tiga.storage import shares
+from tiga.storage.files.handles import FileRows
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.scope import current_scope
+from tiga.storage.rows import RowSource, spans
+
+# What each costs, in sweeps over the edges.
+_SYMMETRY_CHECK, _REORDERING, _SORT = 2, 8, 32
+_FIELDS_KEPT = 4  # a caller may pass other weights each time
+_EDGES_AT_ONCE = 1 << 22
+_SYMMETRY = Path(__file__).with_name("symmetry.c")
+
+_symmetric = Derived[bool]()
+_reordered = Derived[dict[Hashable, RowSource]]()
+_swept = Derived[float]()
+
+
+class OutEdges:
+    """The reverse of `edges`. `is_symmetric` speaks of the relation alone, not of its fields.
+
+    Work can do without them by sweeping the in-edges. They are worthwhile once such sweeps have
+    cost as much as they would: a graph of small diameter is then not sorted for one search, and
+    no graph is swept for long.
+    """
+
+    def __init__(self, edges: Edges, is_symmetric: bool) -> None:
+        self._edges, self._relation = edges, edges.relation
+        self._keys = tuple(map(_identity, edges.fields))
+        if is_symmetric:
+            _symmetric.put(self._relation, True, ())
+
+    def is_due(self, sweeps: float = 0) -> bool:
+        """Count more sweeps. Whether `if_worthwhile` now has something to try."""
+        _swept.put(self._relation, swept := (_swept.get(self._relation) or 0) + sweeps)
+        is_symmetric = _symmetric.get(self._relation, self._keys)
+        is_check_due = is_symmetric is None and swept >= _SYMMETRY_CHECK
+        return is_symmetric or is_check_due or swept >= self._cost()
+
+    def if_worthwhile(self) -> Edges | None:
+        if not self.is_due():
+            return None
+        is_symmetric = _symmetric.get(self._relation, self._keys)
+        if is_symmetric is None and self._cost():
+            _symmetric.put(self._relation, is_symmetric := _is_symmetric(self._edges), self._keys)
+        if is_symmetric:
+            return self._edges
+        return self._transposed() if self.is_due() else None
+
+    def get(self) -> Edges:
+        self.is_due(_SORT)
+        edges = self.if_worthwhile()
+        assert edges
+        return edges
+
+    def _cost(self) -> int:
+        if not has_transpose(self._relation, with_order=bool(self._keys)):
+            return _SORT
+        known = _reordered.get(self._relation) or {}
+        return 0 if all(key in known for key in self._keys) else _REORDERING
+
+    def _transposed(self) -> Edges:
+        mirror = transposed(self._relation, with_order=bool(self._keys))
+        known, fields = _reordered.of(self._relation, dict), []
+        for key, field in zip(self._keys, self._edges.fields, strict=True):
+            fields.append(known.pop(key) if key in known else _in_order_of(mirror, field))
+            known[key] = fields[-1]  # as the most recent
+        for key in list(known)[: -max(_FIELDS_KEPT, len(fields))]:
+            del known[key]
+        return Edges(mirror, fields)
+
+
+def _identity(field: RowSource) -> Hashable:
+    """A file that is open stays the same, but memory may be changed between two calls."""
+    return field if isinstance(field, FileRows) else (field.shape, field.dtype, fingerprint(field))
+
+
+def _in_order_of(mirror: Relation, field: RowSource) -> RowSource:
+    assert mirror.order is not None
+    room = layout_room(is_in_memory(mirror.columns))
+    block = Block.create(current_scope().memory, field.shape, field.dtype, room=room)
+    if block.size:
+        gather(field, mirror.order, lambda: block)
+    return block
+
+
+def _is_symmetric(edges: Edges) -> bool:
+    nodes, count, threads = edges.relation.num_dst, edges.relation.num_edges, thread_count()
+    parts = list(spans(nodes, 1 + nodes // max(threads, count // _EDGES_AT_ONCE)))
+    sums, statuses = np.zeros((threads, 1), np.uint64), [0] * len(parts)
+    add_edges, salt = routine(_SYMMETRY, "add_edges"), secrets.randbits(63)
+    room = shares.STREAM_BUFFER(current_scope().memory.available())
+    with EdgeReader(edges, threads, room) as reader:
+
+        def add(part: int, thread: int) -> None:
+            cursors, width = reader.cursors[thread], len(edges.fields)
+            statuses[part] = add_edges(cursors, width, nodes, *parts[part], salt, sums[thread])
+
+        run_tasks(add, len(parts), threads)
+        reader.check(min(statuses, default=0))
+    return not sums.sum()
