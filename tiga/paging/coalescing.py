@@ -7,10 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from tiga.dtypes import Array
+from tiga.paging.caching.lines import CacheMemory
+from tiga.paging.caching.reader import place_of, window_and_gap
+from tiga.paging.caching.row_cache import RowCache, task_rows
 from tiga.storage import shares
+from tiga.storage.memory.buffers import BufferManager
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource
-from tiga.storage.strided import SMALLEST_GAP, span_buffer_bytes
+from tiga.storage.strided import SMALLEST_GAP
 
 UNIQUE_BYTES = 56
 """Temporary memory for each index while the distinct ones are found and read."""
@@ -19,68 +23,58 @@ _SAMPLES = 4
 _LARGEST_SAMPLE = 1 << 16
 
 
-def distinct_rows(index: Array) -> tuple[Array, Array]:
-    """The rows that `index` names, ascending, and the place among them of each of its entries."""
-    if (index[1:] < index[:-1]).any():
-        return np.unique(index, return_inverse=True)
-    is_new = np.ones(len(index), bool)  # as from a mask, which needs no sort
-    np.not_equal(index[1:], index[:-1], out=is_new[1:])
-    return index[is_new], np.cumsum(is_new) - 1
-
-
 class Coalescer:
-    """Reads ascending, distinct rows, taking those that lie within `span_bytes` in one read."""
+    """Reads ascending, distinct rows for a pass, whose plan has reserved all that this takes:
+    `buffer_bytes` and a row, the source's scratch, and `UNIQUE_BYTES` for each row."""
 
-    def __init__(self, source: RowSource, span_bytes: int) -> None:
-        self.source = source
-        self._row_bytes = max(source.row_bytes, 1)
-        self._longest = max(1, min(source.shape[0], span_bytes // self._row_bytes))
-        self._overhead = max(SMALLEST_GAP, source.grain)
-        self.scratch_bytes = self._longest * self._row_bytes + source.read_scratch
+    def __init__(self, source: RowSource, buffer_bytes: int) -> None:
+        self._source, self._buffer_bytes = source, buffer_bytes
+        reserved = BufferManager({})
+        reserved.pool.is_open = False
+        self._cache = RowCache(source, CacheMemory(reserved, 0), buffer_bytes)
 
     def read(self, rows: Array, out: Array) -> int:
         """Returns the bytes that its reads covered."""
-        covered = 0
-        for begin, end in zip(*(each.tolist() for each in self._runs(rows)), strict=True):
-            first, last = int(rows[begin]), int(rows[end - 1])
-            covered += last + 1 - first
-            if last - first == end - 1 - begin:
-                self.source.rows(first, last + 1, out[begin:end])
-            else:
-                span = self.source.rows(first, last + 1)
-                span.take(rows[begin:end] - first, 0, out[begin:end], "clip")
-        return covered * self.source.row_bytes
+        self._cache.take(rows, out, threads=1)
+        return self.covered(rows)
 
-    def covered(self, rows: Array, charge_each_read: bool = False) -> int:
-        """What `read` would return."""
-        begins, ends = self._runs(rows)
-        covered = int((rows[ends - 1] - rows[begins] + 1).sum()) * self.source.row_bytes
-        return covered + charge_each_read * len(begins) * self._overhead
-
-    def _runs(self, rows: Array) -> tuple[Array, Array]:
-        far = np.diff(rows) > max(1, self._overhead // self._row_bytes)
-        cuts = np.flatnonzero(far | (np.diff(rows // self._longest) != 0)) + 1
-        bounds = np.concatenate([[0], cuts, [len(rows)]]) if len(rows) else cuts
-        return bounds[:-1], bounds[1:]
+    def covered(self, rows: Array) -> int:
+        """The bytes of the rows, and of the gaps that `row_cache.c` reads through."""
+        source = self._source
+        window, longest_gap = window_and_gap(source, self._buffer_bytes)
+        starts = place_of(source).first + rows.astype(np.int64) * source.row_bytes
+        gaps = np.diff(starts) - source.row_bytes
+        is_read = (gaps <= longest_gap) & (np.diff(starts // window) == 0)
+        is_read[task_rows(source) - 1 :: task_rows(source)] = False
+        return len(rows) * source.row_bytes + int(gaps.sum(where=is_read))
 
 
 def costs_by_page_size(
-    sources: Sequence[RowSource], index: RowSource, longest: int = _LARGEST_SAMPLE
+    sources: Sequence[RowSource],
+    index: RowSource,
+    longest: int = _LARGEST_SAMPLE,
+    read_cost: int = SMALLEST_GAP,
 ) -> tuple[tuple[int, float], ...]:
     """What reading each page's distinct rows costs for each index, from a few samples.
 
-    It is for pages of up to `longest` indices, each size twice the one before.
+    It is for pages of up to `longest` indices, each size twice the one before. A read costs its
+    bytes, and `read_cost` or the source's grain besides.
     """
     count, memory = index.shape[0], current_scope().memory
     affordable = shares.SAMPLE(memory.available()) // UNIQUE_BYTES
     longest = max(1, min(longest, count, _LARGEST_SAMPLE, affordable))
     starts = np.unique(np.linspace(0, max(count - longest, 0), _SAMPLES).astype(int)).tolist()
     costs = dict.fromkeys(sorted({max(longest >> n, min(longest, 128)) for n in range(10)}), 0)
-    readers = [Coalescer(source, span_buffer_bytes()) for source in sources]
     with memory.reserve(longest * UNIQUE_BYTES + index.read_scratch, "sampling an index"):
         for start in starts:
             sample = index.rows(start, min(start + longest, count))
             for size in costs:
-                rows, _ = distinct_rows(sample[:size])
-                costs[size] += sum(each.covered(rows, charge_each_read=True) for each in readers)
+                steps = np.diff(np.sort(sample[:size]).astype(np.int64))
+                costs[size] += sum(_cost(source, steps, read_cost) for source in sources)
     return tuple((size, cost / size / len(starts)) for size, cost in costs.items())
+
+
+def _cost(source: RowSource, steps: Array, read_cost: int) -> int:
+    """Each step to a later row reads through the gap, or else starts a new read."""
+    new_read = max(read_cost, source.grain) + source.row_bytes
+    return new_read + int(np.minimum(steps * source.row_bytes, new_read).sum())

@@ -110,8 +110,9 @@ BLOCK_OF_LISTS = Share(3 / 4)  # each block of a triangle count reads all the la
 ROW_CACHE = Share(7 / 8)  # the most that one takes, whatever its room; its readers need the rest
 SECTOR_CHECKSUMS = Share(1 / 4)  # of a cache; with less room, each covers a longer sector
 CACHE_LINE = Share(1 / 32, 64 * KiB)  # of a cache, for all its readers: each has a buffer for one
-READ_WINDOWS = Share(1 / 32)  # all threads' longest reads; their buffers are up to twice that
+READ_BUFFERS = Share(1 / 16)  # those of all its readers, which bound the longest read
 MISSED_ROWS = Share(1 / 4, 64 * MiB)  # the requests that are sorted together, for one sweep
+GATHER_CACHE = Share(1 / 2)  # the rest is for a gather's pages, and for the steps between gathers
 
 # Importing, reshaping and exporting.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 from itertools import accumulate
 
 import numpy as np
@@ -13,9 +14,12 @@ from tiga.storage import shares
 from tiga.storage.budgets import KiB
 from tiga.storage.files.checksums import CheckedBytes
 from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.buffers import BufferManager, Workspace
+from tiga.storage.memory.ledger import lock
 from tiga.storage.memory.pool import address_of
 from tiga.storage.rows import RowSource, spans
 
+_BYTE = np.dtype(np.uint8)
 _SHORTEST_SECTOR = 2 * KiB  # a shorter read takes no less time
 _LINE_OF_PYTHON = 32 * KiB  # the same for a source that only Python can read
 _WIDE_ROW = 64  # bytes, from which a row is worth a slot of its own
@@ -34,7 +38,7 @@ class _Cache(ctypes.Structure):
     )
 
 
-class Droppable(Block):
+class _Droppable(Block):
     """Memory whose contents are lost when it is evicted."""
 
     def evict(self) -> None:
@@ -47,6 +51,40 @@ def filled_by(array: Array) -> _Cache:
     """A cache that has every row, because it is the array itself."""
     rows = len(array)
     return _Cache(rows, array[:1].nbytes, 0, rows, rows, data=address_of(array), turns=rows)
+
+
+class CacheMemory:
+    """Up to `room` bytes of a budget. They are taken at the first use, and given up between uses
+    if the budget needs them."""
+
+    def __init__(self, manager: BufferManager, room: int) -> None:
+        self.manager, self.room = manager, room
+        self._kept: tuple[Lines, _Droppable] | None = None
+        self._making = threading.Lock()
+
+    def drop(self) -> None:
+        self._kept = None
+
+    def lines(self, source: RowSource, work: Workspace, readers: int) -> Lines:
+        """Pinned. They start anew if they were evicted, or would leave the readers no room."""
+
+        def needed(line_bytes: int) -> int:
+            return source.read_scratch + 2 * readers * line_bytes
+
+        with self._making:
+            kept = self._kept
+            if kept and work.pin_leaving(kept[1], needed(kept[0].line_bytes)) is not None:
+                return kept[0]
+            kept = self._kept = None
+            spare = shares.ROW_CACHE(max(self.manager.available() - needed(source.row_bytes), 0))
+            lines = Lines(source, min(self.room, spare), readers)
+            with lock:  # or another thread might evict it before it is pinned
+                block = _Droppable.create(self.manager, (lines.nbytes,), _BYTE, room=spare)
+                memory = work.pin(block)
+            assert memory is not None
+            lines.settle_in(memory)
+            self._kept = lines, block
+            return lines
 
 
 class Lines:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tiga.dtypes import Array
-from tiga.storage import shares
 from tiga.storage.budgets import KiB
 from tiga.storage.files.checksums import CheckedBytes
 from tiga.storage.files.handles import FileRows, OpenFile, opened
@@ -76,10 +75,27 @@ def place_of(source: RowSource) -> Place:
     )
 
 
+def window_and_gap(source: RowSource, room: int, knows_sectors: bool = False) -> tuple[int, int]:
+    """One read takes rows that begin in one aligned window, with at most the gap between them."""
+    place = place_of(source)
+    window = power_of_two(min(room // 2, _LONGEST_WINDOW, 2 * place.size))
+    if checked := place.checked:
+        has_blocks = checked.table and _hashes_in_c(checked) and checked.block_bytes <= window
+        is_in_c = knows_sectors or has_blocks
+    else:
+        is_in_c = place.file is not None
+    return window, _GAP_IN_C if is_in_c else max(SMALLEST_GAP, source.grain)
+
+
+def _hashes_in_c(checked: CheckedBytes) -> bool:
+    return checked.block_bytes % KiB == 0
+
+
 class Readers:
     """What the C readers of `count` threads share while `work` lasts, and their buffers.
 
-    `known` is the address of a checksum for each `sector`, if there is room for them.
+    `known` is the address of a checksum for each `sector`, if there is room for them. Each buffer
+    takes at most `room`, and a line.
     """
 
     def __init__(
@@ -87,6 +103,7 @@ class Readers:
         source: RowSource,
         work: Workspace,
         count: int,
+        room: int,
         line_bytes: int,
         sector: int,
         known: int | None,
@@ -98,15 +115,12 @@ class Readers:
         self.shared = shared = _Source(-1, 0, place.size, place.first, 0, -1, sector)
         shared.known = known
         self._open(work)
-        is_in_c = place.file and (not place.checked or shared.table >= 0 or shared.known)
-        shared.gap = _GAP_IN_C if is_in_c else max(SMALLEST_GAP, source.grain)
+        shared.window, shared.gap = window_and_gap(source, room, known is not None)
         shared.ask_python = _AskPython(self._read)
         work.callback(setattr, shared, "ask_python", _AskPython())  # they refer to each other
-        room = shares.READ_WINDOWS(work.manager.available()) // count
-        shared.window = window = power_of_two(min(room, _LONGEST_WINDOW, 2 * place.size))
-        # A line begins in the window, but the units that are checked may stick out on both sides.
-        unit = shared.block if shared.block <= window else min(sector, window)
-        capacity = window + line_bytes + (2 if unit and window % unit else 1) * unit
+        # A line begins in the window, but it may end past it, and so may the unit that is checked.
+        unit = shared.block if shared.block <= shared.window else min(sector, shared.window)
+        capacity = shared.window + line_bytes + unit
         shared.capacity = capacity + -capacity % 64
         self.buffers = work.array((count, shared.capacity), np.uint8)
 
@@ -118,7 +132,7 @@ class Readers:
             shared.file = file.descriptor
         if checked:
             shared.origin, shared.block = checked.origin, checked.block_bytes
-            if checked.table and checked.block_bytes % KiB == 0:
+            if checked.table and _hashes_in_c(checked):
                 checked.expected(0, 1)  # which holds the table to the manifest
                 shared.table = checked.table.descriptor
 

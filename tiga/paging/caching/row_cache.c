@@ -241,6 +241,10 @@ static int64_t offset_in_line(const Cache *cache, int64_t row) {
   return (row & ((1ll << cache->shift) - 1)) * cache->row_bytes;
 }
 
+static void prefetch_row(const Cache *cache, const char *row) {
+  for (int64_t at = 0; at < MIN(cache->row_bytes, 1024); at += 64) __builtin_prefetch(row + at);
+}
+
 /* A hit reads its hint, and through that its slot and its row. `rows` has 2 * AHEAD more. */
 static void prefetch_hits(const Cache *cache, const int64_t *rows) {
   int64_t at = rows[AHEAD] >> cache->shift;
@@ -249,9 +253,7 @@ static void prefetch_hits(const Cache *cache, const int64_t *rows) {
     at = LOAD(*hint_of(cache, at)) >> SLOT_SHIFT;
   }
   if (cache->slots) __builtin_prefetch(&cache->slots[at], 1);
-  const char *row = slot_data(cache, at) + offset_in_line(cache, rows[AHEAD]);
-  for (int64_t byte = 0; byte < MIN(cache->row_bytes, 1024); byte += 64)
-    __builtin_prefetch(row + byte);
+  prefetch_row(cache, slot_data(cache, at) + offset_in_line(cache, rows[AHEAD]));
 }
 
 /* Places `begin` to `end` of `keys` hold valid rows, for consecutive rows of `out`. A hit's key
@@ -293,12 +295,22 @@ static void announce_runs(const Visitor *visitor, const int64_t *keys, int64_t c
   }
 }
 
+/* What a miss will write to can arrive while its row is read. */
+static void prefetch_miss(const Cache *cache, int64_t line, char *target) {
+  prefetch_row(cache, target);
+  if (has_all_slots(cache) || !cache->slot_count) return;
+  __builtin_prefetch(hint_of(cache, line), 1);
+  int64_t victim = LOAD(cache->slots[(LOAD(cache->turns) + AHEAD) % cache->slot_count].tag) - 1;
+  if (victim >= 0) __builtin_prefetch(hint_of(cache, victim), 1);
+}
+
 /* The keys ascend. Once a read would wait for the disk, all the later ones are announced, so that
    the disk has many to work on. Returns whether every read went well. */
 int64_t copy_misses(Visitor *visitor, const int64_t *keys, int64_t count, char **targets,
                     int64_t bits) {
   Cache *cache = visitor->cache;
   int shift = bits + cache->shift, is_announced = 0;
+  int64_t places = (1ll << bits) - 1;
   for (int64_t length; count; keys += length, count -= length) {
     length = run_length(visitor, keys, count, shift);
     int64_t first = keys[0] >> shift, last = keys[length - 1] >> shift;
@@ -308,9 +320,14 @@ int64_t copy_misses(Visitor *visitor, const int64_t *keys, int64_t count, char *
     }
     if (!fetch_lines(visitor, first, last, 1)) return 0;
     for (int64_t i = 0; i < length; i++) {
-      int64_t line = keys[i] >> shift, place = keys[i] & ((1ll << bits) - 1);
+      if (i + AHEAD < count) {
+        __builtin_prefetch(&targets[keys[i + AHEAD] & places]);
+        prefetch_miss(cache, keys[i + 2] >> shift, targets[keys[i + 2] & places]);
+      }
+      int64_t line = keys[i] >> shift;
       const char *data = in_buffer(visitor, line);
-      copy_row(targets[place], data + offset_in_line(cache, keys[i] >> bits), cache->row_bytes);
+      copy_row(targets[keys[i] & places], data + offset_in_line(cache, keys[i] >> bits),
+               cache->row_bytes);
       if (!i || keys[i - 1] >> shift != line) offer(cache, line, data);
     }
   }

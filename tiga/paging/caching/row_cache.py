@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from tiga.compiler.ops.indexing import check_bounds
 from tiga.dtypes import Array
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
-from tiga.paging.caching.lines import Droppable, Lines, filled_by
+from tiga.paging.caching.lines import CacheMemory, filled_by
 from tiga.paging.caching.reader import Readers
 from tiga.storage import shares
 from tiga.storage.budgets import MiB
@@ -26,8 +25,13 @@ from tiga.storage.rows import RowSource, spans
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _VISITOR_BYTES = 128
-_REQUEST_BYTES = 16  # a key and a target
-_TASK_ROWS, _TASK_BYTES = 4096, 4 * MiB  # at most, for one call of C
+REQUEST_BYTES = 16  # a key and a target
+_TASK_ROWS, _TASK_BYTES = 4096, 4 * MiB
+
+
+def task_rows(source: RowSource) -> int:
+    """How many rows one call of C takes."""
+    return max(min(_TASK_BYTES // max(source.row_bytes, 1), _TASK_ROWS), 1)
 
 
 class RowCache:
@@ -35,16 +39,22 @@ class RowCache:
 
     That memory is taken from the current scope's budget at the first use, and between uses it is
     given up if the budget needs it. Several threads may use the cache at once.
+
+    In place of a size, `room` may be what an earlier cache of the same rows has filled.
+    `read_buffer` is for a caller that has planned the size of a thread's buffer.
     """
 
-    def __init__(self, source: RowSource, room: int) -> None:
-        self.source, self._room, self._memory = source, room, current_scope().memory
-        self._kept: tuple[Lines, Droppable] | None = None
-        self._making = threading.Lock()
+    def __init__(
+        self, source: RowSource, room: int | CacheMemory, read_buffer: int | None = None
+    ) -> None:
+        if not isinstance(room, CacheMemory):
+            room = CacheMemory(current_scope().memory, room)
+        self.source, self._kept, self._memory = source, room, room.manager
+        self._read_buffer = read_buffer
 
     def close(self) -> None:
         """Free its memory, as soon as no thread uses it."""
-        self._kept = None
+        self._kept.drop()
 
     def take(self, index: Array, out: Array | None = None, threads: int | None = None) -> Array:
         """`source[index]`: in the contiguous `out`, or else in an array that is the caller's."""
@@ -63,12 +73,12 @@ class RowCache:
             assert out.flags.c_contiguous and out.nbytes == len(index) * source.row_bytes
         if not count * source.row_bytes:
             return
-        step = max(min(_TASK_BYTES // source.row_bytes, _TASK_ROWS), 1)
-        affordable = shares.READ_WINDOWS(self._memory.available()) // source.row_bytes
+        step = task_rows(source)
+        affordable = shares.READ_BUFFERS(self._memory.available()) // source.row_bytes
         threads = max(min(threads or thread_count(), -(-count // step), affordable), 1)
         with self._memory.workspace("taking rows") as work:
             cursors = self._cursors(threads, work)
-            most = shares.MISSED_ROWS(self._memory.available()) // _REQUEST_BYTES
+            most = shares.MISSED_ROWS(self._memory.available()) // REQUEST_BYTES
             most = min(most, count, 1 << 62 - source.shape[0].bit_length())
             requests = _Requests(cursors, max(most, 1), step, work)
             for index, out in zip(indices, outs, strict=True):
@@ -88,30 +98,10 @@ class RowCache:
         array = work.pin(source) if source.size else np.empty(source.shape, source.dtype)
         if array is not None:
             return Cursors(filled_by(array), None, count, work)
-        lines = self._lines(work, count)
-        readers = Readers(source, work, count, lines.line_bytes, lines.sector, lines.known)
+        lines = self._kept.lines(source, work, count)
+        room = self._read_buffer or shares.READ_BUFFERS(self._memory.available()) // count
+        readers = Readers(source, work, count, room, lines.line_bytes, lines.sector, lines.known)
         return Cursors(lines.cache, readers, count, work)
-
-    def _lines(self, work: Workspace, readers: int) -> Lines:
-        """The cache, pinned. It starts anew if it was evicted, or leaves its readers no room."""
-        source = self.source
-
-        def needed(line_bytes: int) -> int:
-            return source.read_scratch + 2 * readers * line_bytes
-
-        with self._making:
-            kept = self._kept
-            if kept and work.pin_leaving(kept[1], needed(kept[0].line_bytes)) is not None:
-                return kept[0]
-            kept = self._kept = None
-            spare = shares.ROW_CACHE(max(self._memory.available() - needed(source.row_bytes), 0))
-            lines = Lines(source, min(self._room, spare), readers)
-            block = Droppable.create(self._memory, (lines.nbytes,), np.dtype("u1"), room=spare)
-            memory = work.pin(block)
-            assert memory is not None
-            lines.settle_in(memory)
-            self._kept = lines, block
-            return lines
 
 
 class Cursors:

@@ -1,4 +1,4 @@
-"""Rows chosen by an index, without one read for each: in place, coalesced, or by sorting."""
+"""Rows chosen by an index, without one read for each: in place, by a cache, or by sorting."""
 
 from __future__ import annotations
 
@@ -8,17 +8,25 @@ import numpy as np
 
 from tiga.compiler.ops.indexing import check_bounds
 from tiga.dtypes import Array
-from tiga.paging.coalescing import UNIQUE_BYTES, Coalescer, costs_by_page_size, distinct_rows
+from tiga.paging.caching.lines import CacheMemory
+from tiga.paging.caching.row_cache import RowCache
+from tiga.paging.coalescing import costs_by_page_size
 from tiga.paging.outputs import Output
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.topology.relations import INT64
 from tiga.storage import shares
-from tiga.storage.memory.buffers import Workspace
+from tiga.storage.budgets import KiB
+from tiga.storage.files.handles import FileRows
+from tiga.storage.formats.zarr_reader import ZarrRows
+from tiga.storage.memory.blocks import Block
+from tiga.storage.memory.buffers import BufferManager, Workspace
 from tiga.storage.memory.scope import current_scope
-from tiga.storage.rows import Appender, RowSink, RowSource, front, spans
+from tiga.storage.rows import Appender, RowSink, RowSource, spans
 from tiga.storage.strided import page_bytes, span_buffer_bytes
 
 _SORTING_PASSES = 6  # how often two external sorts move each byte, in effect
+_READ_COST = 4 * KiB  # a read takes as long as moving this many more bytes
+_INDEX_BYTES = 24  # for each row of a page: its index, and the cache's request
 
 
 class Taken(RowSource):
@@ -67,29 +75,69 @@ def fits_in_memory(source: RowSource) -> bool:
 def gather(source: RowSource, index: RowSource, open_sink: Callable[[], RowSink]) -> None:
     memory, count = current_scope().memory, index.shape[0]
     with memory.workspace("gather") as work:
-        in_memory, per_row = None, source.row_bytes * 2 + UNIQUE_BYTES
-        step = max(1, min(count, 2 * page_bytes(memory) // per_row))
+        in_memory, history = None, _history_of(source, memory)
+        step = _page_rows(source, count, memory)
         if fits_in_memory(source) and (
-            source.resident or 2 * _coalesced_cost(source, index, step) > source.nbytes
+            source.resident or (history.is_new and 2 * _cost(source, index, step) > source.nbytes)
         ):
             in_memory = Taken(work.load(source), index)
+        history.is_new = False
         append = Appender(open_sink())
-        step = max(1, min(step, 2 * page_bytes(memory) // per_row))  # less is free by now
+        step = min(step, _page_rows(source, count, memory))  # less is free by now
         if in_memory:
             pages = _pages_of(in_memory, step, work)
-        elif (
-            _coalesced_cost(source, index, step)
-            <= source.nbytes + _SORTING_PASSES * count * per_row
-        ):
-            pages = _coalesced(source, index, step, work)
+        elif history.could_keep(source) or _cost(source, index, step) <= _sort_cost(source, count):
+            pages = _through_cache(source, history, index, step, work)
         else:
             pages = _by_sorting(source, index, step, work)
         for page in pages:
             append(page)
 
 
-def _coalesced_cost(source: RowSource, index: RowSource, step: int) -> float:
-    return costs_by_page_size([source], index, step)[-1][1] * index.shape[0]
+class _History:
+    """The rows that gathers have kept of a source.
+
+    The cache grows with what has been asked for, so that a few rows never pay for a large one.
+    """
+
+    def __init__(self, manager: BufferManager) -> None:
+        self.kept, self.is_new, self._asked = CacheMemory(manager, 0), True, 0
+
+    def could_keep(self, source: RowSource) -> bool:
+        return source.nbytes <= shares.GATHERED_TABLE(self.kept.manager.available())
+
+    def note(self, source: RowSource, count: int) -> None:
+        """Before `count` rows are taken."""
+        kept = self.kept
+        room = min(
+            8 * self._asked, 2 * source.nbytes, shares.GATHER_CACHE(kept.manager.available())
+        )
+        if self._asked > kept.room and 4 * room > 5 * kept.room:  # growing loses what it has
+            kept.drop()
+            kept.room = room
+        self._asked += count * max(source.row_bytes, _READ_COST)
+
+
+def _history_of(source: RowSource, manager: BufferManager) -> _History:
+    """It outlasts the call for a user's file, whose rows never change."""
+    stored = source.stored if isinstance(source, Block) else source
+    if not isinstance(stored, FileRows | ZarrRows):
+        return _History(manager)
+    history: _History = manager.caches.setdefault(stored, _History(manager))
+    return history
+
+
+def _page_rows(source: RowSource, count: int, memory: BufferManager) -> int:
+    return max(1, min(count, page_bytes(memory) // (source.row_bytes + _INDEX_BYTES)))
+
+
+def _cost(source: RowSource, index: RowSource, step: int) -> float:
+    """Of reading each page's rows from the source, in bytes."""
+    return costs_by_page_size([source], index, step, _READ_COST)[-1][1] * index.shape[0]
+
+
+def _sort_cost(source: RowSource, count: int) -> int:
+    return source.nbytes + _SORTING_PASSES * count * (2 * source.row_bytes + _INDEX_BYTES)
 
 
 def _pages_of(source: RowSource, step: int, work: Workspace) -> Iterator[Array]:
@@ -98,42 +146,27 @@ def _pages_of(source: RowSource, step: int, work: Workspace) -> Iterator[Array]:
     return (source.rows(begin, end, buffer) for begin, end in spans(source.shape[0], step))
 
 
-def _index_pages(
-    source: RowSource, index: RowSource, step: int, work: Workspace
+def _through_cache(
+    source: RowSource, history: _History, index: RowSource, step: int, work: Workspace
 ) -> Iterator[Array]:
+    buffer = work.array((step, *source.shape[1:]), source.dtype)
     for page in _pages_of(index, step, work):
-        check_bounds(page, source.shape[0], "gather")
-        yield page
-
-
-def _row_reader(source: RowSource, step: int, work: Workspace) -> Callable[[Array], Array]:
-    """A function that gives `source[index]` for up to `step` indices, valid until its next call."""
-    coalescer = Coalescer(source, span_buffer_bytes())
-    work.reserve(coalescer.scratch_bytes + step * UNIQUE_BYTES)
-    distinct, chosen = (work.array((step, *source.shape[1:]), source.dtype) for _ in range(2))
-
-    def read(index: Array) -> Array:
-        rows, inverse = distinct_rows(index)
-        coalescer.read(rows, distinct)
-        return distinct.take(inverse, 0, front(chosen, index.shape + source.shape[1:]), "clip")
-
-    return read
-
-
-def _coalesced(source: RowSource, index: RowSource, step: int, work: Workspace) -> Iterator[Array]:
-    return map(_row_reader(source, step, work), _index_pages(source, index, step, work))
+        history.note(source, len(page))
+        yield RowCache(source, history.kept).take(page, buffer[: len(page)])
 
 
 def _by_sorting(source: RowSource, index: RowSource, step: int, work: Workspace) -> Iterator[Array]:
     """Sort the requests by row, answer them in one sweep, and sort the answers back."""
     memory, count = work.manager, index.shape[0]
-    read, budget = _row_reader(source, step, work), shares.TWO_SORTS(memory.available())
+    cache, buffer = RowCache(source, 0), work.array((step, *source.shape[1:]), source.dtype)
+    budget = shares.TWO_SORTS(memory.available() - source.read_scratch)
     row = (source.shape[1:], source.dtype)
     answers = work.enter_context(Sorter(memory, budget, [row], "gather", count))
     with Sorter(memory, budget, [((), INT64)], "gather", count) as requests:
-        for page in _index_pages(source, index, step, work):
+        for page in _pages_of(index, step, work):
+            check_bounds(page, source.shape[0], "gather")
             requests.add(page, np.arange(requests.count, requests.count + len(page)))
         for rows, places in requests.sorted():
             for begin, end in spans(len(rows), step):
-                answers.add(places[begin:end], read(rows[begin:end]))
+                answers.add(places[begin:end], cache.take(rows[begin:end], buffer[: end - begin]))
     return (values for _, values in answers.sorted())

@@ -78,6 +78,7 @@ class BufferManager(Tier):
         self.ram.make_room = self._make_room_in_ram
         self.disk.make_room = self._make_room_on_disk
         self.pool = Pool()
+        self.caches = weakref.WeakKeyDictionary[RowSource, Any]()  # what gathers keep of files
         self.evictions = 0
         self.restores = 0
 

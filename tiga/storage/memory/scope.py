@@ -76,6 +76,7 @@ class ExecutionScope:
     def retire(self) -> None:
         """Values may outlive their scope, but no later work is going to reuse their memory."""
         self.memory.pool.is_open = False
+        self.memory.caches.clear()
         self.drain()
 
     def explain(self, *, reset: bool = False) -> str:

@@ -32,8 +32,8 @@ class CoalescedReads(SourceStrategy):
         for x in draft.workload.operands(SRC):
             draft.add(BufferSpec(("rows", x.name), EDGE, x.row_shape, x.dtype, on_host=True))
             draft.add_sent(x.name, EDGE, x.row_shape, x.dtype)
-            draft.reserve(("span", x.name), max(min(span, x.nbytes), x.row_bytes, 1))
-            draft.reserve((x.name, "scratch"), x.location.read_scratch)
+            draft.reserve(("span", x.name), max(min(span, 2 * x.nbytes), 1))
+            draft.reserve((x.name, "scratch"), x.location.read_scratch + x.row_bytes)
         draft.reserve("finding distinct rows", UNIQUE_BYTES, EDGE)
         draft.add_sent("columns", EDGE, (), draft.index_dtype)
 
