@@ -74,7 +74,8 @@ def _vector(graph: Graph, value: Any, name: str, role: str) -> Tensor:
         raise ValueError(f"{name} has shape {vector.shape}, but needs {shape}: one for each {each}")
     if vector.node.dtype.kind == "c":
         raise ValueError(f"{name} must hold real numbers, not {vector.dtype}")
-    return (vector.detach() if vector.requires_grad else vector).to(graph.device)
+    vector = vector.detach() if vector.requires_grad else vector
+    return vector if vector.device == graph.device else vector.to(graph.device)
 
 
 def _check_least(graph: Graph, weights: Tensor, user: str) -> None:

@@ -102,6 +102,9 @@ READER_SCRATCH = Share(1 / 32)  # of all threads that fill one array: malloc may
 
 THREAD_STATES = Share(1 / 2)  # they run on fewer threads if the threads' own arrays would take more
 SWEPT_PAGES = Share(1 / 3, 18 * MiB)  # the one in use and those read ahead
+TALLY_TABLES = Share(1 / 3)  # all threads'; rows that are too long for them take turns
+CONTRACTED_PAGES = Share(1 / 8, 24 * MiB)  # their edges are listed again, at four times the size
+CONTRACTING_SORT = Share(3 / 4)  # of that list; the rest is for the coarser graph's buffers
 KEPT_PAGES = Share(7 / 8)  # these save reading in the next sweep; the rest is for small buffers
 UNSORTED_EDGES = Share(1 / 8, 12 * MiB)  # pages on their way to a sort; their keys take as much
 BLOCK_OF_LISTS = Share(3 / 4)  # each block of a triangle count reads all the later lists again
