@@ -98,7 +98,7 @@ def routine(source_file: Path, name: str) -> Callable[..., int]:
     """
     function = _shipped(source_file).handle[name]
     function.restype = ctypes.c_int64
-    return lambda *arguments: int(function(*map(_as_argument, arguments)))
+    return lambda *arguments: int(function(*map(as_argument, arguments)))
 
 
 @cache
@@ -111,7 +111,7 @@ def with_headers(file: Path) -> str:
     return _OWN_HEADER.sub(lambda line: with_headers(_PACKAGE / line[1]), file.read_text())
 
 
-def _as_argument(value: Any) -> ctypes.c_void_p | ctypes.c_int64:
+def as_argument(value: Any) -> ctypes.c_void_p | ctypes.c_int64:
     if isinstance(value, np.ndarray):
         assert value.flags.c_contiguous
         return ctypes.c_void_p(address_of(value))
