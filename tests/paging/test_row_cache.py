@@ -173,9 +173,11 @@ def test_one_sweep_serves_many_batches(features):
     assert read < 1.02 * source.nbytes
 
 
-@pytest.mark.parametrize("make", [in_store, in_snapshot])
-def test_a_large_block_is_read_whole_only_once(make, tmp_path):
-    cache = RowCache(make(tmp_path, np.arange(2**18, dtype="i4")), 128 * KiB)
+@pytest.mark.parametrize(
+    ("make", "buffer"), [(in_store, None), (in_store, 8 * KiB), (in_snapshot, None)]
+)
+def test_a_large_block_is_read_whole_only_once(make, buffer, tmp_path):
+    cache = RowCache(make(tmp_path, np.arange(2**18, dtype="i4")), 128 * KiB, buffer)
     starts = np.random.default_rng(0).integers(2**18, size=200)
     assert bytes_read_by(lambda: visit(cache, starts, 1, 1)) < MiB + 200 * 4 * KiB
 
@@ -212,6 +214,16 @@ def test_damage_is_found_and_named(make, width, was_read, room, tmp_path):
     os.truncate(path, 5000)
     with pytest.raises(ValueError, match=f"{path} is truncated"):
         cache.take(np.array([len(values) - 1]))
+
+
+@pytest.mark.parametrize("damaged", [100, 30_000])
+def test_damage_beside_a_small_buffer_is_never_taken_for_good(damaged, tmp_path):
+    source = in_store(tmp_path, np.arange(2**16, dtype="i4"))
+    flip_bit(source.data.file.path, 4 * damaged)
+    cache = RowCache(source, 64 * KiB, read_buffer=8 * KiB)
+    for row in (15_000, damaged):
+        with pytest.raises(ValueError, match="damaged: block 0"):
+            cache.take(np.array([row]))
 
 
 def test_a_damaged_table_of_checksums_is_found(tmp_path):

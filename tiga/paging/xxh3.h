@@ -65,17 +65,34 @@ static inline Lanes absorb(Lanes state, const char *round, int at, int is_last) 
   return is_last ? state : (state ^ state >> 47 ^ words(SECRET, 128 + at)) * PRIME32[0];
 }
 
-static uint64_t checksum(const char *block, int64_t size) {
-  uint64_t state[8] = {PRIME32[2], PRIME64[0], PRIME64[1], PRIME64[2],
-                       PRIME64[3], PRIME32[1], PRIME64[4], PRIME32[0]};
-  for (int done = 0; done < size; done += ROUND) {
+/* The hash of `size` bytes, which come in pieces. */
+typedef struct {
+  uint64_t state[8];
+  int64_t size, done;
+} Hash;
+
+static inline Hash new_hash(int64_t size) {
+  return (Hash){{PRIME32[2], PRIME64[0], PRIME64[1], PRIME64[2], PRIME64[3], PRIME32[1],
+                 PRIME64[4], PRIME32[0]},
+                size};
+}
+
+static inline void feed(Hash *hash, const char *bytes, int64_t count) {
+  Hash own = *hash; /* which `bytes` cannot alias, so it stays in registers */
+  for (const char *round = bytes; round < bytes + count; round += ROUND) {
+    own.done += ROUND;
 #pragma GCC unroll 4
     for (int at = 0; at < STRIPE; at += sizeof(Lanes)) {
-      Lanes next = absorb(words(state, at), block + done, at, done + ROUND == size);
-      memcpy((char *)state + at, &next, sizeof next);
+      Lanes next = absorb(words(own.state, at), round, at, own.done == own.size);
+      memcpy((char *)own.state + at, &next, sizeof next);
     }
   }
-  uint64_t hash = size * PRIME64[0];
+  *hash = own;
+}
+
+static inline uint64_t digest(const Hash *fed) {
+  const uint64_t *state = fed->state;
+  uint64_t hash = fed->size * PRIME64[0];
   for (int i = 0; i < 8; i += 2) {
     unsigned __int128 product = state[i] ^ word(SECRET, 11 + 8 * i);
     product *= state[i + 1] ^ word(SECRET, 19 + 8 * i);
@@ -83,4 +100,10 @@ static uint64_t checksum(const char *block, int64_t size) {
   }
   hash = (hash ^ hash >> 37) * 0x165667919e3779f9;
   return hash ^ hash >> 32;
+}
+
+static uint64_t checksum(const char *block, int64_t size) {
+  Hash hash = new_hash(size);
+  feed(&hash, block, size);
+  return digest(&hash);
 }

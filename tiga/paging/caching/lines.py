@@ -59,17 +59,17 @@ class CacheMemory:
 
     def __init__(self, manager: BufferManager, room: int) -> None:
         self.manager, self.room = manager, room
-        self._kept: tuple[Lines, _Droppable] | None = None
+        self._kept: tuple[Lines, Block] | None = None
         self._making = threading.Lock()
 
     def drop(self) -> None:
         self._kept = None
 
-    def lines(self, source: RowSource, work: Workspace, readers: int) -> Lines:
+    def lines(self, source: RowSource, work: Workspace, readers: int, buffer: int) -> Lines:
         """Pinned. They start anew if they were evicted, or would leave the readers no room."""
 
         def needed(line_bytes: int) -> int:
-            return source.read_scratch + 2 * readers * line_bytes
+            return source.read_scratch + readers * (buffer + 2 * line_bytes)
 
         with self._making:
             kept = self._kept

@@ -18,6 +18,8 @@
 #define LOAD(place) __atomic_load_n(&(place), __ATOMIC_RELAXED)
 #define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELAXED)
 #define CHECKSUMS_AT_ONCE 256
+#define PIECE 2048 /* blocks and sectors are this, doubled some times */
+#define LARGEST_BLOCK (1 << 20)
 
 /* The same as `_Source` in reader.py. Positions count from byte `origin` of the file. */
 typedef struct {
@@ -41,15 +43,22 @@ typedef struct {
   int may_wait; /* for the disk */
 } Reader;
 
-static int read_file(Reader *reader) {
-  const Source *source = reader->source;
-  int64_t bytes = reader->end - reader->begin, at = source->origin + reader->begin, done = -1;
-  if (reader->may_wait) done = pread(source->file, reader->buffer, bytes, at);
+static int read_range(Reader *reader, int64_t begin, int64_t bytes, char *into) {
+  int64_t file = reader->source->file, at = reader->source->origin + begin, done = -1;
+  if (reader->may_wait) done = pread(file, into, bytes, at);
 #ifdef RWF_NOWAIT
-  else done = preadv2(source->file, &(struct iovec){reader->buffer, bytes}, 1, at, RWF_NOWAIT);
+  else done = preadv2(file, &(struct iovec){into, bytes}, 1, at, RWF_NOWAIT);
 #endif
   if (done == bytes) reader->bytes_read += bytes;
   return done == bytes;
+}
+
+static int read_file(Reader *reader) {
+  return read_range(reader, reader->begin, reader->end - reader->begin, reader->buffer);
+}
+
+static int holds(const Reader *reader, int64_t begin, int64_t end) {
+  return reader->begin <= begin && end <= reader->end;
 }
 
 /* Aims at the whole units around some bytes. Returns whether they exist and fit the buffer. */
@@ -74,34 +83,57 @@ static int read_known_sectors(Reader *reader, int64_t begin, int64_t end) {
   return 1;
 }
 
-static int note_sectors(Reader *reader) {
+/* Whether the block at `start` has that checksum. What the buffer lacks of it passes through a
+   small one of its own. */
+static int check_block(Reader *reader, int64_t start, uint64_t expected) {
   const Source *source = reader->source;
-  if (!source->known) return 1;
-  int64_t sector = source->sector;
-  for (int64_t i = (reader->begin + sector - 1) / sector; i < reader->end / sector; i++)
-    if (!LOAD(source->known[i]))
-      STORE(source->known[i], checksum(reader->buffer + (i * sector - reader->begin), sector));
+  int64_t stop = start + source->block, spare_begin = 0, spare_end = 0, sectors = 0;
+  char spare[8 * PIECE];
+  uint64_t sums[LARGEST_BLOCK / PIECE];
+  Hash block = new_hash(source->block), sector = new_hash(source->sector);
+  for (int64_t at = start; at < stop; at += PIECE) {
+    int is_held = holds(reader, at, at + PIECE);
+    if (!is_held && at >= spare_end) {
+      spare_begin = at, spare_end = MIN(at + 8 * PIECE, at < reader->begin ? reader->begin : stop);
+      if (!read_range(reader, at, spare_end - at, spare)) return 0;
+    }
+    const char *piece = is_held ? reader->buffer + (at - reader->begin) : spare + (at - spare_begin);
+    feed(&block, piece, PIECE);
+    if (source->known) feed(&sector, piece, PIECE);
+    if (sector.done == sector.size) sums[sectors++] = digest(&sector), sector = new_hash(sector.size);
+  }
+  if (digest(&block) != expected) return 0;
+  for (int64_t i = 0; i < sectors; i++) STORE(source->known[start / source->sector + i], sums[i]);
   return 1;
 }
 
+/* It leaves a file's short last block to Python. */
 static int read_whole_blocks(Reader *reader, int64_t begin, int64_t end) {
   const Source *source = reader->source;
-  int64_t block = source->block;
-  if (source->table < 0 || !cover(reader, block, begin, end) || !read_file(reader)) return 0;
+  int64_t block = source->block, first = begin / block, count = (end - 1) / block + 1 - first;
+  if (source->table < 0 || (first + count) * block > source->size) return 0;
+  if (!cover(reader, block, begin, end) && !cover(reader, PIECE, begin, end)) return 0;
+  if (!read_file(reader)) return 0;
   uint64_t expected[CHECKSUMS_AT_ONCE];
-  int64_t first = reader->begin / block, count = (reader->end - reader->begin) / block;
   for (int64_t i = 0; i < count; i++) {
     int64_t at = i % CHECKSUMS_AT_ONCE, bytes = 8 * MIN(count - i, CHECKSUMS_AT_ONCE);
     if (!at && pread(source->table, expected, bytes, 8 * (first + i)) != bytes) return 0;
-    if (checksum(reader->buffer + i * block, block) != expected[at]) return 0;
+    if (!check_block(reader, (first + i) * block, expected[at])) return 0;
   }
-  return note_sectors(reader);
+  return 1;
 }
 
 static int read_in_c(Reader *reader, int64_t begin, int64_t end) {
   if (reader->source->file < 0) return 0;
   if (!reader->source->block) return cover(reader, 1, begin, end) && read_file(reader);
   return read_known_sectors(reader, begin, end) || read_whole_blocks(reader, begin, end);
+}
+
+static void note_sectors(Reader *reader) {
+  const Source *source = reader->source;
+  int64_t sector = source->sector;
+  for (int64_t i = (reader->begin + sector - 1) / sector; i < reader->end / sector; i++)
+    STORE(source->known[i], checksum(reader->buffer + (i * sector - reader->begin), sector));
 }
 
 static int read_in_python(Reader *reader, int64_t begin, int64_t end) {
@@ -113,11 +145,8 @@ static int read_in_python(Reader *reader, int64_t begin, int64_t end) {
   int64_t done = 0;
   source->ask_python(reader->begin, reader->end, reader->buffer, &done);
   if (!done) STORE(source->has_failed, 1);
-  return done && note_sectors(reader);
-}
-
-static int holds(const Reader *reader, int64_t begin, int64_t end) {
-  return reader->begin <= begin && end <= reader->end;
+  else if (source->known) note_sectors(reader);
+  return done;
 }
 
 /* Makes the buffer hold those bytes. Unless it may wait, it tries only the system's page cache. */

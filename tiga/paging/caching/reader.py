@@ -21,7 +21,8 @@ from tiga.storage.memory.scratch import ScratchFile
 from tiga.storage.rows import RowSource, Window
 from tiga.storage.strided import SMALLEST_GAP
 
-_LONGEST_WINDOW = 256 * KiB  # it is hashed and copied while it is in the nearest caches
+LARGEST_BUFFER = 512 * KiB  # a read is hashed and copied while it is in the nearest caches
+_BLOCKS_IN_C = frozenset(2 * KiB << doublings for doublings in range(10))
 _GAP_IN_C = 4 * KiB  # copying and hashing this much takes as long as a system call
 
 _AskPython = ctypes.CFUNCTYPE(
@@ -78,17 +79,12 @@ def place_of(source: RowSource) -> Place:
 def window_and_gap(source: RowSource, room: int, knows_sectors: bool = False) -> tuple[int, int]:
     """One read takes rows that begin in one aligned window, with at most the gap between them."""
     place = place_of(source)
-    window = power_of_two(min(room // 2, _LONGEST_WINDOW, 2 * place.size))
+    window = power_of_two(min(min(room, LARGEST_BUFFER) // 2, 2 * place.size))
     if checked := place.checked:
-        has_blocks = checked.table and _hashes_in_c(checked) and checked.block_bytes <= window
-        is_in_c = knows_sectors or has_blocks
+        is_cheap = knows_sectors or (checked.table and checked.block_bytes <= _GAP_IN_C)
     else:
-        is_in_c = place.file is not None
-    return window, _GAP_IN_C if is_in_c else max(SMALLEST_GAP, source.grain)
-
-
-def _hashes_in_c(checked: CheckedBytes) -> bool:
-    return checked.block_bytes % KiB == 0
+        is_cheap = place.file is not None
+    return window, _GAP_IN_C if is_cheap else max(SMALLEST_GAP, source.grain)
 
 
 class Readers:
@@ -132,7 +128,7 @@ class Readers:
             shared.file = file.descriptor
         if checked:
             shared.origin, shared.block = checked.origin, checked.block_bytes
-            if checked.table and _hashes_in_c(checked):
+            if checked.table and checked.block_bytes in _BLOCKS_IN_C:
                 checked.expected(0, 1)  # which holds the table to the manifest
                 shared.table = checked.table.descriptor
 
@@ -151,7 +147,7 @@ class Readers:
         try:
             with self._turn:
                 memory = (ctypes.c_uint8 * (end - begin)).from_address(into)
-                self._place.read(begin, np.frombuffer(memory, np.uint8))
+                self._place.read(begin, np.frombuffer(memoryview(memory), np.uint8))
             done[0] = 1
         except BaseException as error:  # it cannot pass through C
             self._errors.append(error)

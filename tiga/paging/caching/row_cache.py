@@ -14,7 +14,7 @@ from tiga.dtypes import Array
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
 from tiga.paging.caching.lines import CacheMemory, filled_by
-from tiga.paging.caching.reader import Readers
+from tiga.paging.caching.reader import LARGEST_BUFFER, Readers
 from tiga.storage import shares
 from tiga.storage.budgets import MiB
 from tiga.storage.files.io import traffic
@@ -98,8 +98,9 @@ class RowCache:
         array = work.pin(source) if source.size else np.empty(source.shape, source.dtype)
         if array is not None:
             return Cursors(filled_by(array), None, count, work)
-        lines = self._kept.lines(source, work, count)
         room = self._read_buffer or shares.READ_BUFFERS(self._memory.available()) // count
+        room = min(room, LARGEST_BUFFER)
+        lines = self._kept.lines(source, work, count, room)
         readers = Readers(source, work, count, room, lines.line_bytes, lines.sector, lines.known)
         return Cursors(lines.cache, readers, count, work)
 
