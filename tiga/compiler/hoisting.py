@@ -35,8 +35,9 @@ from tiga.compiler.ops.views import (
 from tiga.compiler.rowwise import each_row, placeholder
 
 _LEAST_SAVING = 64  # multiply-adds for each edge
-_TERMS_PER_BYTE = 8  # multiply-adds that take as long as one more byte in a gathered row
-_DEEPEST_SEARCH = 10  # linear operations between a product and the sum
+_TERMS_PER_BYTE = 4  # multiply-adds that take as long as one more byte in a gathered row
+_DEEPEST_SEARCH = 14  # linear operations between a product and the sum
+_MOST_SUMS = 8  # that one sum may become
 
 OnRows = Callable[[Sequence[Node], Mapping[Node, Node], int], Nodes]
 """Traced expressions as tensors, given the values of their placeholders and their length."""
@@ -236,73 +237,82 @@ class Summed:
         return Summed(self.terms, lambda sums: function(self.finish(sums)))
 
 
+Scale = Callable[[Node], Node]
+"""Applies to a value the factors of an edge that lie between it and the sum."""
+
+
 def summed_first(value: Node, counts: Counts) -> Summed:
-    """The sum of `value`, with the products that it is linear in moved behind that sum."""
+    """The sum of `value`, with the products that it is linear in moved behind that sum.
+
+    The new sums are in double precision: they may overflow or cancel where the message does not.
+    """
     linear = _Linear(_Costs(counts)).moved(value, lambda x: x, _DEEPEST_SEARCH)
     if linear is None:
         return Summed([value])
 
     def finish(sums: Iterator[Node]) -> Node:  # an empty row gives zero, whatever the weights are
-        return ew.where(ew.eq(next(sums), 0), 0, linear.finish(sums))
+        return ew.where(ew.eq(next(sums), 0), 0, cast(linear.finish(sums), value.dtype))
 
     return Summed([constant(1, (TRACED_ROWS, 1), INT64), *linear.terms], finish)
 
 
 @dataclass(frozen=True)
 class _Linear:
-    """Follows a message back to its products. `scaled` applies the edge's factors on the way."""
+    """Follows a message back through linear operations, to its products."""
 
     costs: _Costs
 
-    def moved(self, x: Node, scaled: Callable[[Node], Node], depth: int) -> Summed | None:
-        """The sum of `scaled(x)`, if a product moves behind it."""
+    def moved(self, x: Node, scale: Scale, depth: int) -> Summed | None:
+        """The sum of `scale(x)`, if a product moves behind it."""
         if not x.traced or x.ndim != 2 or not depth:
             return None
         if _is_product(x) and self._pays(x):
-            inner = self.moved(x.args[0], scaled, depth - 1) or Summed([scaled(x.args[0])])
-            return inner.then(lambda total: matmul(total, x.args[1]))
-        if x.op is detach and (only := self.moved(x.args[0], scaled, depth - 1)):
+            vectors, matrix = x.args
+            inner = self.moved(vectors, scale, depth - 1) or _as_it_is(vectors, scale)
+            return inner.then(lambda total: matmul(total, matrix))
+        if x.op is detach and (only := self.moved(x.args[0], scale, depth - 1)):
             return only.then(detach)
         if x.op in (add, sub):
-            return self._of_both(x, scaled, depth - 1)
+            return self._of_both(x, scale, depth - 1)
         if x.op in (mul, div):
-            orders = [x.args, x.args[::-1]] if x.op is mul else [x.args]
-            found = (self._of_factor(x, a, b, scaled, depth - 1) for a, b in orders)
+            op, orders = (mul, [x.args, x.args[::-1]]) if x.op is mul else (div, [x.args])
+            found = (self._with_factor(op, a, b, scale, depth - 1) for a, b in orders)
             return next(filter(None, found), None)
         return None
 
     def _pays(self, product: Node) -> bool:
         x, matrix = product.args
-        wider = (x.nbytes - product.nbytes) // TRACED_ROWS
-        narrows_sources = wider > 0 and self.costs.endpoint_of(product) == SRC
-        return self.costs.pays(matrix, DST, wider) and not narrows_sources
+        wider = (x.size * FLOAT64.itemsize - product.nbytes) // TRACED_ROWS
+        is_cheaper = self.costs.pays(cast(matrix, FLOAT64), DST, wider)
+        return is_cheaper and not self.costs.endpoint_of(product)
 
-    def _of_both(self, x: Node, scaled: Callable[[Node], Node], depth: int) -> Summed | None:
-        found = [self.moved(each, scaled, depth) for each in x.args]
+    def _of_both(self, x: Node, scale: Scale, depth: int) -> Summed | None:
+        found = [self.moved(each, scale, depth) for each in x.args]
         if not any(found):
             return None
-        left, right = (its or _plain(arg, scaled) for its, arg in zip(found, x.args, strict=True))
-        op = add if x.op is add else sub
-        return Summed(left.terms + right.terms, lambda s: op(left.finish(s), right.finish(s)))
+        left, right = (its or _as_it_is(arg, scale) for its, arg in zip(found, x.args, strict=True))
+        op, terms = add if x.op is add else sub, left.terms + right.terms
+        both = Summed(terms, lambda sums: op(left.finish(sums), right.finish(sums)))
+        return both if len(terms) <= _MOST_SUMS else None
 
-    def _of_factor(
-        self, x: Node, value: Node, factor: Node, scaled: Callable[[Node], Node], depth: int
+    def _with_factor(
+        self, op: ew.Elementwise, x: Node, factor: Node, scale: Scale, depth: int
     ) -> Summed | None:
-        op = mul if x.op is mul else div
         if factor.op is constant:
-            return self.moved(value, lambda y: scaled(op(y, factor.attr)), depth)
+            return self.moved(x, lambda y: scale(op(y, factor.attr)), depth)
         if _is_shared(factor):
-            inner = self.moved(value, scaled, depth)
+            inner = self.moved(x, scale, depth)
             return inner and inner.then(lambda total: op(total, factor))
         if factor.op is broadcast and factor.args[0].shape[1] == 1:  # one number for each edge
-            return self.moved(value, lambda y: scaled(op(y, factor.args[0])), depth)
+            return self.moved(x, lambda y: scale(op(y, factor.args[0])), depth)
         return None
 
 
-def _plain(x: Node, scaled: Callable[[Node], Node]) -> Summed:
+def _as_it_is(x: Node, scale: Scale) -> Summed:
+    """The sum of `scale(x)`, in double precision."""
     if not _is_shared(x):
-        return Summed([scaled(x)])
-    return Summed([scaled(constant(1, (TRACED_ROWS, 1), x.dtype))]).then(lambda n: mul(n, x))
+        return Summed([scale(cast(x, FLOAT64))])
+    return Summed([scale(constant(1, (TRACED_ROWS, 1), FLOAT64))]).then(lambda count: mul(count, x))
 
 
 def _is_shared(x: Node) -> bool:

@@ -12,9 +12,9 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from tiga.compiler.ir import ARGUMENT, Node, Nodes, argument, in_order_of_use, ordered, substitute
-from tiga.compiler.ops.elementwise import Elementwise, cast
+from tiga.compiler.ops.elementwise import Elementwise, add, cast, where
 from tiga.compiler.ops.lookups import Guard, puts_in
-from tiga.compiler.ops.reductions import Reduce, identity_of, max_, sum_, widest
+from tiga.compiler.ops.reductions import Reduce, identity_of, is_chosen, max_, sum_, widest
 from tiga.compiler.ops.views import broadcast, constant, full_like, reshape
 from tiga.compiler.products import OuterProduct, Product, outer_products, product
 from tiga.dtypes import NumpyDType, Shape
@@ -88,6 +88,25 @@ class Fold:
             Merge.of(reduce, state.shape, state.dtype),
             commutative=True,
         )
+
+    @classmethod
+    def counting_ties(cls, extreme: Reduce, message: Node) -> Fold:
+        """A minimum or maximum, and how many messages equal it. That saves its gradient a pass."""
+
+        def combined(left: Nodes, right: Nodes) -> Nodes:
+            best = extreme.combine(left[0], right[0])
+            return best, add(*(where(is_chosen(x, best), ties, 0) for x, ties in (left, right)))
+
+        state, other = (
+            tuple(argument(message.shape, message.dtype, STATE) for _ in "vt") for _ in "lr"
+        )
+        start = (
+            full_like(message, identity_of(extreme.combine, message.dtype)),
+            full_like(message, 0),
+        )
+        step = combined(state, (message, full_like(message, 1)))
+        merge = Merge.widened(state, other, combined(state, other))
+        return cls(extreme.name, state, start, step, (message,), merge, commutative=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -203,11 +203,16 @@ class _Backward:
             given = [None, *self._softmax_cotangents(first, *given[1:])]
         elif fold.kind != "sum":
             chosen = is_chosen(fold.messages[0], extreme)
-            counting = Kernel((), folds=(Fold.of(sum_, cast(chosen, INT64)),))
-            (ties,) = message(counting, self.values, self.traversal)
-            given = [div(self.cotangents[first], maximum(ties, 1))]
+            given = [div(self.cotangents[first], maximum(self._ties(fold, first, chosen), 1))]
             summands = [where(chosen, fold.messages[0], 0)]
         return [(x, self._read(g, DST)) for x, g in zip(summands, given, strict=True) if x and g]
+
+    def _ties(self, fold: Fold, first: int, chosen: Node) -> Node:
+        """How many edges share each extreme. It takes a pass, unless the fold has counted them."""
+        if len(fold.state) > 1:
+            return detach(result(self.node, first + 1))
+        counting = Kernel((), folds=(Fold.of(sum_, cast(chosen, INT64)),))
+        return message(counting, self.values, self.traversal)[0]
 
     def _softmax_cotangents(
         self, first: int, of_weights: Node | None, of_mean: Node | None

@@ -55,7 +55,7 @@ def capture(
             lifted, finished = _with_fewer_products(lifted, values, graph, traversal)
         make = partial(_kernel, lifted, list(values), graph.num_dst, trace.launch_sizes)
         if isinstance(reducer, PlainReducer):  # the others have more functions to trace
-            rest = lifted.reductions, trace.launch_sizes
+            rest = lifted.reductions, lifted.counts_ties, trace.launch_sizes
             kernel, sources = cached_kernel(list(values), lifted.nodes, rest, make)
         else:
             kernel, sources = make()
@@ -65,7 +65,7 @@ def capture(
     with trace.running(f"the reducer {reducer.name}", *nodes):
         parts = [_stand_in(each, DST, rows) for each in states]
         if finished:
-            parts = finished(each.node for each in parts)
+            parts = list(finished(each.node for each in parts))
         aggregate = _rounded(reducer.finalize(lifted.packed(parts)), reducer, messages)
     with trace.running("the node function", *nodes):
         if isinstance(aggregate, Tensor) and all(isinstance(x, TracedArray) for x in sent):
@@ -97,7 +97,7 @@ def capture_edges(binding: Binding, trace: Trace, traversal: Traversal) -> Captu
 
 def _with_fewer_products(
     lifted: Lifted, fields: dict[Node, Node], graph: Graph, traversal: Traversal
-) -> tuple[Lifted, Callable[[Iterator[Node]], list[Tensor]] | None]:
+) -> tuple[Lifted, Callable[[Iterator[Node]], Iterator[Tensor]] | None]:
     """What is left for the edges and, if need be, what turns its states into those of `lifted`."""
     if not lifted.reductions:
         nodes = _with_products_on_nodes(lifted.nodes, fields, graph, traversal)
@@ -110,10 +110,16 @@ def _with_fewer_products(
     ]
     reductions, terms = zip(*((reduce, x) for reduce, its in folds for x in its.terms), strict=True)
     terms = _with_products_on_nodes(terms, fields, graph, traversal)
-    return (
-        replace(lifted, parts=list(terms), reductions=reductions),
-        lambda states: [wrap(its.finish(states)) for _, its in folds],
-    )
+    extremes = [x for reduce, x in zip(reductions, terms, strict=True) if reduce is not sum_]
+    counts_ties = has_products([x for x in extremes if x.requires_grad])  # a pass is dear then
+
+    def finished(states: Iterator[Node]) -> Iterator[Tensor]:
+        for reduce, its in folds:
+            yield wrap(its.finish(states))
+            if counts_ties and reduce is not sum_:
+                next(states)
+
+    return replace(lifted, parts=[*terms], reductions=reductions, counts_ties=counts_ties), finished
 
 
 def _with_products_on_nodes(

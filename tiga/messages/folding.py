@@ -11,7 +11,7 @@ from tiga.compiler.ir import TRACED_ROWS, Node, Nodes, argument, ordered, substi
 from tiga.compiler.kernel import DST, STATE, Fold, Merge
 from tiga.compiler.ops import elementwise as ew
 from tiga.compiler.ops.elementwise import FLOAT32, Operand
-from tiga.compiler.ops.reductions import Reduce
+from tiga.compiler.ops.reductions import Reduce, sum_
 from tiga.compiler.ops.views import full_like
 from tiga.compiler.rowwise import Rowwise, placeholder
 from tiga.dtypes import HALVES, NumpyDType, category, finfo
@@ -56,6 +56,7 @@ class Lifted:
     packed: Packer  # makes a state of that kind from any parts
     first_message: Node
     reductions: tuple[Reduce, ...]  # of the parts, if those are plain sums, minima or maxima
+    counts_ties: bool = False  # each minimum or maximum is followed by a further state
 
     @classmethod
     def of(cls, reducer: Algebra, messages: Sequence[Node]) -> Lifted:
@@ -72,8 +73,12 @@ class Lifted:
 
     def folds(self, region: Rowwise, rows: int) -> tuple[Fold, ...]:
         if self.reductions:
-            return tuple(map(Fold.of, self.reductions, region.translate(self.nodes)))
+            return tuple(map(self._plain_fold, self.reductions, region.translate(self.nodes)))
         return (_general_fold(self, region, rows),)
+
+    def _plain_fold(self, reduce: Reduce, message: Node) -> Fold:
+        is_counted = self.counts_ties and reduce is not sum_
+        return (Fold.counting_ties if is_counted else Fold.of)(reduce, message)
 
 
 def _general_fold(of: Lifted, region: Rowwise, rows: int) -> Fold:

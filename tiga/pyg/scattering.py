@@ -44,7 +44,7 @@ def scattered(
         raise refusal(f"scatter_reduce with {reduce!r} must start from zeros, and not include them")
     if reduce == "mean":
         return reduced(reducers.mean(empty=0), [messages], end, count)
-    return _extreme(messages, end, count, reduce)
+    return _extreme(index, messages, count, reduce)
 
 
 def _sum(index: EdgeValue, messages: EdgeValue, count: int) -> torch.Tensor:
@@ -60,11 +60,15 @@ def _is_zero(start: torch.Tensor) -> bool:
     return not start.requires_grad and not start.any()
 
 
-def _extreme(messages: EdgeValue, end: int, count: int, reduce: str) -> torch.Tensor:
+def _extreme(index: EdgeValue, messages: EdgeValue, count: int, reduce: str) -> torch.Tensor:
+    assert index.end is not None
+    end = index.end
     reducer = {"amax": reducers.max, "amin": reducers.min}[reduce](empty=0)
     result = reduced(reducer, [messages], end, count)
-    if not result.requires_grad or not (result == 0).any():
+    if not result.requires_grad or not (zeros := int((result == 0).sum())):
         return result
+    if zeros == int((degree(index, count, torch.int64) == 0).sum()) * (result.numel() // count):
+        return result  # they are all in rows without edges
     # Where the result is 0, Torch counts the 0 that it started from among the ties.
     with torch.no_grad():
         ties = reduced(reducers.sum(), [(messages == 0).to(messages.dtype)], end, count)  # type: ignore[list-item]

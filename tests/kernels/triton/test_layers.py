@@ -34,6 +34,24 @@ def test_a_linear_layer_is_a_matrix_product_and_equals_eager_torch(monkeypatch):
     assert (forward.count("tl.dot"), backward.count("tl.dot")) == (1, 3)
 
 
+def test_an_mlp_under_a_maximum_shares_its_gradient_among_ties():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(40, 12), nn.ReLU(), nn.Linear(12, 13))
+    x, cotangent = (normal(7, width, dtype=torch.float32).detach() for width in (20, 13))
+    outcomes = []
+    for device, how in [("cpu", "reference"), (DEVICE, "__call__")]:
+        mlp = tg.nn.trace(copy.deepcopy(module).to(device))
+        layer = program(lambda src, dst, edge, mlp=mlp: mlp(dst.x, src.x), tg.max(empty=0))
+        own = x.to(device).requires_grad_()
+        with backend("triton"):
+            result = getattr(layer, how)(GRAPH.to(device), ndata={"x": own})
+            gradients = torch.autograd.grad(result, [own, *mlp.parameters()], cotangent.to(device))
+        outcomes.append([each.cpu() for each in (result, *gradients)])
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-5)
+    sources = [report.build.code["triton"] for _, report in layer.last_variant.observer.reports]
+    assert all('input_precision="ieee"' in each for each in sources)
+
+
 def test_launch_sizes_reach_every_pass_and_change_no_row():
     module, outcomes = nn.Tanh(), []
     for sizes in ({"block_e": 16, "num_warps": 1}, {"block_e": 64, "num_warps": 2}):

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tiga.compiler.ir import Node, argument
+from tiga.compiler.ir import Node, argument, argument_like
 from tiga.compiler.kernel import DST, EDGE, PARAM, SRC, STATE, Fold, Kernel
 from tiga.compiler.ops.elementwise import (
     BOOL,
@@ -26,7 +26,7 @@ from tiga.compiler.ops.elementwise import (
     sub,
     where,
 )
-from tiga.compiler.ops.reductions import identity_of, max_, min_, sum_, widest
+from tiga.compiler.ops.reductions import identity_of, is_chosen, max_, min_, sum_, widest
 from tiga.compiler.ops.views import extend
 from tiga.dtypes import NumpyDType, Shape
 from tiga.kernels.runner import Layout
@@ -134,8 +134,16 @@ class Folder(ProductEmitter):
         return self.each(f"tl.load({array} + {{}}, {live.parts[0]})", edge)
 
     def _join_lanes(self, fold: Fold, lanes: States) -> States:
-        if fold.kind != "softmax":
-            return {s: self.reduce(_REDUCTIONS[fold.kind], lanes[s], 1) for s in fold.state}
+        if fold.kind == "softmax":
+            return self._join_softmax(fold, lanes)
+        own, *counts = fold.state
+        joined, best = self.reduce(_REDUCTIONS[fold.kind], lanes[own], 1), argument_like(own)
+        with self.scope():
+            self.values.update(lanes | {best: joined})
+            ties = {x: self.value_of(where(is_chosen(own, best), x, 0)) for x in counts}
+            return {own: joined} | {x: self.reduce(sum_, each, 1) for x, each in ties.items()}
+
+    def _join_softmax(self, fold: Fold, lanes: States) -> States:
         own, weights, mean = fold.state
         top, total = (argument(x.shape, x.dtype, STATE) for x in (own, weights))
         scaled = mul(weights, where(eq(own, top), 1, exp(sub(own, top))))

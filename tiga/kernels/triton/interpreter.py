@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
 from triton.runtime.jit import JITFunction
 
 from tiga.dtypes import Array
@@ -30,7 +31,7 @@ class Interpreted:
 
     def __call__(self, programs: int, arguments: Mapping[str, float]) -> None:
         values = [_scalar(arguments[name], kind) for name, kind in self._signature.items()]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), patch.object(interpreter_builder, "create_dot", _dot):
             self._function[programs,](*values)
 
 
@@ -38,6 +39,14 @@ def _scalar(value: float, kind: str) -> Any:
     dtype = tl.str_to_ty(kind, None)
     holder = np.uint64 if dtype.is_ptr() else np.int64 if dtype.is_int() else np.float64
     return tl.tensor(TensorHandle(np.array([value], holder), dtype), dtype)
+
+
+def _dot(left: Any, right: Any, start: Any, *precision: object) -> Any:
+    """Term by term, as on a GPU. BLAS would round a row by its place in the tile."""
+    total = start.data.copy()
+    for column, row in zip(left.data.T, right.data, strict=True):
+        total += np.outer(column, row)
+    return TensorHandle(total, start.dtype.scalar)
 
 
 def _tensor(values: Array, like: Any) -> Any:
