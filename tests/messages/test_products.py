@@ -1,6 +1,7 @@
 """Layers in edge functions: on the nodes, behind a sum, and on blocks of edges."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 def mlp(*widths, activation=nn.ReLU, dtype=torch.float32):
     torch.manual_seed(0)
-    layers = [(nn.Linear(*pair), activation()) for pair in zip(widths, widths[1:], strict=False)]
+    layers = [(nn.Linear(*pair), activation()) for pair in pairwise(widths)]
     return nn.Sequential(*[each for pair in layers for each in pair][:-1]).to(dtype)
 
 
