@@ -9,9 +9,11 @@ from tests.device.support import assert_close, get, gradients, live, native, on_
 from tests.messages.support import (
     BLOCKS,
     COALESCED,
+    PANELS,
     PLANS,
     REDUCERS,
     RESIDENT,
+    SHUFFLE,
     call_of,
     every_role,
     graph_named,
@@ -21,6 +23,7 @@ from tests.messages.support import (
     program,
     take_plan,
 )
+from tests.paging.support import tune
 
 pytestmark = pytest.mark.usefixtures("card")
 
@@ -48,6 +51,16 @@ def test_every_plan_with_many_pages_and_split_rows(name, plan, monkeypatch):
     take_plan(plan)
     assert_close(natively(layer, graph, list(map(native, inputs)), cotangent), expected)
     assert plan_of(layer) == plan
+
+
+def test_column_panels_pass_through_ram(card):
+    layer, graph = every_role(REDUCERS["sum"]()), graph_named("split row")
+    inputs, cotangent, expected = expected_of(layer, graph)
+    take_plan(PANELS)
+    with tg.execution() as scope:
+        assert_close(natively(layer, graph, list(map(native, inputs)), cotangent), expected)
+    assert plan_of(layer) == PANELS
+    assert scope.memory_report()["bytes_written"] == 0
 
 
 @pytest.mark.parametrize("edges", ["empty rows", "no edges", "no nodes", "rectangular"])
@@ -83,13 +96,21 @@ def spread_graph(reach):
 
 @pytest.mark.parametrize(
     ("plan", "reach", "budget"),
-    [(RESIDENT, SOURCES, 640 * KiB), (COALESCED, 20, 400 * KiB), (BLOCKS, SOURCES, 400 * KiB)],
+    [
+        (RESIDENT, SOURCES, 640 * KiB),
+        (COALESCED, 20, 400 * KiB),
+        (BLOCKS, SOURCES, 400 * KiB),
+        (PANELS, SOURCES, 400 * KiB),
+        (SHUFFLE, SOURCES, 400 * KiB),
+    ],
 )
 def test_the_planner_pages_from_disk_within_every_budget(plan, reach, budget, card, tmp_path):
     """The source field has 469 KiB, and so has its gradient, which streams back."""
     layer, graph = every_role(REDUCERS["sum"]()), spread_graph(reach)
     inputs, cotangent, expected = expected_of(layer, graph)
     budgets = {"device": budget, "host-pinned": 128 * KiB, "ram": 2048 * KiB}
+    if plan in (PANELS, SHUFFLE):  # by itself it takes them only for sources many times the budget
+        tune(strategy=plan, widest_panel=1)
     with tg.execution(memory=budgets, eviction="lru", spill_dir=tmp_path) as scope:
         files = [on_disk(x, tmp_path / f"{index}.npy") for index, x in enumerate(inputs)]
         assert_close(natively(layer, graph, files, cotangent), expected)

@@ -7,7 +7,9 @@ import tiga as tg
 from tests.paging.support import tune
 from tiga.paging.planning.tuning import tuning
 
-RESIDENT, COALESCED, BLOCKS = PLANS = "resident sources", "coalesced source reads", "source blocks"
+PLANS = "resident sources", "coalesced source reads", "shuffled sources", "source blocks"
+RESIDENT, COALESCED, SHUFFLE, BLOCKS = PLANS
+PANELS = "column panels"  # only for edge functions that treat columns apart
 
 
 def program(edge, reducer=None, node=None):

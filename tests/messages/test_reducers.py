@@ -8,7 +8,6 @@ import torch
 import tiga as tg
 from tests.messages.support import (
     BLOCKS,
-    COALESCED,
     EDGES,
     ORDERED,
     REDUCERS,
@@ -39,14 +38,14 @@ def test_values_and_gradients_equal_the_reference(name, edges, plan):
     inputs = inputs_for(graph)
     assert_matches_reference(layer, inputs, **call_of(graph, *inputs))
     if graph.num_edges:
-        assert plan_of(layer) == (COALESCED if plan == BLOCKS and name in ORDERED else plan)
+        assert (plan_of(layer) == plan) is not (plan == BLOCKS and name in ORDERED)
     if edges == "split row":
         assert "1 rows split" in layer.explain()
 
 
 @pytest.mark.parametrize("name", REDUCERS)
 def test_gradcheck(name, monkeypatch):
-    take_plan(BLOCKS)  # the test above holds the three plans to one answer
+    take_plan(BLOCKS)  # the test above holds the plans to one answer
     graph, layer = graph_named("split row"), every_role(REDUCERS[name]())
     torch.manual_seed(0)
     assert torch.autograd.gradcheck(

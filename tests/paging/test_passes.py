@@ -15,8 +15,10 @@ import tiga as tg
 from tests.messages.support import (
     BLOCKS,
     COALESCED,
+    PANELS,
     REDUCERS,
     RESIDENT,
+    SHUFFLE,
     call_of,
     every_role,
     inputs_for,
@@ -93,7 +95,7 @@ def test_a_reducer_that_rules_out_a_plan_names_a_budget_that_does(reducer, why, 
     with tg.execution(memory=SMALL):
         layer(**call)
     warning = layer.diagnostics[0]
-    assert (plan_of(layer), warning.disposition) == (COALESCED, "warning")
+    assert (plan_of(layer), warning.disposition) == (SHUFFLE, "warning")
     assert f"the reducer is {why}" in warning.message
     budget = re.search(r"budget of (.*B) would", warning.suggested_action)[1]
     with tg.execution(memory={"ram": budget}):
@@ -104,13 +106,14 @@ def test_a_reducer_that_rules_out_a_plan_names_a_budget_that_does(reducer, why, 
 def test_a_reducer_that_rules_out_the_only_plan_is_an_error(tmp_path):
     graph, x = tg.Graph.regular(400, 3), on_disk(normal(400, 1100), tmp_path / "x.npy")
 
-    def run(budget, **options):
-        layer = program(lambda src, dst, edge: src.x, tg.sum(**options))
+    def run(budget, edge=lambda src, dst, edge: src.x.flip(1), **options):
+        layer = program(edge, tg.sum(**options))
         with tg.execution(memory={"ram": budget}):
             layer(graph=graph, src={"x": x}, dst={}).to_numpy()
         return plan_of(layer)
 
     assert run("512KiB") == BLOCKS
+    assert run("512KiB", lambda src, dst, edge: src.x, deterministic=True) == PANELS
     with pytest.raises(MemoryError, match=r"deterministic.*the only plan that fits") as error:
         run("512KiB", deterministic=True)
     assert run(re.search(r"budget of (.*B)", str(error.value))[1], deterministic=True) == RESIDENT
@@ -239,6 +242,6 @@ def test_features_eight_times_the_budget_keep_the_rss_rule(tmp_path):
     baseline, _ = run_large_job(10, 10, tmp_path / "small")
     peak, plans = run_large_job(2**20, 2**23, tmp_path / "large")
     print(f"{(peak - baseline) / 2**20:.1f} MiB above the baseline\n{plans}")
-    assert f"forward: plan: {BLOCKS}" in plans
-    assert f"backward: plan: {BLOCKS}" in plans
+    assert f"forward: plan: {PANELS}" in plans
+    assert f"backward: plan: {PANELS}" in plans
     assert peak - baseline <= 1.1 * 64 * 2**20

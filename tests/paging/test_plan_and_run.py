@@ -12,7 +12,7 @@ import torch
 from scipy.sparse import csr_array
 
 import tiga as tg
-from tests.messages.support import PLANS, plan_of, program
+from tests.messages.support import PANELS, PLANS, SHUFFLE, plan_of, program
 from tests.paging.support import tune
 from tests.robustness.programs import Weighted
 from tiga.paging.execution.realize import realize
@@ -55,10 +55,12 @@ def test_the_pages_buffers_and_bytes_of_a_plan_are_those_of_its_run(tmp_path, mo
     monkeypatch.setenv("TIGA_NUM_THREADS", "2")
     tune(smallest_own_page=0, work_per_own_page=100_000)
     seen = set()
-    for seed in range(60):
+    for seed in range(80):
         random = np.random.default_rng(seed)
         (folder := tmp_path / str(seed)).mkdir()
         call, layer = random_call(random, folder), PROGRAMS[seed % len(PROGRAMS)]()
+        forced = [None, None, None, PANELS, SHUFFLE][seed % 5]  # these win only on larger graphs
+        tune(strategy=None if isinstance(call[1]["x"], np.ndarray) else forced, widest_panel=2)
         memory = {"ram": int(random.choice([300_000, 900_000, 4_000_000, 60_000_000]))}
         with tg.execution(memory=memory, eviction="lru", spill_dir=folder) as scope:
             result = layer(*call)
@@ -79,7 +81,7 @@ def test_the_pages_buffers_and_bytes_of_a_plan_are_those_of_its_run(tmp_path, mo
             assert measured["bytes_read"] == report.bytes_read, seed
             assert measured["peak_bytes"]["ram"] == plan.nbytes, seed
         seen |= {plan.strategy, plan.driver, bool(report.split_rows)}
-    assert seen == {*PLANS, "one page", "in turn", "side by side", True, False}
+    assert seen == {*PLANS, PANELS, "one page", "in turn", "side by side", True, False}
 
 
 def test_a_torch_call_s_plan_can_be_printed_without_running_it(tmp_path):

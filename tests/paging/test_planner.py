@@ -37,7 +37,13 @@ def summing(width, weighted=False):
     return Kernel((x, w) if weighted else (x,), fold.state, folds=(fold,))
 
 
-KERNELS = {width: summing(width) for width in (1, 16, 128)}
+def mixing(width):
+    x = argument((width,), F32, SRC)
+    fold = Fold.of(sum_, mul(x, sum_(x, [0])))
+    return Kernel((x,), fold.state, folds=(fold,))
+
+
+KERNELS = {width: summing(width) for width in (1, 16, 128)} | {"mixed": mixing(128)}
 
 
 def workload(nodes=1 << 20, degree=16, width=128, x=FILE, graph=FILE, result=NEW, **others):
@@ -64,26 +70,48 @@ def test_a_page_height_that_the_user_insists_on_holds_in_memory_too():
 
 
 @pytest.mark.parametrize(
-    ("budget", "locality", "strategy"),
+    ("budget", "sizes", "strategy"),
     [
-        (GiB, SCATTERED, "resident sources"),
-        (64 * MiB, NEARBY, "coalesced source reads"),
-        (64 * MiB, SCATTERED, "source blocks"),
+        (GiB, {}, "resident sources"),
+        (64 * MiB, {"locality": NEARBY}, "coalesced source reads"),
+        (400 * MiB, {}, "source blocks"),
+        (64 * MiB, {"width": "mixed"}, "source blocks"),
+        (64 * MiB, {}, "column panels"),
+        (64 * MiB, {"deterministic": True}, "column panels"),
+        (8 * MiB, {"width": "mixed"}, "shuffled sources"),
+        (64 * MiB, {"width": "mixed", "deterministic": True}, "shuffled sources"),
+        (64 * MiB, {"width": 1, "nodes": 1 << 30}, "shuffled sources"),
+        (64 * MiB, {"disk": GiB}, "source blocks"),
+        (8 * MiB, {"width": "mixed", "disk": 8 * GiB}, "source blocks"),
     ],
 )
-def test_the_strategy_follows_the_budget_and_the_locality(budget, locality, strategy):
-    assert plan(budget, locality=locality).strategy == strategy
+def test_each_strategy_wins_somewhere(budget, sizes, strategy):
+    assert plan(budget, **sizes).strategy == strategy
+
+
+@pytest.mark.parametrize("width", [128, "mixed"])
+def test_the_cost_of_an_edge_does_not_grow_with_the_graph(width):
+    for scale in range(20, 27):  # from 2 to 128 times the budget
+        assert plan(256 * MiB, nodes=1 << scale, width=width).source_bytes < (16 << scale) * 4 * 512
+
+
+def test_panels_are_as_few_as_fit_and_leave_a_held_result_its_room():
+    for found in (plan(64 * MiB), plan(600 * MiB, result=HELD, deterministic=True)):
+        panels = [x.plan.workload for x in found.stages if x.plan.workload.graph]
+        widths = [x.kernel.inputs[0].size for x in panels]
+        assert sum(widths) == 128 and len(widths) <= 11
+    assert widths == [64, 64] and found.result_bytes == 512 * MiB
 
 
 def test_source_blocks_cost_all_the_sources_for_each_stripe():
-    small, large = plan(64 * MiB), plan(128 * MiB)
+    small, large = plan(64 * MiB, width="mixed"), plan(128 * MiB, width="mixed")
     assert small.source_bytes == -(-(1 << 20) // small.size.rows) * 512 * MiB
     assert small.source_bytes > 1.7 * large.source_bytes
 
 
 def test_the_advice_names_a_budget_that_keeps_the_sources_resident():
-    found = plan(64 * MiB, deterministic=True)
-    assert (found.strategy, "deterministic" in found.reason) == ("coalesced source reads", True)
+    found = plan(64 * MiB, width="mixed", deterministic=True)
+    assert (found.strategy, "deterministic" in found.reason) == ("shuffled sources", True)
     advised = int(found.advice.split()[4].removesuffix("MiB")) * MiB
     assert 512 * MiB < advised < 600 * MiB
     assert plan(advised, deterministic=True).strategy == "resident sources"
@@ -91,7 +119,7 @@ def test_the_advice_names_a_budget_that_keeps_the_sources_resident():
 
 def test_a_held_result_comes_before_resident_sources():
     assert plan(700 * MiB).strategy == "resident sources"
-    assert plan(700 * MiB, result=HELD).strategy == "source blocks"
+    assert plan(700 * MiB, result=HELD).strategy != "resident sources"
 
 
 @pytest.mark.parametrize(

@@ -157,6 +157,11 @@ def findings_of(stage: str, report: PassReport) -> list[AnalysisFinding]:
             target_contract=build.backend,
         ),
     ]
+    if panels := sum(bool(each.plan.workload.graph) for each in plan.stages):
+        findings.append(note("remark", f"{panels} panels, each a pass over the edges"))
+    if plan.scratch_bytes:
+        text = f"scratch for the source fields: up to {format_bytes(plan.scratch_bytes)}"
+        findings.append(note("remark", text, resource="nvme", estimate=plan.scratch_bytes))
     if report.edge_scratch:
         text = f"edge-sized scratch: {format_bytes(report.edge_scratch)}"
         findings.append(note("remark", text, resource="nvme", estimate=report.edge_scratch))

@@ -9,7 +9,7 @@ import numpy as np
 import tiga as tg
 from benchmarks.graphs import Workload
 from benchmarks.harness import peak_rss
-from benchmarks.rows import importing, training
+from benchmarks.rows import features, importing, training
 from benchmarks.rows.analytics import budget
 
 HEADS, WIDTH = 4, 64
@@ -107,6 +107,8 @@ JOBS = [
     (import_attributes_and_append, 22, 1 << 23, "64MiB", importing.parquet, unchecked),
     (import_wide_nodes, 20, 1 << 20, "64MiB", importing.wide_nodes, unchecked),
     (attention, 15, 0, "256MiB", _write_attention_inputs, _check_attention),
+    (features.column_panels, 20, 8 << 20, "64MiB", features.stored, unchecked),
+    (features.shuffled_sources, 18, 4 << 18, "64MiB", features.stored, unchecked),
     (training.train_sage, 19, 10_000_000, "128MiB", training.dataset, unchecked),
     (training.train_gat, 19, 10_000_000, "128MiB", training.dataset, unchecked),
 ]

@@ -7,6 +7,7 @@ import tiga as tg
 from tests.kernels.triton.support import assert_conforms, by_oracle, by_triton, graph_of, of_sources
 from tests.messages.support import (
     ORDERED,
+    PANELS,
     PLANS,
     REDUCERS,
     call_of,
@@ -44,6 +45,17 @@ def test_every_reducer_in_every_plan(name):
         torch.testing.assert_close(by_triton(of_sources(layer), SKEWED, inputs), expected)
         assert layer.last_variant.backend == "cuda-triton"
         assert plan_of(layer) == plan or (name in ORDERED and plan == PLANS[-1])
+
+
+def test_attention_in_panels_of_heads():
+    reducer = tg.online_softmax()
+    layer = program(lambda src, dst, edge: reducer(src.x.sum(-1), src.x), reducer)
+    inputs = [normal(SKEWED.num_src, 3, 2)]
+    expected = by_oracle(of_sources(layer), SKEWED, inputs)
+    take_plan(PANELS)
+    torch.testing.assert_close(by_triton(of_sources(layer), SKEWED, inputs), expected)
+    assert layer.last_variant.backend == "cuda-triton"
+    assert layer.explain().count(f"plan: {PANELS}") == 2
 
 
 @pytest.mark.parametrize(("name", "width"), [("sum", 3), ("tanh cell", 1)])

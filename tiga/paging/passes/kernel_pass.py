@@ -18,6 +18,7 @@ from tiga.paging.passes.loop_cache import LoopCache
 from tiga.paging.passes.reports import PassReport
 from tiga.paging.passes.sources import STRATEGIES
 from tiga.paging.passes.sources.base import SourceStrategy
+from tiga.paging.passes.staged_pass import StagedPass
 from tiga.paging.planning import planner
 from tiga.paging.planning.draft import NoRoomError
 from tiga.paging.planning.plan import PassPlan
@@ -106,7 +107,7 @@ class KernelPass:
     ) -> BoundPass:
         tier, bound, relation = self.tier, self._bound, self._relation
         workload = survey.describe(self.kernel, self.rows, self.traversal, tier, inputs, outputs)
-        if bound and workload == self._surveyed and bound.plan.footprint <= free:
+        if bound and workload == self._surveyed and _still_fits(bound.plan, free):
             return bound
 
         def plan_within(nbytes: int) -> _Chosen:
@@ -132,9 +133,14 @@ class KernelPass:
         return bound
 
 
+def _still_fits(plan: PassPlan, free: int) -> bool:
+    has_disk = not plan.scratch_bytes or plan.disk_bytes <= survey.disk_room()
+    return has_disk and plan.footprint <= free
+
+
 @lru_cache(maxsize=1024)
 def _choose(workload: Workload, room: Room) -> _Chosen:
     """The planner is pure, so equal workloads are planned once."""
     plan = planner.plan_pass(workload, room, STRATEGIES, DRIVERS)
-    driver = next(each for each in DRIVERS if each.name == plan.driver)
+    driver = StagedPass if plan.stages else next(x for x in DRIVERS if x.name == plan.driver)
     return plan, driver, next(each for each in STRATEGIES if each.name == plan.strategy)

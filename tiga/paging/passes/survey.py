@@ -28,11 +28,13 @@ from tiga.paging.planning.workload import (
 from tiga.paging.topology import tile_cache
 from tiga.paging.topology.device_copies import copy_on
 from tiga.paging.topology.relations import Relation
+from tiga.storage import shares
 from tiga.storage.budgets import UNLIMITED
 from tiga.storage.device.blocks import is_on
 from tiga.storage.memory.blocks import BaseBlock, Block
 from tiga.storage.memory.buffers import Tier
 from tiga.storage.memory.scope import PAGE_ROWS, current_scope
+from tiga.storage.memory.scratch import free_bytes
 from tiga.storage.rows import RowSource
 from tiga.storage.settings import integer_setting, positive_integer
 
@@ -60,6 +62,13 @@ def room(tier: Tier, free: int) -> Room:
     return (
         Room(free, limit) if tier is host else Room(free, limit, host.available(), host.pinned.free)
     )
+
+
+def disk_room() -> int:
+    """For scratch, within the budget and the file system. Rounded, so that plans can be reused."""
+    memory = current_scope().memory
+    free = min(memory.disk.free, shares.FREE_DISK(free_bytes(memory.spill_dir)))
+    return free - free % (1 << max(free.bit_length() - 4, 0))
 
 
 def describe(
@@ -102,7 +111,9 @@ def with_layouts(
     shortfall, width = _source_needs(workload, room)
     if shortfall:
         sources = [inputs[int(x.name)] for x in workload.operands(SRC)]
-        return workload._replace(locality=costs_by_page_size(sources, relation.columns))
+        return workload._replace(
+            locality=costs_by_page_size(sources, relation.columns), disk=disk_room()
+        )
     if workload.on_device or not tile_cache.could_help(relation, width, workload.tuning):
         return workload
     if not may_reorder(workload) or workload.kernel.has_edge_values:

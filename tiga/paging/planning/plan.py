@@ -9,9 +9,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tiga.compiler.kernel import DST, EDGE, PARAM, SRC
+from tiga.compiler.panels import Key
 from tiga.dtypes import NumpyDType, Shape
 from tiga.kernels.runner import Allowance, Layout
-from tiga.paging.planning.workload import Name, Operand, Workload
+from tiga.paging.planning.workload import Name, Operand, Place, Workload
 from tiga.storage.device.memory import Staging
 
 
@@ -51,6 +52,14 @@ class BufferSpec(NamedTuple):
         return self.copies(size) * math.prod(self.shape(size)) * itemsize
 
 
+class Stage(NamedTuple):
+    """One of the passes that a pass is done as, and the arrays that it reads and writes."""
+
+    plan: PassPlan
+    reads: tuple[Key, ...]
+    writes: tuple[Key, ...]
+
+
 @dataclass(frozen=True)
 class PassPlan:
     """`explain()` prints it, and the pass obeys it."""
@@ -71,9 +80,11 @@ class PassPlan:
     nbytes: int  # all that it allocates in the kernel's tier, results included
     result_bytes: int
     footprint: int  # with the values that it keeps from being evicted
-    source_bytes: int  # an estimate of what reading the source fields costs
+    source_bytes: int  # an estimate of what the source fields cost, in bytes read
+    scratch_bytes: int  # the most that its strategy has on disk
     reason: str
     advice: str | None = None  # what would make the pass faster
+    stages: tuple[Stage, ...] = ()  # if it has any, they do all of its work
 
     @cached_property
     def shapes(self) -> list[tuple[int, Shape]]:
@@ -84,6 +95,13 @@ class PassPlan:
             for name, x in enumerate(arrays)
             if not (x.is_result and x.role == PARAM)
         ]
+
+    @cached_property
+    def disk_bytes(self) -> int:
+        """Its strategy's scratch, with the new results that go to disk beside it."""
+        arrays, is_new = self.workload.operands(DST, EDGE), (Place.NEW, Place.NEW_SCRATCH)
+        spilled = (x for x in arrays if x.location.place in is_new and x.name not in self.in_memory)
+        return self.scratch_bytes + sum(x.nbytes for x in spilled)
 
     def buffer(self, name: Hashable) -> BufferSpec:
         return next(each for each in self.buffers if each.name == name)

@@ -1,4 +1,4 @@
-"""The planner: of the plans that fit, it takes the one that reads the least."""
+"""The planner: of the plans that fit, it takes the one that costs the least."""
 
 from __future__ import annotations
 
@@ -15,9 +15,14 @@ from tiga.paging.planning.plan import PageSize, PassPlan
 from tiga.paging.planning.workload import Operand, Room, Workload
 from tiga.storage import shares
 from tiga.storage.budgets import KiB, MiB, format_bytes
+from tiga.storage.strided import SMALLEST_GAP
 
 RESIDENT = "resident sources"
 OFFSET_BYTES = 17  # for each row: the window that offsets are read into, its check, the page's copy
+
+# Costs are counted in bytes read.
+WRITE_COST = 2  # of a byte: the system finds a new page for it, and a disk writes more slowly
+TRANSFER_COST = SMALLEST_GAP  # of a read or a write, however short
 
 
 class Strategy(ABC):
@@ -62,7 +67,19 @@ class Strategy(ABC):
     @classmethod
     @abstractmethod
     def cost(cls, draft: Draft, size: PageSize) -> int:
-        """The bytes that it would read of the source fields."""
+        """Of bringing the source fields to the edges, in bytes read."""
+
+    @classmethod
+    def scratch(cls, draft: Draft, size: PageSize) -> int:
+        """The most bytes that it would have on disk."""
+        return 0
+
+    @classmethod
+    def plan(
+        cls, workload: Workload, room: Room, drivers: Sequence[type[Driver]]
+    ) -> PassPlan | None:
+        """With the first driver that suits it. None if the strategy cannot do this pass."""
+        return plan_with(cls, drivers, workload, room)
 
 
 class Driver(ABC):
@@ -82,7 +99,7 @@ def plan_pass(
     strategies: Sequence[type[Strategy]],
     drivers: Sequence[type[Driver]],
 ) -> PassPlan:
-    """Each strategy gets the first driver that suits it. Of equal plans, the earlier one wins."""
+    """Of equal plans, the earlier strategy's wins."""
     shortfall = sources_shortfall(workload, room)
     plans: list[tuple[PassPlan, type[Strategy]]] = []
     failures, sources_fit = [], not shortfall
@@ -90,9 +107,12 @@ def plan_pass(
         # Sources that fit are always kept, and those that do not fit cannot be.
         if strategy.keeps_sources == sources_fit and strategy.applies(workload):
             try:
-                plans.append((_plan_with(strategy, drivers, workload, room), strategy))
+                plan = strategy.plan(workload, room, drivers)
             except NoRoomError as failure:
                 failures.append(failure)
+                continue
+            if plan and (not plan.scratch_bytes or plan.disk_bytes <= workload.disk):
+                plans.append((plan, strategy))
     plans.sort(
         key=lambda each: (each[0].strategy != workload.tuning.strategy, each[0].source_bytes)
     )
@@ -134,7 +154,7 @@ def unpinned_cost(workload: Workload) -> PageCost:
     return PageCost(row, edge, 0 if workload.on_device else fixed)
 
 
-def _plan_with(
+def plan_with(
     strategy: type[Strategy], drivers: Sequence[type[Driver]], workload: Workload, room: Room
 ) -> PassPlan:
     for driver in drivers:
@@ -164,6 +184,7 @@ def _plan_with(
         draft.result_bytes,
         footprint=nbytes + sum(pinned for _, pinned in draft.pinned),
         source_bytes=strategy.cost(draft, size),
+        scratch_bytes=strategy.scratch(draft, size),
         reason=f"{sources} fit" if workload.kernel.reads_sources else "there are no source fields",
     )
 

@@ -36,6 +36,7 @@ class Tuning(NamedTuple):
     strategy: str | None = None
     most_page_edges: int = UNLIMITED
     most_block_rows: int = UNLIMITED
+    widest_panel: int = UNLIMITED
 
 
 tuning: ContextVar[Tuning] = ContextVar("tuning", default=Tuning())  # noqa: B039

@@ -112,6 +112,7 @@ class Workload(NamedTuple):
     tiles: TileSizes | None = None
     locality: tuple[tuple[int, float], ...] = ()
     """For pages of so many edges, ascending: what reading their sources costs, in bytes an edge."""
+    disk: int = UNLIMITED  # the bytes of scratch that it may write
 
     @property
     def edges(self) -> int:
@@ -121,10 +122,15 @@ class Workload(NamedTuple):
     def largest_page(self) -> int:
         return self.tuning.largest_device_page if self.on_device else self.tuning.largest_page
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """The rows of an array, by its role."""
+        num_src, edges = self.graph[:2] if self.graph else (0, 0)
+        return {DST: self.rows, SRC: num_src, EDGE: edges, PARAM: 1}
+
     def operands(self, *roles: str) -> list[Operand]:
         """The kernel's inputs and results in these roles."""
-        kernel, num_src = self.kernel, self.graph.num_src if self.graph else 0
-        rows = {DST: self.rows, SRC: num_src, EDGE: self.edges, PARAM: 1}
+        kernel, rows = self.kernel, self.counts
         kinds = [x.attr for x in kernel.inputs] + [DST] * len(kernel.row_outputs)
         kinds += [EDGE] * len(kernel.edge_outputs) + [PARAM] * len(kernel.totals)
         shapes = [x.shape for x in (*kernel.inputs, *kernel.row_outputs, *kernel.edge_outputs)]

@@ -13,6 +13,7 @@ import tempfile
 import threading
 import warnings
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,6 +51,12 @@ def default_root() -> Path:
     usual = Path(tempfile.gettempdir())
     candidates = (usual, Path("/var/tmp"), _home())
     return next((f for f in candidates if os.access(f, os.W_OK) and not is_in_ram(f)), usual)
+
+
+def free_bytes(root: Path | None) -> int:
+    """On the file system where scratch under `root` would be, even if that is not made yet."""
+    root = (root or default_root()).absolute()
+    return shutil.disk_usage(next(x for x in (root, *root.parents) if os.access(x, os.F_OK))).free
 
 
 class ScratchFolder(TemporaryFolder):
@@ -125,6 +132,16 @@ class ScratchFile:
             with opened(self.path, os.O_RDONLY) as descriptor:
                 done = read_if_dropped(descriptor, self.path, offset, out)
                 read_exactly(descriptor, offset + done, as_bytes(out)[done:], self.path)
+
+    def read_pieces(self, offsets: Sequence[int], sizes: Sequence[int], out: Array) -> None:
+        """Fill `out` with them, end to end."""
+        if out.size:
+            with opened(self.path, os.O_RDONLY) as descriptor:
+                rest = as_bytes(out)
+                for offset, size in zip(offsets, sizes, strict=True):
+                    if size:
+                        read_exactly(descriptor, offset, rest[:size], self.path)
+                        rest = rest[size:]
 
     def _grow(self, size: int) -> None:
         if self._owner != os.getpid():  # a forked child writes to a copy, as it does in RAM

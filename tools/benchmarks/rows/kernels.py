@@ -1,13 +1,11 @@
 """Message passing and tensor kernels, against Torch and PyG."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 import tiga as tg
 from benchmarks.harness import Row
-from benchmarks.rows.analytics import budget
 
 HEADS = 4
 
@@ -161,27 +159,6 @@ def pyg_gated(workload, width):
     return given.timed(lambda: layer(edges, a, b, x), width)
 
 
-def our_features_on_disk(workload, width):
-    """The features are eight times the budget. The result, as large, goes to disk too."""
-    graph, program = tg.load(workload.store()), WeightedSum()
-    weight = np.random.default_rng(0).random(workload.edges, np.float32)
-
-    def run():
-        with budget(workload, workload.nodes * width * 4 // 8):
-            x = tg.open_array(workload.features(width))
-            return program(graph=graph, src={"x": x}, dst={}, edge={"weight": weight}).realize()
-
-    return run
-
-
-def bag_features(workload, width):
-    import torch
-
-    given, x = Inputs(workload), torch.from_numpy(np.load(workload.features(width)))
-    weight = torch.from_numpy(np.random.default_rng(0).random(workload.edges, np.float32))
-    return lambda: given.bag(x, weight)
-
-
 def _chain(workload, wrap):
     x, y = map(wrap, np.random.default_rng(0).random((2, workload.edges), np.float32))
     return lambda: ((x * y + 1).sqrt() * x - y).sum().item()
@@ -239,12 +216,6 @@ ROWS = [
     ),
     _row("gated-backward", "PyG", our_gated, pyg_gated, 64, 5, 15, 6, scale=18),
     _row("paged", "Tiga in memory", paged_weighted, our_weighted, 64, 0.8, 0.95),
-    replace(
-        _row(
-            "features-on-disk", "embedding_bag", our_features_on_disk, bag_features, 128, 0.25, 0.4
-        ),
-        needs=lambda workload: (workload.store(), workload.features(128)),
-    ),
     Row(
         "fused-chain",
         "eager Torch",

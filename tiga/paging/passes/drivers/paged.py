@@ -68,7 +68,8 @@ class Paged(BoundPass):
             memory = PassMemory(report, work, dict(enumerate(inputs)) | self._graph(), outputs)
             runner.start(work, self.plan.allowance)
             sources = self.strategy(memory, runner, relation)
-            report.add_times(self.drive(PageLoader(memory, sources, relation, self.loop, advance)))
+            pages = PageLoader(memory, sources, sources.relation, self.loop, advance)
+            report.add_times(self.drive(pages))
             self.write_totals(memory)
             report.pruned_tiles = runner.pruned_tiles
         self._count_offsets()
@@ -83,14 +84,16 @@ class Paged(BoundPass):
             for extent in self.strategy.extents(plan, relation, window, None):
                 report.pages += 1
                 report.split_rows += extent.suspend and not extent.resume
-                if relation:
-                    report.count(read=self.strategy.page_reads(plan, sources, extent, relation))
                 for x in streamed:
                     nbytes = len(span_of(extent, x.role == DST)) * x.row_bytes
                     if not x.is_result:
                         report.count(read=nbytes)
                     elif not (x.role == DST and extent.suspend):
                         report.count(written=nbytes)
+            if relation:
+                extents = self.strategy.extents(plan, relation, window, None)
+                read, written = self.strategy.traffic(plan, sources, extents, relation)
+                report.count(read=read, written=written)
         self._count_offsets()
 
     def _graph(self) -> dict[Name, RowSource]:

@@ -3,7 +3,9 @@
 from tiga.paging.passes.sources.base import SourceStrategy
 from tiga.paging.passes.sources.blocks import SourceBlocks
 from tiga.paging.passes.sources.coalesced import CoalescedReads
+from tiga.paging.passes.sources.panels import ColumnPanels
 from tiga.paging.passes.sources.resident import ResidentSources
+from tiga.paging.passes.sources.shuffle import Shuffle
 from tiga.paging.passes.sources.tiled import TiledSources
 
 STRATEGIES: list[type[SourceStrategy]] = [
@@ -11,4 +13,6 @@ STRATEGIES: list[type[SourceStrategy]] = [
     ResidentSources,
     CoalescedReads,
     SourceBlocks,
+    ColumnPanels,
+    Shuffle,
 ]

@@ -22,7 +22,7 @@ class SourceStrategy(Strategy):
     """An instance serves one run. `names` are those of the source fields."""
 
     def __init__(self, memory: PassMemory, runner: Runner, relation: Relation | None) -> None:
-        self.memory, self.runner = memory, runner
+        self.memory, self.runner, self.relation = memory, runner, relation
         self.names = [x.name for x in memory.plan.workload.operands(SRC)]
 
     @classmethod
@@ -55,6 +55,17 @@ class SourceStrategy(Strategy):
     ) -> int:
         """The bytes that `attach` and `launch` would read for one page."""
         return 0
+
+    @classmethod
+    def traffic(
+        cls,
+        plan: PassPlan,
+        sources: Mapping[Name, RowSource],
+        extents: Iterable[Extent],
+        relation: Relation,
+    ) -> tuple[int, int]:
+        """The bytes that it would read and write in the whole pass."""
+        return sum(cls.page_reads(plan, sources, extent, relation) for extent in extents), 0
 
     def attach(self, page: Page, number: int, slot: int) -> Page:
         """Give the page its source fields. This runs on the thread that reads it."""

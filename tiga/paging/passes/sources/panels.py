@@ -1,0 +1,136 @@
+"""Source fields of which a few columns at a time stay in memory."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tiga.compiler.kernel import DST, EDGE, PARAM, SRC
+from tiga.compiler.panels import Cut, Part, Step, cuts_of
+from tiga.kernels.runner import Layout
+from tiga.paging.passes.sources.resident import ResidentSources
+from tiga.paging.planning.draft import NoRoomError, fewest_pages
+from tiga.paging.planning.plan import PassPlan, Stage
+from tiga.paging.planning.planner import (
+    RESIDENT,
+    TRANSFER_COST,
+    WRITE_COST,
+    Driver,
+    plan_with,
+    sources_shortfall,
+)
+from tiga.paging.planning.workload import Location, Operand, Paging, Place, Room, Workload
+from tiga.storage.budgets import UNLIMITED
+
+_MOST_PANELS = 128  # the kernels that cut and join have an argument for each
+_OPERATIONS_PER_BYTE = 2  # that a kernel does in the time that reading a byte takes
+
+
+class ColumnPanels(ResidentSources):
+    """Its plan is a list of stages: passes of the kernels from `compiler/panels.py`.
+
+    Each has resident sources or none, and `staged_pass.py` runs them.
+    """
+
+    name, suits = "column panels", "the edge function treats their columns apart"
+    keeps_sources = False
+
+    @classmethod
+    def plan(
+        cls, workload: Workload, room: Room, drivers: Sequence[type[Driver]]
+    ) -> PassPlan | None:
+        plans = []
+        for cut in cuts_of(workload.kernel):
+            if width := _width(cut, workload, room):
+                plans.append(
+                    _summed_up(workload, _stages(cut.steps(width), workload, room, drivers))
+                )
+        return min(plans, key=lambda plan: plan.source_bytes, default=None)
+
+
+def _width(cut: Cut, workload: Workload, room: Room) -> int:
+    """Of the fewest panels that fit, as even as they can be; 0 if none do."""
+
+    def is_too_wide(width: int) -> bool:
+        panel = _workload_of(cut.folding(width, 0, is_last=True), workload)
+        try:
+            return width > workload.tuning.widest_panel or sources_shortfall(panel, room) > 0
+        except NoRoomError:
+            return True
+
+    widest = bisect_left(range(1, cut.groups), True, key=is_too_wide)
+    count = -(-cut.groups // widest) if widest else UNLIMITED
+    return -(-cut.groups // count) if count <= _MOST_PANELS else 0
+
+
+def _workload_of(step: Step, whole: Workload) -> Workload:
+    locations, between = whole.inputs + whole.results, Location(Place.ELSEWHERE)
+    inputs, results = (
+        tuple(between if isinstance(key, Part) else locations[key] for key in keys)
+        for keys in (step.reads, step.writes)
+    )
+    tuning = whole.tuning._replace(strategy=whole.tuning.strategy and RESIDENT)
+    own = whole._replace(kernel=step.kernel, inputs=inputs, results=results, tuning=tuning)
+    if step.role is None:
+        return own
+    paging = Paging(UNLIMITED, whole.paging.prefetch_depth)
+    return own._replace(rows=whole.counts[step.role], graph=None, paging=paging)
+
+
+def _stages(
+    steps: Iterable[Step], whole: Workload, room: Room, drivers: Sequence[type[Driver]]
+) -> list[Stage]:
+    stages, plans = [], dict[Workload, PassPlan]()
+    for step in steps:
+        if (workload := _workload_of(step, whole)) not in plans:
+            plans[workload] = plan_with(ResidentSources, drivers, workload, room)
+        stages.append(Stage(plan := plans[workload], step.reads, step.writes))
+        room = room._replace(kernel_tier=room.kernel_tier - plan.result_bytes)
+    return stages
+
+
+def _summed_up(workload: Workload, stages: Sequence[Stage]) -> PassPlan:
+    """The plan of the whole pass. Its pages are those of the first panel."""
+    panel = next(stage.plan for stage in stages if stage.plan.workload.graph)
+    results = nbytes = footprint = scratch = 0
+    kept = set[int | str]()
+    for plan, reads, writes in stages:
+        nbytes = max(nbytes, results + plan.nbytes)
+        footprint = max(footprint, results + plan.footprint)
+        results += plan.result_bytes
+        keys = (*reads, *writes)
+        for x in plan.workload.operands(DST, SRC, EDGE, PARAM):
+            if isinstance(key := keys[int(x.name)], Part):
+                scratch += x.nbytes * x.is_result
+            elif x.is_result and x.name in plan.in_memory:
+                kept.add(key)
+    is_band = panel.layout is Layout.BAND
+    cost = sum(_cost_of(x.plan.workload, is_band) + _cost_of_transfers(x.plan) for x in stages)
+    sources = sum(x.nbytes for x in workload.operands(SRC))
+    return replace(
+        panel,
+        workload=workload,
+        strategy=ColumnPanels.name,
+        in_memory=frozenset(kept),
+        nbytes=nbytes,
+        result_bytes=results,
+        footprint=footprint,
+        source_bytes=sources + cost - _cost_of(workload, is_band),
+        scratch_bytes=scratch,
+        stages=tuple(stages),
+    )
+
+
+def _cost_of(workload: Workload, is_band: bool) -> int:
+    """Of going once through all of a pass's arrays and edges, in bytes read."""
+    arrays: list[Operand] = workload.operands(DST, SRC, EDGE)
+    if workload.graph and not is_band:
+        arrays += map(workload.vector, ("offsets", "columns"))
+    moved = sum(x.nbytes * (WRITE_COST if x.is_result else 1) for x in arrays)
+    return moved + workload.edges * workload.kernel.cost // _OPERATIONS_PER_BYTE
+
+
+def _cost_of_transfers(plan: PassPlan) -> int:
+    pages = fewest_pages(plan.workload, plan.size.rows, plan.size.edges)
+    return int(pages * len(plan.streams) * TRANSFER_COST)
