@@ -20,6 +20,7 @@ from tiga.graphs.matrices import to_scipy
 from tiga.graphs.reshaping import edges, subgraphs
 from tiga.graphs.reshaping.fields import with_fields
 from tiga.graphs.reshaping.streams import Contents
+from tiga.graphs.sampling.neighbors import sample_neighbors
 from tiga.graphs.stencil import Neighborhood, von_neumann
 from tiga.paging.routines.forest import spanning_forest
 from tiga.paging.topology import relations
@@ -464,6 +465,24 @@ class Graph:
         if weights is not None:
             return statistics.out_weights(self.relation, weights)
         return self._tensor(statistics.out_degrees(self.relation))
+
+    @uninterrupted
+    def sample_neighbors(
+        self,
+        rows: Any,
+        fanout: int,
+        *,
+        replace: bool = False,
+        weight: Any = None,
+        seed: int | None = None,
+    ) -> tuple[Array, Array, Array]:
+        """`(offsets, sources, edge_positions)` of up to `fanout` random edges into each of `rows`.
+
+        A fanout of -1 takes all. `weight` is an edge field's name or an array.
+        """
+        return sample_neighbors(
+            self.relation, self.attributes, rows, fanout, bool(replace), weight, seed
+        )
 
     def spanning_forest(self) -> Tensor:
         """For each row an earlier row of its weak component, or itself if it is the first."""

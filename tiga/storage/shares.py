@@ -122,6 +122,12 @@ READ_BUFFERS = Share(1 / 16)  # those of all its readers, which bound the longes
 MISSED_ROWS = Share(1 / 4, 64 * MiB)  # the requests that are sorted together, for one sweep
 GATHER_CACHE = Share(1 / 2)  # the rest is for a gather's pages, and for the steps between gathers
 
+# Sampling. These are taken together; what they leave is for reads, and for the model.
+
+SAMPLING_CACHES = Share(9 / 16)  # the most used rows of the graph and of its fields
+SAMPLES = Share(1 / 8, 256 * MiB)  # nodes and edges that have been drawn, without their fields
+BATCHES = Share(3 / 16, 512 * MiB)  # mini-batches that wait for the model, or are being gathered
+
 # Importing, reshaping and exporting.
 
 MERGED_IDS = Share(1 / 8, 8 * MiB)  # a batch of text ids; ranking it makes several copies

@@ -1,0 +1,62 @@
+"""The arrays that sampling reads at random, each behind a cache with its part of the room."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from tiga.dtypes import Array, NumpyDType, Shape
+from tiga.paging.caching.lines import CacheMemory
+from tiga.paging.caching.row_cache import RowCache
+from tiga.storage import shares
+from tiga.storage.budgets import KiB
+from tiga.storage.memory.buffers import Workspace
+from tiga.storage.memory.scope import current_scope
+from tiga.storage.rows import RowSource, front
+
+_SMALLEST_ROOM = 64 * KiB
+
+
+class Caches:
+    """Sources that are in memory are pinned by `work`, and the others divide a share of RAM."""
+
+    def __init__(self, sources: Iterable[RowSource], work: Workspace) -> None:
+        memory, distinct = work.manager, dict.fromkeys(sources, 0)
+        free = shares.LEFT_BY_TABLE(memory.available())
+        self.paged = [
+            each for each in distinct if each.size and work.pin_leaving(each, free) is None
+        ]
+        rooms = distinct | _rooms(self.paged, shares.SAMPLING_CACHES(memory.available()))
+        self._kept = {source: CacheMemory(memory, room) for source, room in rooms.items()}
+
+    def __getitem__(self, source: RowSource) -> RowCache:
+        return RowCache(source, self._kept[source])
+
+    def pin(self, work: Workspace, readers: int) -> None:
+        """Otherwise they count as available, and a read from one could push out another."""
+        for source in self.paged:
+            self._kept[source].lines(source, work, readers, 0)
+
+    def close(self) -> None:
+        for each in self._kept.values():
+            each.drop()
+
+
+def _rooms(sources: list[RowSource], room: int) -> dict[RowSource, int]:
+    """By the square roots of their sizes: small ones fit whole, and features get the most."""
+    rooms, ascending = {}, sorted(sources, key=lambda each: each.nbytes)
+    for done, source in enumerate(ascending):
+        part = math.sqrt(source.nbytes) / sum(math.sqrt(each.nbytes) for each in ascending[done:])
+        whole = source.nbytes + source.nbytes // 16 + _SMALLEST_ROOM
+        rooms[source] = min(whole, int(part * room))
+        room -= rooms[source]
+    return rooms
+
+
+def result_array(shape: Shape, dtype: NumpyDType) -> Array:
+    """An array for the caller. Its size is rounded up, so that a later batch can reuse it."""
+    size = math.prod(shape)
+    step = 1 << max(size.bit_length() - 4, 0)
+    return front(current_scope().memory.lend((-(-size // step) * step,), np.dtype(dtype)), shape)
