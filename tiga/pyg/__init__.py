@@ -10,5 +10,7 @@ require("torch_geometric", "tiga.pyg")
 
 from tiga.pyg.conversion import convert  # noqa: E402
 from tiga.pyg.data import load, save  # noqa: E402
+from tiga.pyg.loaders.links import LinkNeighborLoader  # noqa: E402
+from tiga.pyg.loaders.nodes import NeighborLoader  # noqa: E402
 
-__all__ = ["convert", "load", "save"]
+__all__ = ["LinkNeighborLoader", "NeighborLoader", "convert", "load", "save"]

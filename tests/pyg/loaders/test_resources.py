@@ -1,0 +1,88 @@
+"""What a loader reads and holds, and that it gives everything back."""
+
+import threading
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import tiga as tg
+import tiga.pyg
+from tiga.pyg import NeighborLoader
+
+NODES, WIDTH, BUDGET = 1 << 16, 128, 4 << 20
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    """Its features are eight times the budget. The last node is a hub."""
+    src, dst = np.random.default_rng(0).integers(NODES, size=(2, 8 * NODES))
+    dst[: NODES // 2] = NODES - 1
+    x = np.arange(NODES, dtype=np.float32)[:, None].repeat(WIDTH, 1)
+    path = tmp_path_factory.mktemp("loaders") / "g.gfg"
+    tg.save(tg.Graph.from_coo(src, dst), path, fields={"node": {"x": x}})
+    return path
+
+
+def loader_threads():
+    return [each for each in threading.enumerate() if each.name.startswith("tiga-loader")]
+
+
+def test_bytes_read_are_at_most_twelve_times_those_delivered(store):
+    process, delivered = psutil.Process(), 0
+    with tg.execution(memory={"ram": BUDGET}):
+        data = tiga.pyg.load(store)
+        loader = NeighborLoader(data, [5, 5], range(0, NODES, 32), batch_size=32, shuffle=True)
+        next(iter(loader))
+        before = process.io_counters().read_chars
+        for batch in loader:
+            assert (batch.x == batch.n_id[:, None]).all()
+            delivered += batch.x.nbytes
+    assert 0 < process.io_counters().read_chars - before <= 12 * delivered
+
+
+def test_a_batch_that_is_larger_than_expected_and_than_the_budget(store):
+    with tg.execution(memory={"ram": BUDGET}):
+        seeds = [*range(20), NODES - 1, *range(20)]
+        batches = list(NeighborLoader(tiga.pyg.load(store), [-1], seeds))
+    assert [int(batch.n_id[0]) for batch in batches] == seeds
+    assert batches[20].x.nbytes > BUDGET and (batches[20].x == batches[20].n_id[:, None]).all()
+
+
+@pytest.mark.parametrize("ending", ["end", "break", "model", "transform"])
+def test_any_ending_stops_the_threads_and_frees_the_buffers(store, ending):
+    def transform(batch):
+        assert loader_threads() and scope.memory_report()["live_bytes"]["ram"]
+        if ending == "transform":
+            raise ZeroDivisionError
+        return batch
+
+    def train():
+        for _ in loader:
+            if ending == "break":
+                break
+            if ending == "model":
+                raise ZeroDivisionError
+
+    loader = NeighborLoader(
+        tiga.pyg.load(store), [3], torch.arange(99), batch_size=9, transform=transform
+    )
+    with tg.execution(memory={"ram": BUDGET}) as scope:
+        if ending in ("end", "break"):
+            train()
+        else:
+            with pytest.raises(ZeroDivisionError) as _traceback_is_kept:
+                train()
+        assert not loader_threads() and scope.memory_report()["live_bytes"]["ram"] == 0
+
+
+def test_damage_is_raised_in_the_loop(tmp_path):
+    fields = {"node": {"x": np.ones((5000, 8), np.float32)}}
+    tg.save(tg.Graph.regular(5000, 2), tmp_path / "g.gfg", fields=fields)
+    with (tmp_path / "g.gfg" / "field_0.bin").open("r+b") as file:
+        file.seek(150_000)
+        file.write(b"damage")
+    with pytest.raises(ValueError, match="fails its checksum"):
+        list(NeighborLoader(tiga.pyg.load(tmp_path / "g.gfg"), [2], batch_size=500))
+    assert not loader_threads()

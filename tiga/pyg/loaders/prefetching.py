@@ -1,0 +1,110 @@
+"""Preparing items on threads, in groups, as far ahead of their consumer as there is room."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
+from contextvars import copy_context
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+from tiga.kernels.threads import Errand, outlast
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_LARGEST_GROUP = 256
+
+
+class Turn:
+    """Keeps a context open for as long as any thread has work: what they need of the budget.
+
+    It may close on another thread than it opened on, so it has context variables of its own.
+    """
+
+    def __init__(self, open_context: Callable[[], AbstractContextManager[object]]) -> None:
+        self._open_context, self._variables = open_context, copy_context()
+        self._stack, self._lock, self._users = ExitStack(), threading.Lock(), 0
+
+    def join(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._variables.run(self._stack.enter_context, self._open_context())
+            self._users += 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self.close()
+
+    def close(self) -> None:
+        """For work that was cancelled, and so never leaves."""
+        self._variables.run(self._stack.close)
+
+
+class Group(NamedTuple, Generic[T]):
+    items: list[T]
+    sizes: list[int]
+
+
+@dataclass(frozen=True)
+class Prefetcher:
+    """Items under way take at most `room` bytes, apart from the one that the consumer waits for."""
+
+    threads: ThreadPoolExecutor
+    turn: Turn
+    depth: int  # groups at once
+    room: int
+    group_room: int
+
+    def map(
+        self, prepare: Callable[[Group[T]], list[U]], items: Iterable[T], size: Callable[[T], int]
+    ) -> Generator[U]:
+        """The result for each item, in order. An error of `prepare` is raised here."""
+        groups = self._groups(items, size)
+        errands, ready, sizes = deque[Errand[list[U]]](), deque[U](), deque[int]()
+        try:
+            upcoming = next(groups, None)
+            while upcoming or sizes:
+                while upcoming and len(errands) < self.depth and self._fits(sizes, upcoming):
+                    errands.append(self.start(partial(prepare, upcoming)))
+                    sizes.extend(upcoming.sizes)
+                    upcoming = next(groups, None)
+                if not ready:
+                    ready.extend(errands[0].result())
+                    errands.popleft()
+                sizes.popleft()
+                yield ready.popleft()
+        finally:
+            outlast(errands)
+            ready.clear()
+
+    def start(self, task: Callable[[], U]) -> Errand[U]:
+        def run() -> U:
+            try:
+                return task()
+            finally:
+                self.turn.leave()
+
+        self.turn.join()
+        return Errand(self.threads, run)
+
+    def _fits(self, sizes: deque[int], group: Group[T]) -> bool:
+        return not sizes or sum(sizes) - sizes[0] + sum(group.sizes) <= self.room
+
+    def _groups(self, items: Iterable[T], size: Callable[[T], int]) -> Iterator[Group[T]]:
+        """They start short, so that the first item is not kept waiting."""
+        group, longest = Group[T]([], []), 1
+        for item in items:
+            group.items.append(item)
+            group.sizes.append(size(item))
+            if len(group.items) == longest or sum(group.sizes) + max(group.sizes) > self.group_room:
+                yield group
+                group, longest = Group([], []), min(2 * longest, _LARGEST_GROUP)
+        if group.items:
+            yield group
