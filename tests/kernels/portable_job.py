@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 import tiga as tg
 from tiga.kernels import toolchain
 from tiga.paging import checked_read
+from tiga.paging.caching.row_cache import RowCache
 from tiga.storage.files.checksums import BLOCK_BYTES
 
 SOURCES, ROWS = 6000, 200
@@ -62,6 +63,10 @@ def run(folder):
         assert checked_read._read(
             file.fileno(), BLOCK_BYTES, 0, 0, np.empty_like(data), len(data), sums
         )
+
+    tg.save(tg.Graph.regular(SOURCES, 1), folder / "x.gfg", fields={"node": {"x": x}})
+    stored = tg.load(folder / "x.gfg").store.fields["node"]["x"]
+    assert np.array_equal(RowCache(stored, 1 << 16).take(src), x[src])
 
     t = tg.from_numpy(x)
     mixed = (t.log().tanh().astype(tg.float16).astype(tg.float32) + 1j * t.sigmoid()).exp().abs()

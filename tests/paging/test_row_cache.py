@@ -152,7 +152,7 @@ def test_the_rows_most_used_stay_and_a_sweep_does_not_push_them_out(features):
     cache, hot = RowCache(source, source.nbytes // 8), rng.choice(8192, 400, replace=False)
     for _ in range(12):
         cache.take(np.concatenate([hot, rng.integers(8192, size=400)]))
-    cache.take(np.arange(2048))
+    cache.take(np.arange(8192))
     assert bytes_read_by(lambda: cache.take(hot)) < 40 * 2 * KiB
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from itertools import accumulate
 
 import numpy as np
@@ -34,7 +33,8 @@ class _Cache(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("lines", "slot_count", "hint_mask")),
         *((name, ctypes.c_void_p) for name in ("slots", "hints", "data")),
         ("apart", ctypes.c_char * 64),
-        ("turns", ctypes.c_int64),
+        ("steps", ctypes.c_int64),
+        ("filled", ctypes.c_int64),
     )
 
 
@@ -50,7 +50,7 @@ class _Droppable(Block):
 def filled_by(array: Array) -> _Cache:
     """A cache that has every row, because it is the array itself."""
     rows = len(array)
-    return _Cache(rows, array[:1].nbytes, 0, rows, rows, data=address_of(array), turns=rows)
+    return _Cache(rows, array[:1].nbytes, 0, rows, rows, data=address_of(array), filled=rows)
 
 
 class CacheMemory:
@@ -60,7 +60,6 @@ class CacheMemory:
     def __init__(self, manager: BufferManager, room: int) -> None:
         self.manager, self.room = manager, room
         self._kept: tuple[Lines, Block] | None = None
-        self._making = threading.Lock()
 
     def drop(self) -> None:
         self._kept = None
@@ -71,16 +70,15 @@ class CacheMemory:
         def needed(line_bytes: int) -> int:
             return source.read_scratch + readers * (buffer + 2 * line_bytes)
 
-        with self._making:
+        with lock:
             kept = self._kept
             if kept and work.pin_leaving(kept[1], needed(kept[0].line_bytes)) is not None:
                 return kept[0]
             kept = self._kept = None
             spare = shares.ROW_CACHE(max(self.manager.available() - needed(source.row_bytes), 0))
             lines = Lines(source, min(self.room, spare), readers)
-            with lock:  # or another thread might evict it before it is pinned
-                block = _Droppable.create(self.manager, (lines.nbytes,), _BYTE, room=spare)
-                memory = work.pin(block)
+            block = _Droppable.create(self.manager, (lines.nbytes,), _BYTE, room=spare)
+            memory = work.pin(block)
             assert memory is not None
             lines.settle_in(memory)
             self._kept = lines, block

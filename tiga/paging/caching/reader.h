@@ -97,10 +97,13 @@ static int check_block(Reader *reader, int64_t start, uint64_t expected) {
       spare_begin = at, spare_end = MIN(at + 8 * PIECE, at < reader->begin ? reader->begin : stop);
       if (!read_range(reader, at, spare_end - at, spare)) return 0;
     }
-    const char *piece = is_held ? reader->buffer + (at - reader->begin) : spare + (at - spare_begin);
+    char *piece = is_held ? reader->buffer + (at - reader->begin) : spare + (at - spare_begin);
     feed(&block, piece, PIECE);
     if (source->known) feed(&sector, piece, PIECE);
-    if (sector.done == sector.size) sums[sectors++] = digest(&sector), sector = new_hash(sector.size);
+    if (sector.done == sector.size) {
+      sums[sectors++] = digest(&sector);
+      sector = new_hash(sector.size);
+    }
   }
   if (digest(&block) != expected) return 0;
   for (int64_t i = 0; i < sectors; i++) STORE(source->known[start / source->sector + i], sums[i]);

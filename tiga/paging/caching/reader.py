@@ -17,6 +17,7 @@ from tiga.storage.files.handles import FileRows, OpenFile, opened
 from tiga.storage.files.io import as_bytes
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.buffers import Workspace
+from tiga.storage.memory.pool import address_of
 from tiga.storage.memory.scratch import ScratchFile
 from tiga.storage.rows import RowSource, Window
 from tiga.storage.strided import SMALLEST_GAP
@@ -145,9 +146,9 @@ class Readers:
 
     def _read(self, begin: int, end: int, into: int, done: ctypes.Array[ctypes.c_int64]) -> None:
         try:
+            start = into - address_of(self.buffers)
             with self._turn:
-                memory = (ctypes.c_uint8 * (end - begin)).from_address(into)
-                self._place.read(begin, np.frombuffer(memoryview(memory), np.uint8))
+                self._place.read(begin, self.buffers.reshape(-1)[start : start + end - begin])
             done[0] = 1
         except BaseException as error:  # it cannot pass through C
             self._errors.append(error)

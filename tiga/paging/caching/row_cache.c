@@ -2,22 +2,30 @@
 
    The thread that misses a line reads it into its own buffer, and then offers it to the cache. It
    takes the slot under the clock's hand if it has been used more than the line there, which
-   otherwise loses a use. So rows that are used once, as in a sweep, push out nothing.
+   otherwise ages. So rows that are used once, as in a sweep, push out nothing that is in use.
 
    A table of hints, indexed by a line's low bits, has its slot and its uses. A hint may be stale,
-   so a reader pins the slot and then looks which line it has. Of two lines that share a hint,
-   each use of the one outside costs the one inside a use, and they swap at zero. If there is a slot for every line,
-   each has its own for good, and neither hints nor pins are needed. */
+   so a reader pins the slot and then looks which line it has. Of two lines that share a hint, each
+   use of the one outside costs the one inside a use, and they swap at zero.
+
+   If there is a slot for every line, each has its own for good, with neither hints nor pins. */
 
 #define _GNU_SOURCE
 #include "tiga/paging/caching/cursor.h"
 #include "tiga/paging/caching/reader.h"
 
-#define MOST_USES 15u /* a hint has them in its low four bits, below the slot */
-#define SLOT_SHIFT 4
-#define USES(hint) ((hint) & MOST_USES)
+#define SLOT_SHIFT 4 /* a hint has the uses in the bits below the slot */
+#define USES(hint) ((hint) & ((1u << SLOT_SHIFT) - 1))
 #define BEING_WRITTEN (INT64_MIN / 2) /* added to a slot's pins */
 #define AHEAD 8                       /* rows between a prefetch and its use */
+
+/* How long uses are remembered: a line loses one in every `patience` turns of the hand. */
+typedef struct {
+  uint32_t most_uses, patience;
+} Policy;
+
+static const Policy RECENT = {3, 1}; /* for cursors: a frontier moves on, and never comes back */
+static const Policy FREQUENT = {15, 4}; /* for `take`: a row that is popular stays so */
 
 typedef struct {
   int64_t tag; /* the line plus one */
@@ -32,7 +40,8 @@ typedef struct {
   uint32_t *hints;
   char *data;
   char apart[64]; /* threads write what follows */
-  int64_t turns;  /* of the hand or, if all lines have slots, how many are filled */
+  int64_t steps;  /* of the hand */
+  int64_t filled; /* slots, if every line has one */
 } Cache;
 
 /* One thread's use of a cache. */
@@ -51,7 +60,7 @@ static int64_t line_start(const Cache *cache, int64_t line) {
 }
 
 static int is_whole(Cache *cache) {
-  return has_all_slots(cache) && __atomic_load_n(&cache->turns, __ATOMIC_ACQUIRE) == cache->lines;
+  return has_all_slots(cache) && __atomic_load_n(&cache->filled, __ATOMIC_ACQUIRE) == cache->lines;
 }
 
 static int has_line(Slot *slot, int64_t line) {
@@ -83,13 +92,13 @@ static void unpin(Visitor *visitor) {
 }
 
 /* Counts a use of the line. Returns its bytes, which stay until `unpin`, or null for a miss. */
-static const char *look_up(Visitor *visitor, int64_t line) {
+static const char *look_up(Visitor *visitor, int64_t line, Policy policy) {
   Cache *cache = visitor->cache;
   if (has_all_slots(cache)) return has_line(&cache->slots[line], line) ? slot_data(cache, line) : 0;
   if (!cache->slot_count) return 0;
   uint32_t *hint = hint_of(cache, line), seen = LOAD(*hint);
   if (!is_a_rivals(cache, seen, line)) {
-    if (USES(seen) < MOST_USES) revise(hint, seen, seen + 1);
+    if (USES(seen) < policy.most_uses) revise(hint, seen, seen + 1);
   } else if (USES(seen)) {
     revise(hint, seen, seen - 1);
   }
@@ -117,30 +126,32 @@ static int write_slot(Cache *cache, int64_t at, int64_t line, const char *bytes)
   return is_new;
 }
 
-/* Whether a slot's line gives way to one with that many uses. If not, it loses one of its own. */
-static int gives_way(Cache *cache, int64_t at, uint32_t uses) {
+/* Whether a slot's line gives way to one with that many uses. If not, it may lose one. */
+static int gives_way(Cache *cache, int64_t at, uint32_t uses, int ages) {
   int64_t tag = LOAD(cache->slots[at].tag);
   if (!tag) return 1;
   uint32_t *hint = hint_of(cache, tag - 1), seen = LOAD(*hint);
   if (seen >> SLOT_SHIFT != at || USES(seen) < uses || !USES(seen)) return 1;
-  revise(hint, seen, seen - 1);
+  if (ages) revise(hint, seen, seen - 1);
   return 0;
 }
 
-static void offer(Cache *cache, int64_t line, const char *bytes) {
-  if (has_all_slots(cache)) {
-    if (write_slot(cache, line, line, bytes))
-      __atomic_fetch_add(&cache->turns, 1, __ATOMIC_RELEASE);
-  } else if (cache->slot_count) {
-    uint32_t *hint = hint_of(cache, line), seen = LOAD(*hint), uses = USES(seen);
-    if (is_a_rivals(cache, seen, line)) {
-      if (!uses) write_slot(cache, seen >> SLOT_SHIFT, line, bytes);
-      return;
-    }
-    int64_t at = __atomic_fetch_add(&cache->turns, 1, __ATOMIC_RELAXED) % cache->slot_count;
-    if (gives_way(cache, at, uses) && write_slot(cache, at, line, bytes))
-      STORE(*hint, at << SLOT_SHIFT | uses);
+static void offer(Cache *cache, int64_t line, const char *bytes, Policy policy) {
+  if (has_all_slots(cache) || !cache->slot_count) return;
+  uint32_t *hint = hint_of(cache, line), seen = LOAD(*hint), uses = USES(seen);
+  if (is_a_rivals(cache, seen, line)) {
+    if (!uses) write_slot(cache, seen >> SLOT_SHIFT, line, bytes);
+    return;
   }
+  int64_t step = __atomic_fetch_add(&cache->steps, 1, __ATOMIC_RELAXED);
+  int64_t turn = step / cache->slot_count, at = step % cache->slot_count;
+  if (gives_way(cache, at, uses, turn % policy.patience == 0) && write_slot(cache, at, line, bytes))
+    STORE(*hint, at << SLOT_SHIFT | uses);
+}
+
+/* For a cache with all slots. */
+static void fill(Cache *cache, int64_t line, const char *bytes) {
+  if (write_slot(cache, line, line, bytes)) __atomic_fetch_add(&cache->filled, 1, __ATOMIC_RELEASE);
 }
 
 /* Where a line begins, as the reader counts. */
@@ -165,7 +176,7 @@ static int fetch_lines(Visitor *visitor, int64_t first, int64_t last, int may_wa
   if (has_all_slots(visitor->cache)) {
     while (buffer_has(visitor, first - 1)) first--;
     for (; buffer_has(visitor, first); first++)
-      offer(visitor->cache, first, in_buffer(visitor, first));
+      fill(visitor->cache, first, in_buffer(visitor, first));
   }
   return 1;
 }
@@ -186,7 +197,7 @@ static const char *read_missed(Visitor *visitor, int64_t line) {
     visitor->stride = buffer_has(visitor, line - 1) ? MIN(2 * visitor->stride, 1 << 20) : 1;
     if (!fetch_lines(visitor, line, line + MIN(visitor->stride, most) - 1, 1)) return 0;
   }
-  offer(visitor->cache, line, in_buffer(visitor, line));
+  offer(visitor->cache, line, in_buffer(visitor, line), RECENT);
   return in_buffer(visitor, line);
 }
 
@@ -203,7 +214,7 @@ static int move(Cursor *cursor, int64_t row) {
   unpin(visitor);
   show(cursor, 0, 0, 0);
   int64_t line = row >> cache->shift;
-  const char *data = look_up(visitor, line);
+  const char *data = look_up(visitor, line, RECENT);
   if (!data && !(data = read_missed(visitor, line))) return 0;
   return show(cursor, data, line << cache->shift, MIN((line + 1) << cache->shift, cache->rows));
 }
@@ -265,7 +276,7 @@ int64_t copy_hits(Visitor *visitor, int64_t *keys, char **targets, int64_t bits,
   for (int64_t place = begin; place < end; place++, out += cache->row_bytes) {
     if (cache->slot_count && place + 2 * AHEAD < end) prefetch_hits(cache, keys + place);
     int64_t row = keys[place], line = row >> cache->shift;
-    const char *data = whole ? slot_data(cache, line) : look_up(visitor, line);
+    const char *data = whole ? slot_data(cache, line) : look_up(visitor, line, FREQUENT);
     if (data) {
       copy_row(out, data + offset_in_line(cache, row), cache->row_bytes);
       unpin(visitor);
@@ -300,7 +311,7 @@ static void prefetch_miss(const Cache *cache, int64_t line, char *target) {
   prefetch_row(cache, target);
   if (has_all_slots(cache) || !cache->slot_count) return;
   __builtin_prefetch(hint_of(cache, line), 1);
-  int64_t victim = LOAD(cache->slots[(LOAD(cache->turns) + AHEAD) % cache->slot_count].tag) - 1;
+  int64_t victim = LOAD(cache->slots[(LOAD(cache->steps) + AHEAD) % cache->slot_count].tag) - 1;
   if (victim >= 0) __builtin_prefetch(hint_of(cache, victim), 1);
 }
 
@@ -328,7 +339,7 @@ int64_t copy_misses(Visitor *visitor, const int64_t *keys, int64_t count, char *
       const char *data = in_buffer(visitor, line);
       copy_row(targets[keys[i] & places], data + offset_in_line(cache, keys[i] >> bits),
                cache->row_bytes);
-      if (!i || keys[i - 1] >> shift != line) offer(cache, line, data);
+      if (!i || keys[i - 1] >> shift != line) offer(cache, line, data, FREQUENT);
     }
   }
   return 1;

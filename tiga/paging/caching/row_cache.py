@@ -14,7 +14,7 @@ from tiga.dtypes import Array
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
 from tiga.paging.caching.lines import CacheMemory, filled_by
-from tiga.paging.caching.reader import LARGEST_BUFFER, Readers
+from tiga.paging.caching.reader import LARGEST_BUFFER, Readers, place_of
 from tiga.storage import shares
 from tiga.storage.budgets import MiB
 from tiga.storage.files.io import traffic
@@ -74,12 +74,11 @@ class RowCache:
         if not count * source.row_bytes:
             return
         step = task_rows(source)
-        affordable = shares.READ_BUFFERS(self._memory.available()) // source.row_bytes
-        threads = max(min(threads or thread_count(), -(-count // step), affordable), 1)
+        threads = min(threads or thread_count(), -(-count // step), self._most_threads())
         with self._memory.workspace("taking rows") as work:
             cursors = self._cursors(threads, work)
             most = shares.MISSED_ROWS(self._memory.available()) // REQUEST_BYTES
-            most = min(most, count, 1 << 62 - source.shape[0].bit_length())
+            most = min(most, count, (1 << 62) // source.shape[0])  # so that a key fits 63 bits
             requests = _Requests(cursors, max(most, 1), step, work)
             for index, out in zip(indices, outs, strict=True):
                 requests.add(index, address_of(out), source.row_bytes)
@@ -92,6 +91,14 @@ class RowCache:
             cursors = self._cursors(count, work)
             yield cursors
             cursors.check()
+
+    def _most_threads(self) -> int:
+        """Each needs a buffer for a row, and what only Python can read is read by one at a time."""
+        source = self.source
+        if source.resident:
+            return thread_count()
+        affordable = shares.READ_BUFFERS(self._memory.available()) // source.row_bytes
+        return max(affordable, 1) if place_of(source).file else 1
 
     def _cursors(self, count: int, work: Workspace) -> Cursors:
         source = self.source
