@@ -1,12 +1,16 @@
 """Narrow sources that outgrow the CPU's cache get tiles, from a graph's second use on."""
 
+import itertools
+
 import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
 import tiga as tg
 from tests.paging.support import tune
-from tiga.paging.topology import tile_cache, tiling
+from tiga.kernels.oracle import unpacked
+from tiga.kernels.runner import FRAME
+from tiga.paging.topology import packed_tiles, tile_cache, tiling
 
 NODES = 3000
 
@@ -15,7 +19,7 @@ NODES = 3000
 def small_cache(monkeypatch):
     tune(cache_bytes=1024, cache_block=512, scatter_sample=64)
     tune(shortest_tile_read=1000, largest_page=1000)
-    monkeypatch.setattr(tile_cache, "_COUNTED_TOGETHER", 512)
+    monkeypatch.setattr(packed_tiles, "_COUNTED_TOGETHER", 512)
     monkeypatch.setattr(tiling, "_EDGES_PER_THREAD", 64)
 
 
@@ -67,7 +71,7 @@ def test_pagerank_builds_them_first_and_counts_degrees_from_them(
     matrix, monkeypatch, tmp_path, stored, sector
 ):
     monkeypatch.setenv("TIGA_NUM_THREADS", "3")
-    monkeypatch.setattr(tile_cache, "ALIGNMENT", sector)
+    monkeypatch.setattr(packed_tiles, "ALIGNMENT", sector)
     graph = tg.Graph.from_csr(matrix.indptr, matrix.indices)
     if stored:
         tg.save(graph, tmp_path / "g.gfg")
@@ -80,7 +84,9 @@ def test_pagerank_builds_them_first_and_counts_degrees_from_them(
     with tg.execution(memory={"ram": "1MiB" if stored else "64MiB"}):
         np.testing.assert_allclose(tg.algorithms.pagerank(graph, iterations=2), ranks, 1e-5)
         np.testing.assert_array_equal(graph.out_degree(), degrees)
-        assert tile_cache.existing(graph.relation).entries.resident != stored
+        assert {x.packed.resident for x in tile_cache.existing(graph.relation).stripes} == {
+            not stored
+        }
         call(program := Blend(), graph, *np.ones((2, NODES), np.float32))
     assert "side by side" in program.explain()
 
@@ -99,3 +105,77 @@ def test_tiles_never_use_up_the_disk_budget(matrix):
     graph, x = tg.Graph.from_csr(matrix.indptr, matrix.indices), np.ones(NODES, np.float32)
     with tg.execution(memory={"ram": "1MiB", "nvme": "64KiB"}):
         assert {call(Blend(), graph, x, x)[2] for _ in range(3)} == {"csr"}
+
+
+@pytest.mark.parametrize("mean_gap", [0, 1 << 21, 1 << 23, 1 << 24, 1 << 31])
+@pytest.mark.parametrize("count", [1, FRAME, 5 * FRAME - 7])
+def test_any_entries_survive_packing_in_three_to_four_bytes(mean_gap, count):
+    gaps = np.random.default_rng(0).exponential(mean_gap, count).astype(np.int64) - 4095
+    entries, frames = np.zeros(5 * FRAME, np.uint32), np.empty(6, np.int64)
+    entries[:count] = expected = gaps.cumsum().astype(np.uint32)
+    packed, spans = packed_tiles.pack(entries, count, frames), np.unique(frames)
+    found = np.concatenate([unpacked(packed[a:b]) for a, b in itertools.pairwise(spans)])
+    np.testing.assert_array_equal(found[:count], expected)
+    assert frames[-1] / len(found) <= (3.03 if mean_gap <= 1 << 21 else 4)
+
+
+def test_rows_far_apart_in_a_tile():
+    """Blocks that have few edges need patches, and those that have fewer stay plain."""
+    tune(cache_block=1 << 14, scatter_sample=1 << 15, largest_page=1 << 20)
+    nodes, random = 1 << 21, np.random.default_rng(0)
+    rows = np.sort(random.integers(1 << 16, size=400_000))
+    columns = random.integers(nodes, size=len(rows))
+    columns[random.random(len(rows)) < (columns / nodes) ** 0.2] %= 1 << 17
+    matrix = csr_array((np.ones(len(rows)), (rows, columns)), (1 << 16, nodes)).sign()
+    graph = tg.Graph.from_csr(matrix.indptr, matrix.indices, num_src=nodes)
+    x, y = random.random(nodes, np.float32), np.ones(1 << 16, np.float32)
+    graph.expect_passes(4)
+    _, values, layout = call(Blend(), graph, x, y)
+    assert layout == "tile"
+    np.testing.assert_allclose(values, matrix @ x + 1, 1e-6)
+    np.testing.assert_array_equal(graph.out_degree(), matrix.sum(0))
+    tiles = tile_cache.existing(graph.relation)
+    lengths = np.diff(tiles.tile(0, np.empty(tiles.tables.row_size, np.int64)).frames)
+    assert lengths.max() == 4 * FRAME and ((lengths > 3.1 * FRAME) & (lengths < 4 * FRAME)).any()
+
+
+def test_states_too_wide_for_double_precision(matrix):
+    class Mean(tg.MessagePassing):
+        reducer = tg.mean()
+
+        def edge(self, src, dst, edge):
+            return src.x
+
+    graph, mean = tg.Graph.from_csr(matrix.indptr, matrix.indices), Mean()
+    x = np.random.default_rng(0).random((NODES, 4), np.float32)
+    with np.errstate(invalid="ignore"):
+        expected = matrix @ x / np.diff(matrix.indptr)[:, None]
+    graph.expect_passes(16)
+    np.testing.assert_allclose(mean(graph, {"x": x}, {}), expected, 1e-5)
+    assert mean.last_variant.lowering == "tile"
+
+
+def test_spare_budget_keeps_tiles_and_is_the_first_to_give_way(tmp_path, monkeypatch):
+    tune(largest_page=1 << 16)
+    monkeypatch.setattr(tile_cache, "_MOST_EDGES_PER_LINE", 300)
+    columns = np.random.default_rng(0).integers(NODES, size=200 * NODES)
+    matrix = csr_array((np.ones(len(columns)), columns, 200 * np.arange(NODES + 1)))
+    tg.save(tg.Graph.from_csr(matrix.indptr, matrix.indices), tmp_path / "g.gfg")
+    graph, (x, y) = tg.load(tmp_path / "g.gfg"), np.random.default_rng(1).random((2, NODES))
+
+    def bytes_read():
+        before = scope.memory_report()["bytes_read"]
+        np.testing.assert_allclose(call(Blend(), graph, x, y)[1], (matrix @ x) * y + y)
+        return scope.memory_report()["bytes_read"] - before
+
+    with tg.execution(memory={"ram": "1536KiB"}, eviction="lru", spill_dir=tmp_path) as scope:
+        graph.expect_passes(8)
+        older = tg.arange(20_000).realize()
+        first, _, third, fourth = (bytes_read() for _ in range(4))
+        assert 3 * len(columns) < first < 3.5 * len(columns)
+        assert 0 < third == fourth < first / 2
+        newer = tg.arange(100_000).realize()
+        assert older.residency["resident"] and newer.residency["resident"]
+        assert bytes_read() > third
+        del older, newer
+    assert scope.memory_report()["live_bytes"]["ram"] < 100_000

@@ -55,7 +55,7 @@ def in_degrees(relation: Relation) -> RowSource:
 
 
 def out_degrees(relation: Relation) -> RowSource:
-    """Counted in place if the counts fit in memory, and by sorting the sources if not."""
+    """Counted from the graph's tiles, or in place if the counts fit in memory, or by sorting."""
     if relation.mirror:
         return in_degrees(relation.mirror())
     memory, columns = current_scope().memory, relation.columns
@@ -64,6 +64,9 @@ def out_degrees(relation: Relation) -> RowSource:
     )
     with memory.workspace("counting out-degrees") as work:
         counts = work.pin(block)
+        if tiles := tile_cache.existing(relation):
+            tiles.count_sources(relation.num_src, block, work)
+            return block
         step = max(1, min(columns.size, page_bytes(memory) // columns.dtype.itemsize))
         buffer = work.array(step, columns.dtype)
         work.reserve(columns.read_scratch)
@@ -75,9 +78,6 @@ def out_degrees(relation: Relation) -> RowSource:
 
         if counts is not None:
             counts[...] = 0
-            if tiles := tile_cache.existing(relation):
-                tiles.count_sources(counts, work)
-                return block
             for page in sources():
                 _count(page, counts)
             return block

@@ -14,12 +14,15 @@ from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, PARAM, SRC, Fold, Kerne
 from tiga.compiler.ops.lookups import take
 from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.dtypes import Array, NumpyDType
-from tiga.kernels.runner import BAND_ROWS, Allowance, Build, Layout, Page, Runner, Tile
+from tiga.kernels.runner import BAND_ROWS, FRAME, Allowance, Build, Layout, Page, Runner, Tile
 from tiga.storage.budgets import MiB
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.rows import spans
 
 Values = dict[Node, Array]
+
+_RUNS, _BIAS = 8, 1 << 12
+_PATCH = np.dtype([("place", np.uint16), ("byte", np.uint8)])
 
 
 def evaluate(roots: Sequence[Node], given: Mapping[Node, Array], count: int) -> list[Array]:
@@ -39,8 +42,32 @@ def _merged(fold: Fold, left: Sequence[Array], right: Sequence[Array]) -> list[A
     return evaluate(fold.merge.merged, given, len(left[0]))
 
 
+def unpacked(frame: Array) -> Array:
+    """The entries of one packed frame, which `c/unpacking.h` describes."""
+    if len(frame) == 4 * FRAME:
+        return frame.view(np.uint32)
+    firsts, words, rest = np.split(frame, [4 * _RUNS, 4 * _RUNS + 3 * FRAME])
+    octets, patches = np.zeros((FRAME, 4), np.uint8), rest.view(_PATCH)
+    octets[:, :3] = words.reshape(-1, _RUNS, 4).swapaxes(0, 1).reshape(FRAME, 3)
+    octets[patches["place"], 3] = patches["byte"]
+    differences = octets.view(np.uint32).reshape(_RUNS, -1) - _BIAS
+    differences[:, 0] = firsts.view(np.uint32)
+    return np.ravel(differences.cumsum(1, np.uint32))
+
+
+def _entries(columns: Array, tile: Tile) -> Iterator[tuple[int, int, Array]]:
+    """Runs of entries of one block each: the block, where the run starts, and its entries."""
+    for block, (first, last) in enumerate(itertools.pairwise(tile.bounds.tolist())):
+        if tile.frames is None:
+            yield block, first, columns[first:last].astype(np.int64)
+            continue
+        for top in range(first - first % FRAME, last, FRAME):
+            frame = unpacked(columns[slice(*tile.frames[top // FRAME :][:2])])
+            yield block, max(first, top), frame[max(first - top, 0) : last - top].astype(np.int64)
+
+
 class OracleRunner(Runner):
-    backend = "python-oracle"
+    backend, unpacks_tiles = "python-oracle", True
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         super().__init__(kernel, layout, index_dtype)
@@ -84,10 +111,9 @@ class OracleRunner(Runner):
         for rows in batches * tile.opens:
             for state, value in self._initial(page, rows).items():
                 stored[state][rows] = value
-        for block, (first, last) in enumerate(itertools.pairwise(tile.bounds.tolist())):
-            entries = page.columns[first:last].astype(np.int64)
+        for block, first, entries in _entries(page.columns, tile):
             columns = (block << tile.shift) + entries % (1 << tile.shift)
-            positions = None if page.positions is None else page.positions[first:last]
+            positions = None if page.positions is None else page.positions[first:]
             edges = replace(page, columns=columns, positions=positions)
             touched, starts = np.unique(entries >> tile.shift, return_index=True)
             offsets = np.append(starts, len(entries))

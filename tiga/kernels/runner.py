@@ -25,8 +25,13 @@ BAND_ROWS = 32
 SHARES = 64
 ENTRIES_AHEAD = 64
 """A kernel looks this far past a tile's last entry and position, to prefetch. Any values do."""
-SMALL_BLOCK_ENTRY = np.dtype(np.uint32)
-"""Of tiles whose blocks fit in the CPU's cache. Other entries are int64."""
+PACKED = np.dtype(np.uint8)
+"""In place of int64 entries: uint32 ones, delta-coded as `c/unpacking.h` describes.
+
+Their blocks fit in the CPU's cache.
+"""
+FRAME = 2048
+"""Packed entries that unpack together."""
 SMALL_SCRATCH = 4096
 _SMALL_STATE = 16  # bytes
 
@@ -53,6 +58,7 @@ class Tile:
     states: Sequence[Array] = ()  # of the stripe's rows, which launches update in place
     opens: bool = True  # the stripe's first launch
     closes: bool = True  # its last, which finishes the rows
+    frames: Array | None = None  # of packed entries: where each starts, and the last one ends
 
 
 def tile_state_dtypes(kernel: Kernel) -> list[NumpyDType]:
@@ -140,6 +146,7 @@ class Runner(ABC):
     is_compiled_c: ClassVar[bool] = False
     works_in_place: ClassVar[bool] = False  # an output may be an input, if the kernel is by element
     takes_any_offsets: ClassVar[bool] = False  # those of CSR may be int32, and start at any value
+    unpacks_tiles: ClassVar[bool] = False  # its entries may be `PACKED`
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         self.kernel, self.layout, self.index_dtype = kernel, layout, index_dtype

@@ -67,7 +67,7 @@ WIDEST_ROW = Share(1 / 512, 1 << 14)  # in elements: a few rows of every input m
 
 # Cached tiles, as parts of what the source fields leave.
 
-TILE_BUILDER = Share(1 / 2)  # one thread's buffers, which bound the length of a stripe
+TILE_BUILDER = Share(3 / 8)  # one thread's buffers, which bound the length of a stripe
 TILE_BUILDERS = Share(3 / 4)  # each thread builds stripes of its own if they all fit in this
 NEW_STRIPE_OF_TILES = Share(1 / 4)  # a stripe's rows and states, so that several fit side by side
 STRIPE_OF_TILES = Share(1 / 3)  # the same for a later pass, whose rows may be a little wider

@@ -13,7 +13,10 @@ _MOST_LINES = 16  # of one row; the hardware fetches those after them
 _LINES_IN_FLIGHT = 128
 _FEWEST_EDGES_AHEAD = 8
 _STREAM_BYTES_AHEAD = 2048
+_ENTRIES_PER_SWEEP = 4  # a cached tile has about twice as many for each line of its sources
+_PACKED_AHEAD = 32  # entries; few, since their states are no further than the last cache
 ROWS_PER_SAMPLE = 1024
+PACKED_TOGETHER = 8
 
 
 def is_scattered(kernel: Kernel) -> str:
@@ -31,17 +34,29 @@ def row_prefetches(kernel: Kernel) -> Iterator[str]:
         yield f"PREFETCH({name}, first * {nbytes} + {_STREAM_BYTES_AHEAD}, TO_L1);"
 
 
-def prefetches(kernel: Kernel, layout: Layout, column_ahead: str, sweeps: bool) -> Iterator[str]:
-    """The statements for one edge. `column_ahead` is the column of the edge called `ahead`.
+def packed_prefetches(kernel: Kernel, entries: int) -> Iterator[str]:
+    """The statements for so many packed entries from `first` on.
 
-    A kernel that `sweeps` has blocks so small that it fetches each whole, during the one before.
+    They fetch later entries' states, and their part of the next frame and of the next block of
+    sources, which is so small that it arrives whole during the one before.
     """
-    sources = [(f"in{i}", x.nbytes) for i, x in enumerate(kernel.inputs) if x.attr == SRC]
-    if layout is Layout.BAND or not sources:
+    yield "PREFETCH(next_frame, 3 * first, TO_L2);"
+    for entry in range(0, entries, _ENTRIES_PER_SWEEP):
+        row = f"(mask + 1 + (before + first + {entry}) * sweep)"
+        for name, nbytes in _sources(kernel):
+            yield f"PREFETCH({name}, {row} * {nbytes}, TO_L2);"
+    for entry in range(_PACKED_AHEAD, _PACKED_AHEAD + entries):
+        for name, row, nbytes in _rows_of_a_tile(kernel, f"first + {entry}"):
+            yield from (f"PREFETCH({name}, {row} * {nbytes} + {x}, TO_L1);" for x in _lines(nbytes))
+
+
+def prefetches(kernel: Kernel, layout: Layout, column_ahead: str) -> Iterator[str]:
+    """The statements for one edge. `column_ahead` is the column of the edge called `ahead`."""
+    if layout is Layout.BAND or not (sources := _sources(kernel)):
         return
     is_tile = layout is Layout.TILE
-    rows = [] if sweeps else [(name, column_ahead, nbytes) for name, nbytes in sources]
-    rows += _rows_of_a_tile(kernel) if is_tile else []
+    rows = [(name, column_ahead, nbytes) for name, nbytes in sources]
+    rows += _rows_of_a_tile(kernel, "ahead") if is_tile else []
     lines = [
         (name, f"{row} * {nbytes} + {at}") for name, row, nbytes in rows for at in _lines(nbytes)
     ]
@@ -52,19 +67,20 @@ def prefetches(kernel: Kernel, layout: Layout, column_ahead: str, sweeps: bool) 
         yield f"i64 ahead = minimum_i64(edge + {distance}, edges - 1);"
     # Far more lines can be on their way to L2 than to L1.
     yield from (f"PREFETCH({name}, {offset}, TO_L2);" for name, offset in lines)
-    if sweeps:  # a little with each entry, which must not push the states out of the cache
-        row = "(base + mask + 1 + (edge - low) * sweep)"
-        yield from (f"PREFETCH({name}, {row} * {nbytes}, PASSING);" for name, nbytes in sources)
 
 
-def _rows_of_a_tile(kernel: Kernel) -> list[tuple[str, str, int]]:
+def _sources(kernel: Kernel) -> list[tuple[str, int]]:
+    return [(f"in{i}", x.nbytes) for i, x in enumerate(kernel.inputs) if x.attr == SRC]
+
+
+def _rows_of_a_tile(kernel: Kernel, entry: str) -> list[tuple[str, str, int]]:
     """In a tile, states and edge values are scattered too."""
     states = enumerate(zip(kernel.states, tile_state_dtypes(kernel), strict=True))
     values = [(f"in{i}", x) for i, x in enumerate(kernel.inputs) if x.attr == EDGE]
     values += [(f"out{i}", x) for i, x in enumerate(kernel.edge_outputs, len(kernel.row_outputs))]
-    row = "(i64)(columns[ahead] >> shift)"
+    row = f"(i64)(columns[{entry}] >> shift)"
     return [(f"state{i}", row, x.size * dtype.itemsize) for i, (x, dtype) in states] + [
-        (name, "(i64)positions[ahead]", x.nbytes) for name, x in values
+        (name, f"(i64)positions[{entry}]", x.nbytes) for name, x in values
     ]
 
 

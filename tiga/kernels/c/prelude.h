@@ -19,7 +19,6 @@ typedef double _Complex c128;
 #define SIMD _Pragma("omp simd")
 #define TO_L1 3
 #define TO_L2 2
-#define PASSING 0
 #define PREFETCH(array, bytes, locality) \
   __builtin_prefetch((const char *)((__UINTPTR_TYPE__)(array) + (bytes)), 0, locality)
 #define INF __builtin_inff()

@@ -21,14 +21,21 @@ from tiga.compiler.kernel import BLOCK_EDGES, DST, EDGE, PARAM, SRC, Fold, Kerne
 from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.dtypes import HALVES, NumpyDType, Shape
 from tiga.kernels.c.emitter import Variable
-from tiga.kernels.c.prefetching import ROWS_PER_SAMPLE, is_scattered, prefetches, row_prefetches
+from tiga.kernels.c.prefetching import (
+    PACKED_TOGETHER,
+    ROWS_PER_SAMPLE,
+    is_scattered,
+    packed_prefetches,
+    prefetches,
+    row_prefetches,
+)
 from tiga.kernels.c.products import ProductEmitter, declarations
 from tiga.kernels.c.scalars import c_type, inlined_operations, is_computed, literal, stored_type
-from tiga.kernels.runner import BAND_ROWS, SMALL_BLOCK_ENTRY, Layout, tile_state_dtypes
+from tiga.kernels.runner import BAND_ROWS, ENTRIES_AHEAD, PACKED, Layout, tile_state_dtypes
 
 PAGE_FIELDS = (
     *("edges", "resume", "suspend", "tiles", "shift", "opens", "closes", "narrow"),
-    *("offsets", "columns", "positions", "constants", "carry"),
+    *("offsets", "columns", "positions", "frames", "constants", "carry"),
 )
 SLOT_BYTES = 16  # the largest element; constants, carried states and totals use it as their pitch
 
@@ -52,8 +59,9 @@ class Rendered:
 
 def render(kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> Rendered:
     renderer = _Renderer(kernel, layout, index_dtype)
+    headers = ["prelude.h", *["unpacking.h"] * renderer.is_packed]
     pragmas = [_LIGHTLY_OPTIMIZED] * _is_long(kernel)
-    parts = [*pragmas, _prelude(), *declarations(kernel), *renderer.lines, ""]
+    parts = [*pragmas, *map(_header, headers), *declarations(kernel), *renderer.lines, ""]
     return Rendered("\n".join(parts), renderer.scratch_bytes)
 
 
@@ -69,15 +77,15 @@ def slot_offsets(nodes: Sequence[Node]) -> list[int]:
 
 
 @cache
-def _prelude() -> str:
-    return Path(__file__).with_name("prelude.h").read_text()
+def _header(name: str) -> str:
+    return Path(__file__).with_name(name).read_text()
 
 
 class _Renderer(ProductEmitter):
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         super().__init__(kernel)
         self.layout, self.index_type = layout, c_type(index_dtype)
-        self.sweeps = layout is Layout.TILE and index_dtype == SMALL_BLOCK_ENTRY
+        self.is_packed = index_dtype == PACKED
         self.merging = [fold for fold in kernel.folds if fold.merge]
         with self.block(
             "i64 kernel(const i64 *page, i64 begin, i64 end, char *scratch, char *totals)"
@@ -96,7 +104,7 @@ class _Renderer(ProductEmitter):
     def _unpack(self) -> None:
         kernel = self.kernel
         types = ["i64"] * 8 + ["const i64 *", f"const {self.index_type} *"]
-        types += ["const i32 *", "const char *", "char *"]
+        types += ["const i32 *", "const i64 *", "const char *", "char *"]
         for position, (name, kind) in enumerate(zip(PAGE_FIELDS, types, strict=True)):
             self.line(f"{kind} {name} = ({kind})page[{position}];".replace("* ", "*"))
         self.line("i64 pruned = 0;")
@@ -235,13 +243,15 @@ class _Renderer(ProductEmitter):
         with self.block("if (opens) for (i64 row = begin; row < end; row++)"):
             self._start_row()
             self._copy_all(stored, self._states())
-        with self.block("for (i64 tile = 0; tile < tiles; tile++)"):
-            self.line("i64 base = tile << shift, mask = ((i64)1 << shift) - 1;")
+        with self._packed_tiles() if self.is_packed else self._tiles():
             for name, row in (("low", "begin"), ("high", "end")):
-                search = f"search_{self.index_type}"
-                self.line(f"i64 {name} = {search}(columns, offsets + tile, {row} << shift);")
+                search = f"search_{'u32' if self.is_packed else self.index_type}"
+                self.line(f"i64 {name} = {search}(columns, part, {row} << shift);")
             self._tile_entries(stored)
-        with self.block("if (closes) for (i64 row = begin; row < end; row++)"):
+        with (
+            self._totals_in_registers(),
+            self.block("if (closes) for (i64 row = begin; row < end; row++)"),
+        ):
             self._start_row()
             with self.block("if (resume || suspend)"):
                 wide = self._wide_states()
@@ -255,16 +265,73 @@ class _Renderer(ProductEmitter):
                 self._copy_all(self._states(), stored)
             self._finish_row()
 
+    @contextmanager
+    def _tiles(self) -> Iterator[None]:
+        """For each tile. `part` has its entries' bounds, and source fields start at its block."""
+        self.line("i64 mask = ((i64)1 << shift) - 1;")
+        with self.block("for (const i64 *part = offsets; part < offsets + tiles; part++)"):
+            with self.block("if (part > offsets)"):
+                for number, x in enumerate(self.kernel.inputs):
+                    if x.attr == SRC:
+                        self.line(f"in{number} += (i64){x.size} << shift;")
+            yield
+
+    @contextmanager
+    def _packed_tiles(self) -> Iterator[None]:
+        """For each part of a tile that one frame has, with the frame's entries as `columns`."""
+        self.line(f"u32 entries[FRAME + {ENTRIES_AHEAD}] ALIGNED = {{0}};")
+        self.line("const u8 *packed = columns;")
+        self.line("i64 unpacked = -1;")
+        with self._tiles():
+            self.line("i64 tile_begin = part[0], tile_end = part[1];")
+            self.line("i64 sweep = mask / (tile_end - tile_begin + 1) + 1;")
+            with self.block("for (i64 top = tile_begin & -FRAME; top < tile_end; top += FRAME)"):
+                self.line(
+                    "if (top != unpacked) unpack_frame(packed, frames + top / FRAME, entries);"
+                )
+                self.line("unpacked = top;")
+                self.line("const u32 *columns = entries;")
+                self.line("const u8 *next_frame = packed + frames[top / FRAME + 1];")
+                self.line("i64 before = top - tile_begin;")
+                self.line(
+                    "i64 part[] = {maximum_i64(-before, 0), minimum_i64(tile_end - top, FRAME)};"
+                )
+                yield
+
     def _tile_entries(self, stored: dict[Node, Variable]) -> None:
-        if self.sweeps:  # how many rows of the next block each entry prefetches past
-            self.line("i64 sweep = mask / (high - low + 1) + 1;")
-        with self.block("for (i64 first = low, count = 1; first < high; first += count)"):
+        """Those from `low` to `high`."""
+        self.line("i64 first = low;")
+        if not all(variable.dtype == widest(variable.dtype) for variable in stored.values()):
+            self._runs_of_entries(stored)
+            return
+        if self.is_packed:
+            with self.block(f"while (first + {PACKED_TOGETHER} <= high)"):
+                self._prefetch_packed(PACKED_TOGETHER)
+                with self.block(f"for (int k = 0; k < {PACKED_TOGETHER}; k++, first++)"):
+                    self._entry(stored)
+        with self.block("for (; first < high; first++)"):
+            self._entry(stored)
+
+    def _prefetch_packed(self, entries: int) -> None:
+        for statement in packed_prefetches(self.kernel, entries) if self.is_packed else ():
+            self.line(statement)
+
+    def _entry(self, stored: dict[Node, Variable]) -> None:
+        self.line("i64 row = columns[first] >> shift, count = 1;")
+        self._start_row()
+        if all(state.dtype == variable.dtype for state, variable in stored.items()):
+            self.variables.update(stored)
+            self._edges("0", "1")
+        else:
+            self._edges("0", "1")
+            self._merge(stored)
+
+    def _runs_of_entries(self, stored: dict[Node, Variable]) -> None:
+        """States that wait in single precision take a row's entries together, to round less."""
+        with self.block("for (i64 count; first < high; first += count)"):
             self.line("i64 row = columns[first] >> shift;")
+            self._prefetch_packed(1)
             self._start_row()
-            if all(variable.dtype == widest(variable.dtype) for variable in stored.values()):
-                self._edges("0", "1")
-                self._merge(stored)
-                return
             same_row = "first + count < high && columns[first + count] >> shift == row"
             self.line(f"for (count = 1; {same_row};) count++;")
             with self.block(f"if (__builtin_expect(count <= {_LONGEST_DIRECT_RUN}, 1))"):
@@ -392,8 +459,10 @@ class _Renderer(ProductEmitter):
             self.update([self.variables[state] for state in kernel.states], steps)
 
     def _prefetch(self, guard: str = "") -> None:
+        if self.is_packed:  # those entries prefetch in groups
+            return
         with self.block(guard):
-            for line in prefetches(self.kernel, self.layout, self._column("ahead"), self.sweeps):
+            for line in prefetches(self.kernel, self.layout, self._column("ahead")):
                 self.line(line)
 
     def _take_from_block(self) -> None:
@@ -444,7 +513,7 @@ class _Renderer(ProductEmitter):
     def _column(self, edge: str) -> str:
         return {
             Layout.BAND: f"(columns[row] + {edge} - first)",
-            Layout.TILE: f"(base + (columns[{edge}] & mask))",
+            Layout.TILE: f"(columns[{edge}] & mask)",
         }.get(self.layout, f"(i64)columns[{edge}]")
 
     def _finish_row(self) -> None:

@@ -63,7 +63,7 @@ def _source(kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> _Source:
 
 class CRunner(Runner):
     backend = "cpu-c"
-    is_compiled_c = works_in_place = takes_any_offsets = True
+    is_compiled_c = works_in_place = takes_any_offsets = unpacks_tiles = True
 
     def __init__(self, kernel: Kernel, layout: Layout, index_dtype: NumpyDType) -> None:
         super().__init__(kernel, layout, index_dtype)
@@ -131,17 +131,17 @@ class CRunner(Runner):
     def _pack(self, page: Page) -> tuple[ctypes.Array[ctypes.c_int64], int]:
         """The kernel's `page` argument, and roughly how many elements it will compute."""
         arrays, offsets, rows = [*page.inputs, *page.outputs], page.offsets, page.rows
-        tiling = [0] * 4
+        tiling, frames = [0] * 4, None
         if tile := page.tile:
             arrays += tile.states
-            offsets, rows = tile.bounds, rows * (tile.opens or tile.closes)
+            offsets, frames, rows = tile.bounds, tile.frames, rows * (tile.opens or tile.closes)
             tiling = [len(offsets) - 1, tile.shift, tile.opens, tile.closes]
         edges = 0 if offsets is None else offsets.item(-1) - offsets.item(0)
         is_narrow = offsets is not None and offsets.itemsize == 4
         values = [edges, page.resume, page.suspend, *tiling, is_narrow]
-        addresses = addresses_of([offsets, page.columns, page.positions, *arrays])
+        addresses = addresses_of([offsets, page.columns, page.positions, frames, *arrays])
         carry = self._base + self._scratches * self._scratch_bytes
-        values += *addresses[:3], ctypes.addressof(self._constants), carry, *addresses[3:]
+        values += *addresses[:4], ctypes.addressof(self._constants), carry, *addresses[4:]
         return (ctypes.c_int64 * len(values))(*values), (edges + rows) * self.kernel.cost
 
     def totals(self) -> list[Array]:

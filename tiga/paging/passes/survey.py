@@ -114,7 +114,8 @@ def with_layouts(
         return workload._replace(
             locality=costs_by_page_size(sources, relation.columns), disk=disk_room()
         )
-    if workload.on_device or not tile_cache.could_help(relation, width, workload.tuning):
+    can_unpack = workload.backend.unpacks_tiles
+    if not (can_unpack and tile_cache.could_help(relation, width, workload.tuning)):
         return workload
     if not may_reorder(workload) or workload.kernel.has_edge_values:
         return workload
@@ -129,8 +130,8 @@ def with_layouts(
         tile_cache.note_use(relation)
     if tiles is None:
         return workload
-    (entries,) = _locations([tiles.entries], CPU, current_scope().memory, {}, first_number=-1)
-    return workload._replace(tiles=TileSizes(len(tiles.stripes), tiles.rows, tiles.edges, entries))
+    sizes = TileSizes(len(tiles.stripes), tiles.rows, tiles.edges, tiles.tables.row_size)
+    return workload._replace(tiles=sizes)
 
 
 @lru_cache(maxsize=1024)
@@ -139,11 +140,7 @@ def _source_needs(workload: Workload, room: Room) -> tuple[int, int]:
 
 
 def _locations(
-    sources: Iterable[RowSource],
-    device: Device,
-    tier: Tier,
-    blocks: dict[int, int],
-    first_number: int = 1,
+    sources: Iterable[RowSource], device: Device, tier: Tier, blocks: dict[int, int]
 ) -> tuple[Location, ...]:
     """`blocks` numbers the evictable blocks, since several arrays may be views of one."""
     found = []
@@ -155,7 +152,7 @@ def _locations(
         while (base := getattr(block, "base", None)) is not None:
             block = base
         if nbytes := tier.idle.get(id(block)):
-            number = blocks.setdefault(id(block), first_number + len(blocks))
+            number = blocks.setdefault(id(block), 1 + len(blocks))
             found.append(Location(Place.IN_MEMORY, (number, nbytes), source.read_scratch))
         else:
             found.append(_IN_MEMORY)

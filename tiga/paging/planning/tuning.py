@@ -29,7 +29,7 @@ class Tuning(NamedTuple):
 
     # Cached tiles.
     cache_bytes: int = 8 * MiB  # sources up to this size are quick to reach in any order
-    cache_block: int = 32 * KiB  # of sources, for one tile
+    cache_block: int = 16 * KiB  # of sources, for one tile
     scatter_sample: int = 1 << 15  # edges that tell whether tiles would help
 
     # To try on a small graph what the planner would choose only for a large one.

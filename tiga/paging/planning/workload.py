@@ -75,7 +75,7 @@ class TileSizes(NamedTuple):
     stripes: int
     rows: int
     edges: int
-    entries: Location
+    table: int  # the length of the table that says where a stripe's tiles are
 
 
 class Paging(NamedTuple):

@@ -26,23 +26,6 @@
     return 0;                                                                                   \
   }
 
-/* Adds each entry of some tiles to the count of its source. */
-int64_t count_entries(const uint32_t *entries, const int64_t *bounds, int64_t tiles, int64_t shift,
-                      int64_t *restrict counts) {
-  int64_t sources = (int64_t)1 << shift;
-  for (int64_t tile = 0; tile < tiles; tile++) {
-    int64_t *block = counts + (tile << shift);
-    int64_t first = bounds[tile], last = bounds[tile + 1];
-    int64_t sweep = tile + 1 < tiles ? (sources - 1) / (last - first + 1) + 1 : 0;
-    uintptr_t next_tile = (uintptr_t)block + sources * sizeof *counts;
-    for (int64_t edge = first; edge < last; edge++, next_tile += sweep * sizeof *counts) {
-      __builtin_prefetch((const void *)next_tile, 1);
-      block[entries[edge] & (sources - 1)]++;
-    }
-  }
-  return 0;
-}
-
 COUNT(count_int32, int32_t)
 COUNT(count_int64, int64_t)
 PLACE(place_int32_uint32, int32_t, uint32_t)

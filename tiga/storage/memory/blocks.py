@@ -37,6 +37,7 @@ class BaseBlock(RowSource):
 
     nbytes = 0
     is_in_tier = spilled_on_request = False
+    is_expendable = False  # a copy in memory that nothing else wanted, and so the first to leave
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -53,11 +53,22 @@ class Tier:
         """Room for memory that another library allocates. `what` names it in errors."""
         return Reservation(self.ledger, nbytes, what)
 
+    def drop_expendable(self, is_enough: Callable[[], bool] = lambda: False) -> None:
+        for block in self._idle_blocks():
+            if block.is_expendable and not is_enough():
+                block.evict()
+
     def _evict_until(self, is_enough: Callable[[], bool]) -> None:
-        for key, reference in list(self.blocks.items()):
-            if key in self.idle and (block := reference()) is not None and not is_enough():
+        self.drop_expendable(is_enough)
+        for block in self._idle_blocks():
+            if not is_enough():
                 block.evict()
                 self.host.evictions += 1
+
+    def _idle_blocks(self) -> Iterator[Any]:
+        for key, reference in list(self.blocks.items()):
+            if key in self.idle and (block := reference()) is not None:
+                yield block
 
 
 class BufferManager(Tier):

@@ -71,6 +71,7 @@ class ExecutionScope:
 
     def drain(self) -> None:
         with lock:
+            self.memory.drop_expendable()
             self.memory.pool.shrink_to(0)
 
     def retire(self) -> None:

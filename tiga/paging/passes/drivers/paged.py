@@ -16,7 +16,6 @@ from tiga.paging.passes.streams import span_of
 from tiga.paging.planning.draft import Draft
 from tiga.paging.planning.planner import Strategy, unpinned_cost
 from tiga.paging.planning.workload import Name, Place
-from tiga.paging.topology import tile_cache
 from tiga.paging.topology.device_copies import copy_on
 from tiga.progress import SHARE_ONLY, progress_bar
 from tiga.storage import shares
@@ -103,12 +102,6 @@ class Paged(BoundPass):
             if relation and isinstance(x.name, str):
                 own = getattr(relation, x.name)
                 found[x.name] = own if x.on_host else copy_on(relation, x.name, self.tier)
-        if (
-            relation
-            and "entries" in self.plan.in_memory
-            and (tiles := tile_cache.existing(relation))
-        ):
-            found["entries"] = tiles.entries
         return found
 
     def _count_offsets(self) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 
-from tiga.compiler.kernel import EDGE
+from tiga.compiler.kernel import EDGE, PARAM
 from tiga.dtypes import Array, NumpyDType
-from tiga.kernels.runner import ENTRIES_AHEAD, Layout, Page, Runner, Tile
-from tiga.kernels.runner import SMALL_BLOCK_ENTRY as ENTRY
+from tiga.kernels.runner import PACKED, Layout, Page, Runner, Tile
 from tiga.paging.passes.memory import PassMemory
 from tiga.paging.passes.reports import Stopwatch
 from tiga.paging.passes.sources.base import with_inputs
@@ -17,9 +17,11 @@ from tiga.paging.planning.draft import Draft, NoRoomError, Offer
 from tiga.paging.planning.plan import BufferSpec, PageSize, PassPlan
 from tiga.paging.planning.workload import Name, Operand, Workload
 from tiga.paging.topology import tile_cache
+from tiga.paging.topology.packed_tiles import PACKED_BYTES, SHORTEST_BUFFER, PackedTiles, Stripe
 from tiga.paging.topology.pages import Extent
-from tiga.paging.topology.relations import Relation
+from tiga.paging.topology.relations import INT64, Relation
 from tiga.storage import shares
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource
 
 
@@ -34,7 +36,7 @@ class TiledSources(ResidentSources):
 
     @classmethod
     def layout_for(cls, workload: Workload) -> tuple[Layout, NumpyDType]:
-        return Layout.TILE, ENTRY
+        return Layout.TILE, PACKED
 
     @classmethod
     def buffers(cls, draft: Draft) -> None:
@@ -44,11 +46,10 @@ class TiledSources(ResidentSources):
 
     @classmethod
     def topology(cls, draft: Draft) -> list[Operand]:
-        tiles, count = draft.workload.tiles, draft.workload.edges + ENTRIES_AHEAD
-        assert tiles
-        entries = Operand("entries", EDGE, count, (), ENTRY, tiles.entries)
-        if not draft.keep(entries, leaving=2 * draft.page_cost().at(tiles.rows, 0)):
-            draft.add(BufferSpec("entries", EDGE, (), ENTRY, ENTRIES_AHEAD))
+        assert draft.workload.tiles
+        draft.add(BufferSpec("table", PARAM, (draft.workload.tiles.table,), INT64))
+        extra = -(-SHORTEST_BUFFER // PACKED_BYTES)
+        draft.add(BufferSpec("entries", EDGE, (PACKED_BYTES,), PACKED, extra))
         return []
 
     @classmethod
@@ -61,61 +62,64 @@ class TiledSources(ResidentSources):
         assert tiles
         room, stripe, slots = shares.LARGE_PAGES(draft.left), draft.page_cost().at(tiles.rows, 0), 1
         if offer.side_by_side:
-            shortest = min(tiles.edges * ENTRY.itemsize, tuning.shortest_tile_read)
+            shortest = min(tiles.edges * PACKED_BYTES, tuning.shortest_tile_read)
             slots = min(offer.slots, tiles.stripes, room // (stripe + shortest))
-            is_long = (
-                tiles.edges * workload.kernel.cost > tuning.most_work
-            )  # Ctrl-C waits for it all
+            # Ctrl-C waits for the other threads' stripes.
+            is_long = tiles.edges * workload.kernel.cost > 2 * tuning.most_work
             if slots < max(workload.threads, 2) or is_long:
                 return None
-        elif stripe + ENTRY.itemsize > draft.left:
+        elif stripe + PACKED_BYTES > draft.left:
             raise NoRoomError(stripe, "a stripe of tiles")
         # As many edges as fit: longer reads keep a disk busier, and cost less CPU.
-        piece = min(room // slots - stripe, tuning.largest_page) // ENTRY.itemsize
+        piece = min(room // slots - stripe, tuning.largest_page) // PACKED_BYTES
         return PageSize(tiles.rows, max(1, min(tiles.edges, piece)), slots)
 
     @classmethod
     def extents(
         cls, plan: PassPlan, relation: Relation | None, window: Array | None, first: Array | None
     ) -> Iterable[Extent]:
-        return _tiles_of(relation).stripes
+        return (stripe.extent for stripe in _tiles_of(relation).stripes)
 
     @classmethod
-    def page_reads(
-        cls, plan: PassPlan, sources: Mapping[Name, RowSource], extent: Extent, relation: Relation
-    ) -> int:
-        return 0 if "entries" in plan.in_memory else len(extent.edges) * ENTRY.itemsize
+    def traffic(
+        cls,
+        plan: PassPlan,
+        sources: Mapping[Name, RowSource],
+        extents: Iterable[Extent],
+        relation: Relation,
+    ) -> tuple[int, int]:
+        return sum(stripe.bytes_on_disk for stripe in _tiles_of(relation).stripes), 0
 
     def __init__(self, memory: PassMemory, runner: Runner, relation: Relation | None) -> None:
         super().__init__(memory, runner, relation)
-        self._tiles = _tiles_of(relation)
-        size, buffers = memory.plan.size, memory.buffers.get("entries")
-        self._readers = [
-            tile_cache.EntryReader(self._tiles, size.edges, each, is_whole=not buffers)
-            for each in buffers or [memory.whole["entries"]] * size.slots
-        ]
+        self._tiles, self._stripes = _tiles_of(relation), dict[int, Stripe]()  # by slot
+        # Outside a scope of the user's, memory is better left to the system's page cache.
+        self._kept = current_scope().explicit and self._tiles.part_to_keep(memory.work.manager)
 
     def attach(self, page: Page, number: int, slot: int) -> Page:
-        page.tile = self._tiles.tile(number)
+        stripe = self._stripes[slot] = self._tiles.stripes[number]
+        self.memory.report.count(read=stripe.bytes_on_disk)
+        stripe.keep_front(self.memory.work.manager, self._kept)
+        page.tile = self._tiles.tile(number, self.memory.buffers["table"][slot])
         return page
 
     def launch(self, page: Page, slot: int, watch: Stopwatch) -> None:
-        assert page.tile is not None
-        stripe, done, states = page.tile, 0, states_of(page, slot, self.memory)
-        edges = int(stripe.bounds[-1] - stripe.bounds[0])
-        for block, bounds, entries in self._readers[slot].pieces(stripe.bounds):
-            watch.end("waiting")
-            opens, done = not done, done + int(bounds[-1] - bounds[0])
-            page.columns = entries
-            page.tile = Tile(stripe.shift, bounds, stripe.shares, states, opens, done == edges)
-            sources = {name: x[block << stripe.shift :] for name, x in self.arrays.items()}
-            self.runner.launch(with_inputs(page, sources))
-            watch.end("computing")
-        if "entries" in self.memory.buffers:
-            self.memory.report.count(read=edges * ENTRY.itemsize)
+        assert page.tile is not None and page.tile.frames is not None
+        whole, states = page.tile, states_of(page, slot, self.memory)
+        buffer, done = self.memory.buffers["entries"][slot].reshape(-1), 0
+        pieces = self._stripes[slot].pieces(whole.bounds, page.tile.frames, buffer)
+        with closing(pieces):
+            for block, bounds, frames, page.columns in pieces:
+                watch.end("waiting")
+                opens, done = not done, done + int(bounds[-1] - bounds[0])
+                closes = done == int(whole.bounds[-1])
+                page.tile = Tile(whole.shift, bounds, whole.shares, states, opens, closes, frames)
+                sources = {name: x[block << whole.shift :] for name, x in self.arrays.items()}
+                self.runner.launch(with_inputs(page, sources))
+                watch.end("computing")
 
 
-def _tiles_of(relation: Relation | None) -> tile_cache.CachedTiles:
+def _tiles_of(relation: Relation | None) -> PackedTiles:
     tiles = tile_cache.existing(relation) if relation else None
     assert tiles
     return tiles
