@@ -193,6 +193,9 @@ def test_it_gives_its_memory_to_other_work_and_starts_again(features):
         with scope.memory.reserve(900 * KiB, "other work"):
             assert scope.memory.disk.used == 0
             assert_array_equal(cache.take(index), values[index])
+        with scope.memory.workspace("a loader") as work:
+            cache.pin(work, 1)
+            assert scope.memory.available() == MiB - scope.memory.ram.used < MiB
         cache.close()
         assert scope.memory.ram.used == 0
 

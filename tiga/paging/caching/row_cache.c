@@ -242,6 +242,8 @@ int64_t collect_traffic(Visitor *visitor) {
 /* Taking rows: `copy_hits`, a sort of the keys, then `copy_misses`. The key of a miss is its row,
    and below that, in `bits` bits, its place in `targets`, which say where each row goes. */
 
+#define HIT INT64_MAX /* a key that sorts last */
+
 static void copy_row(char *target, const char *row, int64_t bytes) {
   if (bytes == 4) memcpy(target, row, 4);
   else if (bytes == 8) memcpy(target, row, 8);
@@ -252,8 +254,8 @@ static int64_t offset_in_line(const Cache *cache, int64_t row) {
   return (row & ((1ll << cache->shift) - 1)) * cache->row_bytes;
 }
 
-static void prefetch_row(const Cache *cache, const char *row) {
-  for (int64_t at = 0; at < MIN(cache->row_bytes, 1024); at += 64) __builtin_prefetch(row + at);
+static inline void prefetch_row(const char *row, int64_t bytes) {
+  for (int64_t at = 0; at < MIN(bytes, 1024); at += 64) __builtin_prefetch(row + at);
 }
 
 /* A hit reads its hint, and through that its slot and its row. `rows` has 2 * AHEAD more. */
@@ -263,24 +265,45 @@ static void prefetch_hits(const Cache *cache, const int64_t *rows) {
     __builtin_prefetch(hint_of(cache, rows[2 * AHEAD] >> cache->shift), 1);
     at = LOAD(*hint_of(cache, at)) >> SLOT_SHIFT;
   }
-  if (cache->slots) __builtin_prefetch(&cache->slots[at], 1);
-  prefetch_row(cache, slot_data(cache, at) + offset_in_line(cache, rows[AHEAD]));
+  __builtin_prefetch(&cache->slots[at], 1);
+  prefetch_row(slot_data(cache, at) + offset_in_line(cache, rows[AHEAD]), cache->row_bytes);
 }
 
-/* Places `begin` to `end` of `keys` hold valid rows, for consecutive rows of `out`. A hit's key
-   becomes the largest there is. Returns the number of misses. */
+static inline void copy_rows(const Cache *cache, const int64_t *rows, int64_t count, char *out,
+                             int64_t bytes) {
+  int64_t ahead = bytes < 64 ? 8 * AHEAD : AHEAD;
+  for (int64_t i = 0; i < count; i++) {
+    if (i + ahead < count) prefetch_row(cache->data + rows[i + ahead] * bytes, bytes);
+    memcpy(out + i * bytes, cache->data + rows[i] * bytes, bytes);
+  }
+}
+
+/* From a cache that has every row. A constant width makes each copy one instruction. */
+static void copy_from_whole(const Cache *cache, int64_t *rows, int64_t count, char *out) {
+  if (cache->row_bytes == 4) copy_rows(cache, rows, count, out, 4);
+  else if (cache->row_bytes == 8) copy_rows(cache, rows, count, out, 8);
+  else copy_rows(cache, rows, count, out, cache->row_bytes);
+  for (int64_t i = 0; i < count; i++) rows[i] = HIT;
+}
+
+/* Places `begin` to `end` of `keys` hold valid rows, for consecutive rows of `out`, and become
+   keys. Returns the number of misses. */
 int64_t copy_hits(Visitor *visitor, int64_t *keys, char **targets, int64_t bits, int64_t begin,
                   int64_t end, char *out) {
   Cache *cache = visitor->cache;
-  int64_t misses = 0, whole = is_whole(cache);
+  if (is_whole(cache)) {
+    copy_from_whole(cache, keys + begin, end - begin, out);
+    return 0;
+  }
+  int64_t misses = 0;
   for (int64_t place = begin; place < end; place++, out += cache->row_bytes) {
     if (cache->slot_count && place + 2 * AHEAD < end) prefetch_hits(cache, keys + place);
-    int64_t row = keys[place], line = row >> cache->shift;
-    const char *data = whole ? slot_data(cache, line) : look_up(visitor, line, FREQUENT);
+    int64_t row = keys[place];
+    const char *data = look_up(visitor, row >> cache->shift, FREQUENT);
     if (data) {
       copy_row(out, data + offset_in_line(cache, row), cache->row_bytes);
       unpin(visitor);
-      keys[place] = INT64_MAX;
+      keys[place] = HIT;
     } else {
       keys[place] = row << bits | place, targets[place] = out, misses++;
     }
@@ -308,7 +331,7 @@ static void announce_runs(const Visitor *visitor, const int64_t *keys, int64_t c
 
 /* What a miss will write to can arrive while its row is read. */
 static void prefetch_miss(const Cache *cache, int64_t line, char *target) {
-  prefetch_row(cache, target);
+  prefetch_row(target, cache->row_bytes);
   if (has_all_slots(cache) || !cache->slot_count) return;
   __builtin_prefetch(hint_of(cache, line), 1);
   int64_t victim = LOAD(cache->slots[(LOAD(cache->steps) + AHEAD) % cache->slot_count].tag) - 1;

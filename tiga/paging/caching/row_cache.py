@@ -16,7 +16,7 @@ from tiga.kernels.toolchain import routine
 from tiga.paging.caching.lines import CacheMemory, filled_by
 from tiga.paging.caching.reader import LARGEST_BUFFER, Readers, place_of
 from tiga.storage import shares
-from tiga.storage.budgets import MiB
+from tiga.storage.budgets import KiB, MiB
 from tiga.storage.files.io import traffic
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.pool import address_of
@@ -27,6 +27,7 @@ _SOURCE = Path(__file__).with_suffix(".c")
 _VISITOR_BYTES = 128
 REQUEST_BYTES = 16  # a key and a target
 _TASK_ROWS, _TASK_BYTES = 4096, 4 * MiB
+_HIT_BYTES = 128 * KiB  # at least: narrow hits take less time than the call
 
 
 def task_rows(source: RowSource) -> int:
@@ -51,6 +52,11 @@ class RowCache:
             room = CacheMemory(current_scope().memory, room)
         self.source, self._kept, self._memory = source, room, room.manager
         self._read_buffer = read_buffer
+
+    def pin(self, work: Workspace, threads: int) -> None:
+        """Keep its memory while `work` lasts, also between uses by that many threads."""
+        if self.source.size and work.pin(self.source) is None:
+            self._kept.lines(self.source, work, threads, self._buffer_bytes(threads))
 
     def close(self) -> None:
         """Free its memory, as soon as no thread uses it."""
@@ -100,13 +106,16 @@ class RowCache:
         affordable = shares.READ_BUFFERS(self._memory.available()) // source.row_bytes
         return max(affordable, 1) if place_of(source).file else 1
 
+    def _buffer_bytes(self, threads: int) -> int:
+        room = self._read_buffer or shares.READ_BUFFERS(self._memory.available()) // threads
+        return min(room, LARGEST_BUFFER)
+
     def _cursors(self, count: int, work: Workspace) -> Cursors:
         source = self.source
         array = work.pin(source) if source.size else np.empty(source.shape, source.dtype)
         if array is not None:
             return Cursors(filled_by(array), None, count, work)
-        room = self._read_buffer or shares.READ_BUFFERS(self._memory.available()) // count
-        room = min(room, LARGEST_BUFFER)
+        room = self._buffer_bytes(count)
         lines = self._kept.lines(source, work, count, room)
         readers = Readers(source, work, count, room, lines.line_bytes, lines.sector, lines.known)
         return Cursors(lines.cache, readers, count, work)
@@ -162,7 +171,8 @@ class _Requests:
             out += len(part) * row_bytes
 
     def _copy_hits(self, index: Array, out: int, row_bytes: int) -> None:
-        first, parts = self._count, list(spans(len(index), self._step))
+        step = max(self._step, _HIT_BYTES // row_bytes)
+        first, parts = self._count, list(spans(len(index), step))
         self._count += len(index)
         self._keys[first : self._count] = index
 
