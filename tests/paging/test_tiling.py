@@ -84,9 +84,8 @@ def test_pagerank_builds_them_first_and_counts_degrees_from_them(
     with tg.execution(memory={"ram": "1MiB" if stored else "64MiB"}):
         np.testing.assert_allclose(tg.algorithms.pagerank(graph, iterations=2), ranks, 1e-5)
         np.testing.assert_array_equal(graph.out_degree(), degrees)
-        assert {x.packed.resident for x in tile_cache.existing(graph.relation).stripes} == {
-            not stored
-        }
+        stripes = tile_cache.existing(graph.relation).stripes
+        assert all(stripe.packed.resident != stored for stripe in stripes)
         call(program := Blend(), graph, *np.ones((2, NODES), np.float32))
     assert "side by side" in program.explain()
 

@@ -286,16 +286,13 @@ class _Renderer(ProductEmitter):
             self.line("i64 tile_begin = part[0], tile_end = part[1];")
             self.line("i64 sweep = mask / (tile_end - tile_begin + 1) + 1;")
             with self.block("for (i64 top = tile_begin & -FRAME; top < tile_end; top += FRAME)"):
-                self.line(
-                    "if (top != unpacked) unpack_frame(packed, frames + top / FRAME, entries);"
-                )
+                self.line("const i64 *span = frames + top / FRAME;")
+                self.line("if (top != unpacked) unpack_frame(packed, span, entries);")
                 self.line("unpacked = top;")
                 self.line("const u32 *columns = entries;")
-                self.line("const u8 *next_frame = packed + frames[top / FRAME + 1];")
-                self.line("i64 before = top - tile_begin;")
-                self.line(
-                    "i64 part[] = {maximum_i64(-before, 0), minimum_i64(tile_end - top, FRAME)};"
-                )
+                self.line("const u8 *next_frame = packed + span[1];")
+                self.line("i64 before = top - tile_begin, left = tile_end - top;")
+                self.line("i64 part[] = {maximum_i64(-before, 0), minimum_i64(left, FRAME)};")
                 yield
 
     def _tile_entries(self, stored: dict[Node, Variable]) -> None:

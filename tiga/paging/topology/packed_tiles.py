@@ -58,7 +58,7 @@ class Piece(NamedTuple):
 
 
 class Stripe:
-    """One stripe's packed entries. If they are on disk, spare memory may have a copy of the front."""
+    """One stripe's packed entries. If they are on disk, spare memory may have their front."""
 
     def __init__(self, extent: Extent, packed: Block) -> None:
         self.extent, self.packed, self._front = extent, packed, packed
@@ -106,7 +106,7 @@ class Stripe:
                 first = stop
 
     def _bytes_of(self, frames: Array, front: Array | None, buffer: Array) -> tuple[int, Array]:
-        """Bytes that hold at least the first of these frames, and where in the stripe they start."""
+        """Bytes that hold at least the first of these frames, and where they start."""
         start, end = int(frames[0]), int(frames[-1])
         if front is not None and frames[1] <= len(front):
             return start, front[start : start + len(buffer)]

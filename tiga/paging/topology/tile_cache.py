@@ -1,4 +1,4 @@
-"""When a relation gets cached tiles, which keep narrow sources in the CPU's cache, and their making.
+"""Choosing and building a relation's tiles, which keep narrow sources in the CPU's cache.
 
 Building them takes as long as a few passes, so they are for a graph that is used again.
 """
