@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tiga as tg
-from tiga.algorithms import clustering, triangles
+from tiga.algorithms import clustering, core_number, triangles
 
-each_algorithm = pytest.mark.parametrize("algorithm", [triangles, clustering])
+each_algorithm = pytest.mark.parametrize("algorithm", [triangles, clustering, core_number])
 
 
 def skewed(nodes, count, seed):
@@ -54,9 +54,9 @@ def expected(algorithm, src, dst, nodes):
 
 
 def least_budget(algorithm, graph):
-    with pytest.raises(MemoryError, match=f"^{algorithm.__name__} needs") as error:
-        with tg.execution(memory={"ram": 1024}):
-            algorithm(graph)
+    refusal = pytest.raises(MemoryError, match=f"^{algorithm.__name__} needs")
+    with refusal as error, tg.execution(memory={"ram": 1024}):
+        algorithm(graph)
     return re.search(r"Give a budget of at least (\w+)$", str(error.value))[1]
 
 
@@ -146,7 +146,7 @@ def test_other_kinds_of_graph(algorithm, make):
 def test_what_is_refused(algorithm):
     with pytest.raises(ValueError, match="3 sources and 4 destinations"):
         algorithm(tg.Graph.dense(3, 4))
-    with pytest.raises(TypeError, match="takes a tg.Graph, not str"):
+    with pytest.raises(TypeError, match=r"takes a tg\.Graph, not str"):
         algorithm("g.gfg")
     with pytest.raises(ValueError, match="at most 2147483647 nodes"):
         algorithm(tg.Graph.dense(2**31))

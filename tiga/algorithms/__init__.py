@@ -1,5 +1,6 @@
 """Ready-made jobs. Each returns one value a row, and calls `progress` as it advances."""
 
+from tiga.algorithms.cohesion.cores import core_number
 from tiga.algorithms.cohesion.triangles import clustering, triangles
 from tiga.algorithms.components import connected_components
 from tiga.algorithms.ranking import pagerank
@@ -11,6 +12,7 @@ __all__ = [
     "bfs",
     "clustering",
     "connected_components",
+    "core_number",
     "pagerank",
     "shortest_paths",
     "strongly_connected_components",

@@ -60,8 +60,10 @@ static inline int holds(const page_t *block, int64_t row) {
   return (uint64_t)(row - block->first_row) < (uint64_t)block->rows;
 }
 
-/* A list's place is fetched first, and the list when that has arrived. */
-static inline void prefetch_lists(const page_t *block, const uint32_t *entry) {
+/* A list's place is fetched first, and the list when that has arrived. GCC would drop the call
+   as having no effect, unless it is inlined. */
+__attribute__((always_inline)) static inline void prefetch_lists(const page_t *block,
+                                                                 const uint32_t *entry) {
   int64_t far = node_of(entry[2 * AHEAD]), near = node_of(entry[AHEAD]);
   if (holds(block, far)) __builtin_prefetch(&block->side[0].offsets[far - block->first_row]);
   if (holds(block, near)) {
@@ -91,9 +93,9 @@ int64_t count_triangles(page_t *page, int64_t thread, const page_t *block, int64
                         int64_t *counts, int64_t *hub_counts, int64_t hubs, uint8_t *marks,
                         int64_t nodes) {
   tally_t tally = {counts, hub_counts + thread * hubs, hubs, marks + thread * nodes, directed};
-  edges_t last = edges_of(page, 0, page->first_row + page->rows - 1);
+  const uint32_t *end_of_page = (const uint32_t *)end_of_columns(page, 0);
   for (span_t span; take_rows(page, &span);)
     for (int64_t u = span.begin; u < span.end; u++)
-      close_row(&tally, u, edges_of(page, 0, u), block, (const uint32_t *)last.columns + last.count);
+      close_row(&tally, u, edges_of(page, 0, u), block, end_of_page);
   return 0;
 }

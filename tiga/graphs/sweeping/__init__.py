@@ -4,6 +4,7 @@ from tiga.graphs.sweeping.adjacency import Adjacency, AdjacencyBuilder, in_edges
 from tiga.graphs.sweeping.job import NodeJob
 from tiga.graphs.sweeping.page import Page
 from tiga.graphs.sweeping.ranked import Ranked, by_degree
+from tiga.graphs.sweeping.scattered import ScatteredRows
 from tiga.graphs.sweeping.simple import simple_undirected
 from tiga.graphs.sweeping.sweep import Sweep
 
@@ -13,6 +14,7 @@ __all__ = [
     "NodeJob",
     "Page",
     "Ranked",
+    "ScatteredRows",
     "Sweep",
     "by_degree",
     "in_edges",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Self, cast
+from contextlib import AbstractContextManager, ExitStack, closing
+from typing import TYPE_CHECKING, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,18 +16,21 @@ from tiga.graphs.sweeping.sweep import Sweep
 from tiga.kernels.threads import thread_count
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.sorting.radix import Column
+from tiga.paging.topology.pages import degree_chunks
 from tiga.storage import shares
 from tiga.storage.budgets import UNLIMITED, KiB, MiB, format_bytes
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.jobs import Job
 from tiga.storage.memory.scope import current_scope
-from tiga.storage.rows import RowSource, Window, spans
+from tiga.storage.rows import Appender, InMemory, RowSource, Window, spans
 from tiga.storage.strided import page_bytes
 from tiga.tensors.creation import from_source
 from tiga.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
     from tiga.graphs.placed import PlacedGraph
+
+T = TypeVar("T")
 
 MOST_NODES = 2**31 - 1  # so that a row, and a count of rows, is an int32
 _LEAST_WORK = 24 * KiB  # for pages and sorts, besides a byte a node and what reads allocate
@@ -125,6 +128,15 @@ class NodeJob:
         array[...] = 0
         return array
 
+    def degrees(self, edges: Adjacency) -> Array:
+        """The length of each row, as int32, for rows without duplicates."""
+        degrees = self.array(np.int32)
+        append = Appender(InMemory(degrees))
+        with closing(degree_chunks(edges.relation)) as chunks:
+            for chunk in chunks:
+                append(chunk)
+        return degrees
+
     def free(self, *arrays: Array) -> None:
         """Give arrays back before the job ends. The caller must drop them too."""
         for array in arrays:
@@ -157,12 +169,21 @@ class NodeJob:
         """Pages of one or two adjacencies, in `room` bytes: by default all that is spare."""
         room = self.spare if room is None else room
         sweep = Sweep(sides, room, self.threads, keep, longest_row, in_blocks)
-        return self._stack.enter_context(sweep)
+        return self.enter_context(sweep)
 
-    def sorter(self, columns: Sequence[Column] = (), expected: int | None = None) -> Sorter:
+    def sorter(
+        self,
+        columns: Sequence[Column] = (),
+        expected: int | None = None,
+        share: shares.Share = shares.SORT,
+    ) -> Sorter:
         """An external sort, in a share of what is spare."""
-        sorter = Sorter(self._memory, shares.SORT(self.spare), columns, self._algorithm, expected)
-        return self._stack.enter_context(sorter)
+        sorter = Sorter(self._memory, share(self.spare), columns, self._algorithm, expected)
+        return self.enter_context(sorter)
+
+    def enter_context(self, context: AbstractContextManager[T]) -> T:
+        """It is left when the job ends."""
+        return self._stack.enter_context(context)
 
     def chunks(self, source: RowSource) -> Iterator[tuple[slice, Array]]:
         """A vector in pieces, each with its place. A few temporaries of that size are reserved."""

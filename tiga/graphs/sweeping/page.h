@@ -56,3 +56,9 @@ static inline edges_t edges_of(const page_t *page, int side, int64_t row) {
   return (edges_t){bounds[1] - bounds[0], rows->columns + first,
                    rows->weights ? rows->weights + first : 0};
 }
+
+/* The rows' columns follow each other up to here, so a routine can prefetch across rows. */
+static inline const int32_t *end_of_columns(const page_t *page, int side) {
+  const side_t *rows = &page->side[side];
+  return rows->columns + (rows->offsets[page->rows] - rows->first_edge);
+}

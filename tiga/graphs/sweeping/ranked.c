@@ -5,6 +5,7 @@
 
 #include "tiga/graphs/sweeping/page.h"
 
+enum { AHEAD = 32 }; /* edges by which a rank is fetched before it is read */
 enum { PRECISION = 4, CLASSES = (33 - PRECISION) << PRECISION };
 
 static inline void add_to(uint32_t *degree, int64_t count) {
@@ -42,10 +43,12 @@ int64_t assign_ranks(uint32_t *degrees, int64_t nodes, int64_t *next_ranks) {
    and needs room for one more. */
 int64_t make_keys(const page_t *page, const uint32_t *ranks, int64_t bits, int64_t both_ways,
                   int64_t symmetric, int64_t *keys) {
+  const int32_t *end = end_of_columns(page, 0);
   int64_t count = 0;
   for (int64_t row = page->first_row; row < page->first_row + page->rows; row++) {
     edges_t edges = edges_of(page, 0, row);
     for (int64_t at = 0, own = ranks[row]; at < edges.count; at++) {
+      if (end - &edges.columns[at] > AHEAD) __builtin_prefetch(&ranks[edges.columns[at + AHEAD]]);
       int64_t other = ranks[edges.columns[at]], is_link = own != other;
       keys[count] = (own << bits | other) << 1;
       count += is_link & (both_ways | (own > other));

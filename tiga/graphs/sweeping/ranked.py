@@ -65,7 +65,7 @@ class _Builder:
             room = shares.UNSORTED_EDGES(job.spare)
             with job.sweep(in_edges(self._graph), keep=False, room=room) as sweep:
                 ranks, keys = self._ranks(sweep), job.array(np.int64, 2 * sweep.max_edges + 1)
-                sorter = job.sorter(expected=self._most_keys)
+                sorter = job.sorter(expected=self._most_keys, share=shares.LONE_SORT)
                 for page in sweep:
                     count = routine(_SOURCE, "make_keys")(page.header, ranks, *self._format, keys)
                     sorter.add(keys[:count])

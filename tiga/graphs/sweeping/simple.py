@@ -15,7 +15,7 @@ from tiga.graphs.sweeping.job import NodeJob
 from tiga.graphs.sweeping.page import Page
 from tiga.kernels.toolchain import routine
 from tiga.paging.topology.building import is_in_memory
-from tiga.paging.topology.relations import Derived
+from tiga.paging.topology.relations import INT32, INT64, Derived
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _layouts, _is_simple = Derived[Adjacency](), Derived[bool]()
@@ -27,7 +27,9 @@ def simple_undirected(graph: Graph) -> Adjacency:
     A symmetric graph without loops or duplicates is that already, and is not copied.
     """
     relation = graph.relation
-    if graph.attributes.symmetric and _is_simple.of(relation, lambda: _drops_nothing(graph)):
+    has_our_types = (relation.offsets.dtype, relation.columns.dtype) == (INT64, INT32)
+    may_be_simple = graph.attributes.symmetric and has_our_types
+    if may_be_simple and _is_simple.of(relation, lambda: _drops_nothing(graph)):
         return in_edges(graph)
     return _layouts.of(relation, lambda: _built(graph))
 

@@ -184,7 +184,7 @@ class Sweep:
                 nbytes = len(span) * np.dtype(dtype).itemsize
                 out, memory = memory[:nbytes].view(dtype), memory[nbytes + -nbytes % 8 :]
                 values = out if source.dtype == dtype else np.empty(len(span), source.dtype)
-                self._fill(values, source, span.start)
+                read_in_parts(source, span.start, values, self._threads)
             if check:
                 check(values, span.start)
             if source.dtype != dtype:
@@ -193,26 +193,27 @@ class Sweep:
 
         sides, rows = [], extent.rows
         skip, count = extent.edges_before, len(extent.edges)
-        with reading_in_c():
-            for relation, weights in self._sides:
-                bounds = range(rows.start, rows.stop + 1)
-                offsets = read(relation.offsets, bounds, np.int64, relation.check_offsets)
-                edges = range(offsets[0], offsets[-1])
-                if extent.resume or extent.suspend:
-                    edges, skip = edges[skip : skip + count], max(skip - len(edges), 0)
-                    offsets, count = np.array([edges.start, edges.stop]), count - len(edges)
-                columns = read(relation.columns, edges, np.int32, relation.check_columns)
-                values = read(weights, edges, np.float64) if weights else None
-                sides.append(Side(offsets, columns, values))
+        for relation, weights in self._sides:
+            bounds = range(rows.start, rows.stop + 1)
+            offsets = read(relation.offsets, bounds, np.int64, relation.check_offsets)
+            edges = range(offsets[0], offsets[-1])
+            if extent.resume or extent.suspend:
+                edges, skip = edges[skip : skip + count], max(skip - len(edges), 0)
+                offsets, count = np.array([edges.start, edges.stop]), count - len(edges)
+            columns = read(relation.columns, edges, np.int32, relation.check_columns)
+            values = read(weights, edges, np.float64) if weights else None
+            sides.append(Side(offsets, columns, values))
         return Page(extent, sides, self._threads)
 
-    def _fill(self, values: Array, source: RowSource, start: int) -> None:
-        """A large block is read in parts, on all threads, so that Ctrl-C is heard."""
 
-        def read(begin: int, end: int) -> None:
-            source.read(start + begin, values[begin:end])
+def read_in_parts(source: RowSource, start: int, out: Array, threads: int) -> None:
+    """Fill a vector. A long one is read on all threads, and Ctrl-C is heard meanwhile."""
 
-        run_spans(read, len(values), _LONGEST_READ // values.itemsize, self._threads)
+    def read(begin: int, end: int) -> None:
+        source.read(start + begin, out[begin:end])
+
+    with reading_in_c():
+        run_spans(read, len(out), _LONGEST_READ // out.itemsize, threads)
 
 
 def _arrays_of(side: Adjacency) -> list[tuple[RowSource, DTypeLike]]:

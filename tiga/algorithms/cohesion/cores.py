@@ -1,0 +1,104 @@
+"""Core numbers, by peeling: remove the nodes of least degree until none is left.
+
+Each row is read once, when its node goes. If the rows do not fit in memory they are laid out by
+degree, which is close to the order in which they go.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from pathlib import Path
+
+import numpy as np
+
+from tiga.algorithms.checks import Progress, node_count
+from tiga.borrowed import uninterrupted
+from tiga.dtypes import Array, int64
+from tiga.graphs.graph import Graph
+from tiga.graphs.sweeping import Adjacency, NodeJob, ScatteredRows, by_degree, simple_undirected
+from tiga.kernels.threads import run_tasks
+from tiga.kernels.toolchain import routine
+from tiga.storage.memory.pool import addresses_of
+from tiga.storage.rows import spans
+from tiga.tensors.tensor import Tensor
+
+_SOURCE = Path(__file__).with_suffix(".c")
+_LONGEST_CALL = 1 << 24  # nodes or edges, so that Ctrl-C is heard
+_FEWEST_SHARED = 1 << 16  # edges
+_LONGEST_ROUND = 1 << 20  # nodes
+
+
+@uninterrupted
+def core_number(graph: Graph, *, progress: Progress = None) -> Tensor:
+    """For each node the largest k, as int64, such that it is in a subgraph of least degree k.
+
+    Directions, loops and duplicate edges do not matter.
+    """
+    nodes = node_count(graph, "core_number")
+    with NodeJob(graph, "core_number", node_bytes=8, other_bytes=nodes // 8 + 8) as job:
+        most_edges = graph.relation.num_edges * (1 if graph.attributes.symmetric else 2)
+        if ScatteredRows.fit(job, most_edges):
+            edges, ranks = simple_undirected(graph), None
+        else:
+            edges, ranks, *_ = by_degree(graph, both_ways=True)
+        peeling = _Peeling(job, edges)
+        while peeling.tail < nodes:
+            peeling.begin_level()
+            while peeling.head < peeling.tail < nodes:  # the last to go lower nobody
+                peeling.remove_some()
+                if progress:
+                    progress()
+        return job.result(peeling.finish(), ranks).astype(int64)
+
+
+class _Peeling(ctypes.Structure):
+    """`peeling_t` of cores.c, with the arrays that it points to."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64) for name in ("degrees", "queue", "nodes", "level", "head", "tail")
+    )
+    head: int
+    tail: int
+
+    def __init__(self, job: NodeJob, edges: Adjacency) -> None:
+        self._job, self._address = job, ctypes.addressof(self)
+        self._degrees, self._queue = job.degrees(edges), job.array(np.int32)
+        self._left = job.array(np.uint64, job.nodes // 64 + 1)
+        self._left[:-1], self._left[-1] = 2**64 - 1, 2 ** (job.nodes % 64) - 1
+        self._rows = ScatteredRows(job, edges)
+        super().__init__(*addresses_of([self._degrees, self._queue]), job.nodes, -1)
+
+    def begin_level(self) -> None:
+        """Queue the nodes of the least degree that is left."""
+        least = self.level + 1
+        while self.head == self.tail:
+            self.level = least
+            least = min(
+                routine(_SOURCE, "begin_level")(self._address, self._left, *span)
+                for span in spans(self.nodes, _LONGEST_CALL)
+            )
+
+    def remove_some(self) -> None:
+        """A long queue is shared among the threads. A short one, as on a path, stays in C."""
+        wide = max(_FEWEST_SHARED // (self.level + 8), 2)  # no row is shorter than the level
+        if self.tail - self.head < wide:
+            remove = routine(_SOURCE, "remove_alone")
+            self._rows.check(remove(self._address, self._rows.cursors[0], wide, _LONGEST_CALL))
+            return
+        begin, self.head = self.head, min(self.tail, self.head + _LONGEST_ROUND)
+        self._queue[begin : self.head].sort()  # into the order of the rows
+        parts = list(spans(self.head - begin, wide // 2))
+
+        def remove_part(part: int, thread: int) -> None:
+            first, last = (begin + at for at in parts[part])
+            remove, cursors = routine(_SOURCE, "remove_shared"), self._rows.cursors[thread]
+            self._rows.check(remove(self._address, cursors, first, last))
+
+        run_tasks(remove_part, len(parts), self._job.threads)
+
+    def finish(self) -> Array:
+        """The core numbers. All other memory goes back."""
+        self._rows.close()
+        self._job.free(self._queue, self._left)
+        del self._queue, self._left
+        return self._degrees
