@@ -6,6 +6,7 @@ import networkx as nx
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 
 import tiga as tg
 from tiga.algorithms import clustering, core_number, triangles
@@ -72,7 +73,7 @@ def test_against_networkx_under_any_budget_and_on_any_threads(
     right = expected(algorithm, *GRAPHS[name])
     tg.save(in_memory(*GRAPHS[name]), path := tmp_path / "g.gfg")
     for make in (lambda: tg.load(path), lambda: in_memory(*GRAPHS[name])):
-        for threads, budget in [(2, least_budget(algorithm, make())), (1, "1GiB"), (3, "1GiB")]:
+        for threads, budget in [(2, least_budget(algorithm, make())), (1, "1GiB"), (4, "1GiB")]:
             monkeypatch.setenv("TIGA_NUM_THREADS", str(threads))
             graph = make()
             with tg.execution(memory={"ram": budget}):
@@ -177,3 +178,40 @@ def test_a_later_run_sorts_nothing_and_an_interrupted_one_leaves_nothing(algorit
         written = scope.traffic.bytes_written
         assert_array_equal(algorithm(graph).to_numpy(), expected(algorithm, *GRAPHS["dense"]))
         assert scope.traffic.bytes_written == written > 0
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize("budget", ["2MiB", "1GiB"])
+def test_cores_of_a_graph_whose_queues_are_long(threads, budget, monkeypatch):
+    """A node is in the k-core if it survives the repeated removal of all with fewer than k."""
+    monkeypatch.setenv("TIGA_NUM_THREADS", str(threads))
+    src, dst = np.random.default_rng(0).integers(nodes := 60_000, size=(2, 200_000))
+    links = sparse.coo_array((src != dst, (src, dst)), (nodes, nodes)).tocsr()
+    links, right, is_in = (links + links.T).astype(int), np.zeros(nodes), np.ones(nodes, bool)
+    while is_in.any():
+        while (weak := is_in & (links @ is_in <= right.max())).any():
+            is_in &= ~weak
+        right += is_in
+    with tg.execution(memory={"ram": budget}):
+        assert_array_equal(core_number(in_memory(src, dst, nodes)).to_numpy(), right)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "make"),
+    [
+        (core_number, chain),
+        (triangles, lambda nodes: (np.arange(nodes), np.zeros(nodes, int), nodes)),
+    ],
+    ids=["cores of a path", "triangles of a star"],
+)
+def test_the_hard_cases_read_in_proportion_to_their_size(algorithm, make, tmp_path):
+    def cost(nodes):
+        tg.save(in_memory(*make(nodes)), path := tmp_path / f"{nodes}.gfg")
+        graph, steps = tg.load(path), []
+        with tg.execution(memory={"ram": least_budget(algorithm, graph)}) as scope:
+            result = algorithm(graph, progress=lambda: steps.append(1)).to_numpy()
+        assert (result == (algorithm is core_number)).all()
+        assert len(steps) < 500
+        return scope.traffic.bytes_read
+
+    assert cost(100_000) < 8 * cost(25_000)

@@ -32,3 +32,10 @@ def test_pagerank_with_weights_and_preferences_from_the_host(card):
     expected = tg.algorithms.pagerank(graph, weight=np.arange(15.0), **options)
     assert ranks.device != expected.device
     np.testing.assert_allclose(ranks, expected, rtol=1e-6)
+
+
+def test_algorithms_in_c_leave_their_results_on_the_device(card):
+    clique = tg.Graph.dense(5, device="cuda")
+    for name, value in [("triangles", 6), ("clustering", 1), ("core_number", 4)]:
+        result = getattr(tg.algorithms, name)(clique)
+        assert result.device == clique.device and result.tolist() == [value] * 5

@@ -1,5 +1,6 @@
 """The ready-made jobs on placed graphs, against SciPy and NumPy. The ranks are threads."""
 
+import networkx as nx
 import numpy as np
 import pytest
 import scipy.sparse
@@ -46,6 +47,15 @@ def test_components(matrix):
     smallest = np.unique(labels, return_index=True)[1][labels]
     found = on_three_ranks(matrix, tg.algorithms.connected_components)
     np.testing.assert_array_equal(found, smallest)
+
+
+@pytest.mark.parametrize("name", ["triangles", "core_number"])
+def test_algorithms_that_every_rank_runs_whole(matrix, name):
+    matrix = matrix + matrix @ matrix
+    simple = nx.Graph(matrix)
+    simple.remove_edges_from(list(nx.selfloop_edges(simple)))
+    found = on_three_ranks(matrix, getattr(tg.algorithms, name))
+    assert dict(enumerate(found)) == getattr(nx, name)(simple)
 
 
 def test_bfs_and_shortest_paths(matrix):

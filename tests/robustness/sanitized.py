@@ -180,6 +180,20 @@ def test_components_and_degrees(graph):
     assert_array_equal(graph.out_degree().to_numpy(), np.bincount(sources, minlength=9001))
 
 
+@pytest.mark.parametrize(("budget", "threads"), [("400KiB", "2"), ("64MiB", "4")])
+def test_triangles_and_cores(graph, budget, threads, monkeypatch):
+    import networkx as nx
+
+    monkeypatch.setenv("TIGA_NUM_THREADS", threads)
+    simple = nx.Graph(graph.to_scipy())
+    simple.remove_edges_from(list(nx.selfloop_edges(simple)))
+    for each in (tg.load(graph.store.path), graph.to_undirected()):
+        with tg.execution(memory={"ram": budget}):
+            for name in ("triangles", "core_number"):
+                found = getattr(tg.algorithms, name)(each).tolist()
+                assert dict(enumerate(found)) == getattr(nx, name)(simple)
+
+
 @pytest.mark.parametrize(("count", "dims"), [(1, 1), (17, 2), (513, 5), (8193, 3)])
 @pytest.mark.parametrize(("scale", "budget"), [(1.0, "64MiB"), (2.0**700, "4MiB")])
 def test_neighbour_search(count, dims, scale, budget):

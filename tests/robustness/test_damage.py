@@ -14,6 +14,8 @@ JOBS = {
     "kernel": lambda graph: Gather()(graph=graph, src={"x": X}, dst={}, page_rows=3).tolist(),
     "out-degree": lambda graph: graph.out_degree().tolist(),
     "components": lambda graph: tg.algorithms.connected_components(graph).tolist(),
+    "triangles": lambda graph: tg.algorithms.triangles(graph),
+    "cores": lambda graph: tg.algorithms.core_number(graph),
     "transpose": lambda graph: graph.transpose(),
     "rows": lambda graph: graph.paged_rows(0, 4),
     "copy": lambda graph: tg.save(graph, graph.store.path.with_name("copy.gfg")),

@@ -2,10 +2,14 @@
    each neighbour that has more than k, which may then join too. So a degree ends as a core number,
    whatever the order of the removals. */
 
+#include <string.h>
+
 #include "tiga/paging/caching/cursor.h"
 
-enum { AHEAD = 4 };       /* nodes by which a row is fetched before it is read */
-enum { ROW_STEPS = 1024 }; /* finding a row may take as long as that many edges */
+enum { GROUP = 64 };                       /* nodes whose degrees are searched together */
+enum { BATCH = 2048 };                     /* neighbours that are lowered together */
+enum { ROWS_AHEAD = 4, NODES_AHEAD = 32 }; /* how early each is prefetched */
+enum { ROW_STEPS = 1024 };                 /* finding a row may take as long as that many edges */
 
 typedef struct {
   int32_t *degrees, *queue;
@@ -13,102 +17,127 @@ typedef struct {
   int64_t head, tail; /* the nodes between them in the queue have yet to be removed */
 } peeling_t;
 
-/* Queues the nodes from `begin` to `end` that have `level` neighbours, and returns the least
-   degree above that. `left` has a bit for each node, which is cleared when it is seen to be gone. */
-int64_t begin_level(peeling_t *peeling, uint64_t *left, int64_t begin, int64_t end) {
-  int64_t level = peeling->level, tail = peeling->tail, least = INT32_MAX;
-  for (int64_t word = begin / 64; word * 64 < end; word++) {
-    uint64_t above = 0, at_level = 0;
-    for (uint64_t bits = left[word]; bits; bits &= bits - 1) {
-      int64_t degree = peeling->degrees[word * 64 + __builtin_ctzll(bits)];
-      above |= bits & -bits & -(uint64_t)(degree > level);
-      at_level |= bits & -bits & -(uint64_t)(degree == level);
-      least = degree > level && degree < least ? degree : least;
-    }
-    for (left[word] = above; at_level; at_level &= at_level - 1)
-      peeling->queue[tail++] = word * 64 + __builtin_ctzll(at_level);
+/* The neighbours of several removed nodes: one long loop hides cache misses that many short ones
+   would wait for. */
+typedef struct {
+  int64_t count;
+  uint32_t nodes[BATCH];
+} batch_t;
+
+static inline int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+
+/* The least by which a degree is above `level`. Those below it wrap round, past INT32_MAX. */
+static inline uint32_t least_excess(const int32_t *degrees, int64_t count, int32_t level) {
+  uint32_t least = UINT32_MAX;
+  for (int64_t at = 0; at < count; at++) {
+    uint32_t excess = degrees[at] - level;
+    least = excess < least ? excess : least;
   }
-  peeling->tail = tail;
   return least;
 }
 
-static inline void lower(peeling_t *peeling, int32_t node, int32_t level, int is_shared) {
-  int32_t *degree = &peeling->degrees[node];
-  if (!is_shared) {
-    if (--*degree == level) peeling->queue[peeling->tail++] = node;
-    return;
+/* Queues the nodes from `begin` to `end` that have `level` neighbours, and returns the least degree
+   that is left among them. `is_gone` marks the groups that have no node left. */
+int64_t begin_level(peeling_t *peeling, uint8_t *is_gone, int64_t begin, int64_t end) {
+  int64_t level = peeling->level, least = INT32_MAX;
+  for (int64_t first = begin; first < end; first += GROUP) {
+    if (is_gone[first / GROUP]) continue;
+    const int32_t *degrees = peeling->degrees + first;
+    int64_t count = lesser(GROUP, end - first), excess = least_excess(degrees, count, level);
+    is_gone[first / GROUP] = excess > INT32_MAX;
+    least = lesser(least, level + excess);
+    if (excess) continue;
+    uint64_t found = 0;
+    for (int64_t at = 0; at < count; at++) found |= (uint64_t)(degrees[at] == level) << at;
+    for (; found; found &= found - 1)
+      peeling->queue[peeling->tail++] = first + __builtin_ctzll(found);
   }
-  int32_t lowered = __atomic_sub_fetch(degree, 1, __ATOMIC_RELAXED);
-  if (lowered == level)
-    peeling->queue[__atomic_fetch_add(&peeling->tail, 1, __ATOMIC_RELAXED)] = node;
-  else if (lowered < level) /* another thread was first */
-    __atomic_add_fetch(degree, 1, __ATOMIC_RELAXED);
+  return least;
 }
 
-/* Lowers those of up to 64 neighbours that are above the level. They are all looked up first,
-   which lets the CPU overlap the loads. Returns 0 if one is no node. */
-static inline int lower_all(peeling_t *peeling, const int32_t *neighbours, int64_t count,
-                            int is_shared) {
-  const int32_t *degrees = peeling->degrees, level = peeling->level;
-  uint64_t above = 0;
-  while (count--) {
-    if ((uint32_t)neighbours[count] >= peeling->nodes) return 0;
-    above = above * 2 + (__atomic_load_n(&degrees[neighbours[count]], __ATOMIC_RELAXED) > level);
+/* Each takes one from a degree that is above the level, and says whether that made it the level. */
+static inline int lower_alone(int32_t *degree, int32_t level) {
+  int32_t before = *degree;
+  *degree = before - (before > level);
+  return before == level + 1;
+}
+
+static inline int lower_shared(int32_t *degree, int32_t level) {
+  if (__atomic_load_n(degree, __ATOMIC_RELAXED) <= level) return 0;
+  int32_t after = __atomic_sub_fetch(degree, 1, __ATOMIC_RELAXED);
+  if (after < level) __atomic_add_fetch(degree, 1, __ATOMIC_RELAXED); /* another was first */
+  return after == level;
+}
+
+/* Empties the batch. Returns 0 if it has something that is no node. */
+static int lower_all(peeling_t *peeling, batch_t *batch, int is_shared) {
+  int32_t level = peeling->level, *degrees = peeling->degrees;
+  uint32_t *nodes = batch->nodes, highest = 0;
+  int64_t count = batch->count, found = 0;
+  for (int64_t at = 0; at < count; at++) highest = nodes[at] > highest ? nodes[at] : highest;
+  if (highest >= peeling->nodes) return 0;
+  for (int64_t at = 0; at < count; at++) {
+    if (at + NODES_AHEAD < count) __builtin_prefetch(&degrees[nodes[at + NODES_AHEAD]]);
+    int32_t *degree = &degrees[nodes[at]];
+    if (is_shared ? lower_shared(degree, level) : lower_alone(degree, level))
+      nodes[found++] = nodes[at];
   }
-  for (; above; above &= above - 1)
-    lower(peeling, neighbours[__builtin_ctzll(above)], level, is_shared);
+  int64_t tail = __atomic_fetch_add(&peeling->tail, found, __ATOMIC_RELAXED);
+  memcpy(peeling->queue + tail, nodes, found * sizeof *nodes);
+  batch->count = 0;
   return 1;
-}
-
-/* Returns the number of its edges, or -1 if they could not be read. */
-static inline int64_t remove_node(peeling_t *peeling, int32_t node, Cursor *offsets,
-                                  Cursor *columns, int is_shared) {
-  int64_t first = cursor_integer(offsets, node), end = cursor_integer(offsets, node + INT64_C(1));
-  if (first < 0 || end < first) return -1;
-  for (int64_t edge = first, count; edge < end; edge += count) {
-    const int32_t *neighbours = cursor_at(columns, edge);
-    count = (end < columns->end ? end : columns->end) - edge;
-    count = count < 64 ? count : 64;
-    if (!neighbours || !lower_all(peeling, neighbours, count, is_shared)) return -1;
-  }
-  return end - first;
 }
 
 static inline int shows(const Cursor *cursor, int64_t row) {
   return row >= cursor->begin && row < cursor->end;
 }
 
-/* A row's place is fetched first, and its edges when that has arrived. */
+/* A row's place is fetched first, and its edges when that has arrived. GCC would drop the call as
+   having no effect, unless it is inlined. */
 __attribute__((always_inline)) static inline void prefetch_rows(const int32_t *queued,
-                                                                const Cursor *offsets,
-                                                                const Cursor *columns) {
-  const int64_t *places = (const int64_t *)offsets->data;
-  int32_t far = queued[2 * AHEAD], near = queued[AHEAD];
-  if (shows(offsets, far)) __builtin_prefetch(&places[far - offsets->begin]);
-  if (shows(offsets, near) && shows(columns, places[near - offsets->begin])) {
-    const int32_t *row = (const int32_t *)columns->data + (places[near - offsets->begin] - columns->begin);
+                                                                Cursor *offsets, Cursor *columns) {
+  int32_t far = queued[2 * ROWS_AHEAD], near = queued[ROWS_AHEAD];
+  if (shows(offsets, far)) __builtin_prefetch(cursor_at(offsets, far));
+  if (shows(offsets, near) && shows(columns, cursor_integer(offsets, near))) {
+    const int32_t *row = cursor_at(columns, cursor_integer(offsets, near));
     __builtin_prefetch(row);
     __builtin_prefetch(row + 16);
   }
 }
 
-/* Removes the nodes from `begin` to `end` in the queue, while other threads remove others. */
-int64_t remove_shared(peeling_t *peeling, Cursor **cursors, int64_t begin, int64_t end) {
+/* Removes the nodes from `begin` to `end` in the queue; if `is_shared`, while other threads remove
+   others. Returns the number of their edges, or -1 if those could not be read. */
+int64_t remove_nodes(peeling_t *peeling, Cursor **cursors, int64_t begin, int64_t end,
+                     int64_t is_shared) {
+  Cursor *offsets = cursors[0], *columns = cursors[1];
+  const int32_t *queue = peeling->queue;
+  int64_t edges = 0;
+  batch_t batch;
+  batch.count = 0;
   for (int64_t at = begin; at < end; at++) {
-    if (at + 2 * AHEAD < end) prefetch_rows(&peeling->queue[at], cursors[0], cursors[1]);
-    if (remove_node(peeling, peeling->queue[at], cursors[0], cursors[1], 1) < 0) return 0;
+    if (at + 2 * ROWS_AHEAD < end) prefetch_rows(&queue[at], offsets, columns);
+    int64_t edge = cursor_integer(offsets, queue[at]);
+    int64_t last = cursor_integer(offsets, queue[at] + 1);
+    if (edge < 0 || last < edge) return -1;
+    for (edges += last - edge; edge < last;) {
+      const int32_t *neighbours = cursor_at(columns, edge);
+      if (!neighbours) return -1;
+      int64_t count = lesser(lesser(last, columns->end) - edge, BATCH - batch.count);
+      memcpy(batch.nodes + batch.count, neighbours, count * sizeof *neighbours);
+      edge += count;
+      if ((batch.count += count) == BATCH && !lower_all(peeling, &batch, is_shared)) return -1;
+    }
   }
-  return 1;
+  return lower_all(peeling, &batch, is_shared) ? edges : -1;
 }
 
 /* Removes nodes until the queue is empty or has `wide` of them, or `steps` are done. */
-int64_t remove_alone(peeling_t *peeling, Cursor **cursors, int64_t wide, int64_t steps) {
+int64_t remove_few(peeling_t *peeling, Cursor **cursors, int64_t wide, int64_t steps) {
   for (int64_t queued; (queued = peeling->tail - peeling->head) && queued < wide && steps > 0;) {
-    const int32_t *next = &peeling->queue[peeling->head++];
-    if (queued > 2 * AHEAD) prefetch_rows(next, cursors[0], cursors[1]);
-    int64_t edges = remove_node(peeling, *next, cursors[0], cursors[1], 0);
-    if (edges < 0) return 0;
-    steps -= ROW_STEPS + edges;
+    peeling->head += queued;
+    int64_t edges = remove_nodes(peeling, cursors, peeling->head - queued, peeling->head, 0);
+    if (edges < 0) return -1;
+    steps -= queued * ROW_STEPS + edges;
   }
-  return 1;
+  return 0;
 }

@@ -23,9 +23,11 @@ from tiga.storage.rows import spans
 from tiga.tensors.tensor import Tensor
 
 _SOURCE = Path(__file__).with_suffix(".c")
+_GROUP = 64  # as in cores.c
 _LONGEST_CALL = 1 << 24  # nodes or edges, so that Ctrl-C is heard
-_FEWEST_SHARED = 1 << 16  # edges
+_SPAN = 1 << 16  # edges that are worth sharing among threads
 _LONGEST_ROUND = 1 << 20  # nodes
+_FEWEST_THREADS = 4  # an atomic update costs as much as three plain ones
 
 
 @uninterrupted
@@ -35,7 +37,7 @@ def core_number(graph: Graph, *, progress: Progress = None) -> Tensor:
     Directions, loops and duplicate edges do not matter.
     """
     nodes = node_count(graph, "core_number")
-    with NodeJob(graph, "core_number", node_bytes=8, other_bytes=nodes // 8 + 8) as job:
+    with NodeJob(graph, "core_number", node_bytes=8, other_bytes=nodes // _GROUP + 1) as job:
         most_edges = graph.relation.num_edges * (1 if graph.attributes.symmetric else 2)
         if ScatteredRows.fit(job, most_edges):
             edges, ranks = simple_undirected(graph), None
@@ -63,8 +65,7 @@ class _Peeling(ctypes.Structure):
     def __init__(self, job: NodeJob, edges: Adjacency) -> None:
         self._job, self._address = job, ctypes.addressof(self)
         self._degrees, self._queue = job.degrees(edges), job.array(np.int32)
-        self._left = job.array(np.uint64, job.nodes // 64 + 1)
-        self._left[:-1], self._left[-1] = 2**64 - 1, 2 ** (job.nodes % 64) - 1
+        self._is_gone = job.zeros(np.uint8, job.nodes // _GROUP + 1)
         self._rows = ScatteredRows(job, edges)
         super().__init__(*addresses_of([self._degrees, self._queue]), job.nodes, -1)
 
@@ -74,31 +75,31 @@ class _Peeling(ctypes.Structure):
         while self.head == self.tail:
             self.level = least
             least = min(
-                routine(_SOURCE, "begin_level")(self._address, self._left, *span)
+                routine(_SOURCE, "begin_level")(self._address, self._is_gone, *span)
                 for span in spans(self.nodes, _LONGEST_CALL)
             )
 
     def remove_some(self) -> None:
-        """A long queue is shared among the threads. A short one, as on a path, stays in C."""
-        wide = max(_FEWEST_SHARED // (self.level + 8), 2)  # no row is shorter than the level
+        """A long queue is sorted and shared. A short one, as on a path, is followed in C."""
+        rows, wide = self._rows, max(_SPAN // (self.level + 8), 2)  # a row has `level` or more
         if self.tail - self.head < wide:
-            remove = routine(_SOURCE, "remove_alone")
-            self._rows.check(remove(self._address, self._rows.cursors[0], wide, _LONGEST_CALL))
+            remove_few = routine(_SOURCE, "remove_few")
+            rows.check(remove_few(self._address, rows.cursors[0], wide, _LONGEST_CALL))
             return
-        begin, self.head = self.head, min(self.tail, self.head + _LONGEST_ROUND)
-        self._queue[begin : self.head].sort()  # into the order of the rows
-        parts = list(spans(self.head - begin, wide // 2))
+        first, self.head = self.head, min(self.tail, self.head + _LONGEST_ROUND)
+        self._queue[first : self.head].sort()  # into the order of the rows
+        parts = [(first + a, first + b) for a, b in spans(self.head - first, wide // 2)]
+        threads = self._job.threads if self._job.threads >= _FEWEST_THREADS else 1
 
-        def remove_part(part: int, thread: int) -> None:
-            first, last = (begin + at for at in parts[part])
-            remove, cursors = routine(_SOURCE, "remove_shared"), self._rows.cursors[thread]
-            self._rows.check(remove(self._address, cursors, first, last))
+        def remove(part: int, thread: int) -> None:
+            arguments = rows.cursors[thread], *parts[part], threads > 1
+            rows.check(routine(_SOURCE, "remove_nodes")(self._address, *arguments))
 
-        run_tasks(remove_part, len(parts), self._job.threads)
+        run_tasks(remove, len(parts), threads)
 
     def finish(self) -> Array:
         """The core numbers. All other memory goes back."""
         self._rows.close()
-        self._job.free(self._queue, self._left)
-        del self._queue, self._left
+        self._job.free(self._queue, self._is_gone)
+        del self._queue, self._is_gone
         return self._degrees

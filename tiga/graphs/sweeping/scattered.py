@@ -36,9 +36,9 @@ class ScatteredRows:
         """Whether rows with that many edges fit in memory, beside the job's arrays."""
         return 8 * job.nodes + 4 * num_edges <= shares.WHOLE_ROWS(job.spare)
 
-    def check(self, succeeded: int) -> None:
-        """Raise the cause, if a routine says that it could not read a row."""
-        if not succeeded:
+    def check(self, status: int) -> None:
+        """Raise the cause, if a routine returned -1 because it could not read a row."""
+        if status < 0:
             for cursors in self._opened:
                 cursors.check()
             raise self._relation.invalid("its rows changed while they were read")
