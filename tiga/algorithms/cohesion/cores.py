@@ -59,6 +59,7 @@ class _Peeling(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64) for name in ("degrees", "queue", "nodes", "level", "head", "tail")
     )
+    level: int
     head: int
     tail: int
 

@@ -76,9 +76,7 @@ def _count(job: NodeJob, ranked: Ranked, counts: Array, directed: bool, progress
     ):
         for block in blocks:
             block.run(count, block.header, *state, step=step, progress=progress)
-            done = block.rows.stop
-            for page in pages.pages(lambda rows, done=done: rows.stop > done):
-                rows = range(max(page.rows.start, done), page.rows.stop)
+            for page, rows in pages.from_row(block.rows.stop):
                 page.run(count, block.header, *state, rows=rows, step=step, progress=progress)
 
     for own in hub_counts:

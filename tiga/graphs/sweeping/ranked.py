@@ -70,7 +70,8 @@ class _Builder:
                     count = routine(_SOURCE, "make_keys")(page.header, ranks, *self._format, keys)
                     sorter.add(keys[:count])
                     advance(count)
-            kept_ranks, degrees = self._kept(ranks), job.zeros(np.int32)
+            kept_ranks, degrees = self._kept(ranks), ranks
+            degrees[:] = 0
             edges, longest_row = self._merged(sorter, keys.view(np.int32), degrees, advance)
             return Ranked(edges, kept_ranks, self._kept(degrees), longest_row)
 
@@ -88,11 +89,10 @@ class _Builder:
         return ranks
 
     def _kept(self, array: Array) -> Block:
-        """One of the job's arrays, moved to where layouts lie."""
+        """A copy, in the place where layouts lie."""
         room = layout_room(self._in_memory)
         block = Block.create(current_scope().memory, array.shape, array.dtype, room=room)
         block.write(0, array)
-        self._job.free(array)
         return block
 
     def _merged(

@@ -93,6 +93,11 @@ class Sweep:
                 self._kept[index] = page
             yield page
 
+    def from_row(self, first: int) -> Iterator[tuple[Page, range]]:
+        """The pages that have rows from `first` on, each with those rows."""
+        for page in self.pages(lambda rows: rows.stop > first):
+            yield page, range(max(page.rows.start, first), page.rows.stop)
+
     def run(self, routine: Routine, *arguments: Any) -> int:
         """One sweep: the sum of `Page.run` over all pages."""
         return sum(page.run(routine, *arguments) for page in self)
