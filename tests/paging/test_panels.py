@@ -20,6 +20,8 @@ from tests.messages.support import (
 )
 from tests.paging.support import tune
 from tiga.compiler.panels import cuts_of
+from tiga.storage.rows import Formula
+from tiga.tensors.creation import from_source
 
 SOFTMAX = tg.online_softmax(deterministic=True)
 FIELDS = {
@@ -132,6 +134,17 @@ def test_a_table_is_cut_with_the_rows_that_it_multiplies(monkeypatch):
     assert passes_in_panels(layer) == ["forward", "backward"]
     with pytest.raises(IndexError, match="5 is outside"):
         layer(**call | {"edge": {"kind": kind + 1}})
+
+
+def test_an_input_that_is_computed_as_it_is_read_is_read_once(monkeypatch):
+    monkeypatch.setenv("TIGA_TENSOR_BACKEND", "python")
+    layer, reads = program(lambda src, dst, edge: src.x * edge.w[:, None]), []
+    weights = Formula(18_000, np.dtype(float), lambda at: reads.append(len(at)) or at % 2)
+    x = np.arange(54.0).reshape(9, 6)
+    graph = tg.Graph.from_csr(np.arange(10) * 2000, np.arange(9).repeat(2000))
+    in_panels(2)
+    assert np.array_equal(layer(graph, {"x": x}, {}, {"w": from_source(weights)}), 1000 * x)
+    assert "3 panels" in layer.explain() and sum(reads) == 18_000
 
 
 def test_a_fault_in_one_panel_is_raised(monkeypatch):

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from tiga.compiler.ir import ARGUMENT, Node, Nodes, argument, ordered, substitute
-from tiga.compiler.kernel import DST, EDGE, PARAM, SRC, Fold, Kernel, Merge, Total
+from tiga.compiler.kernel import DST, EDGE, PARAM, SRC, Fold, Kernel, Merge
 from tiga.compiler.ops.elementwise import Elementwise
 from tiga.compiler.ops.lookups import put, take
 from tiga.compiler.ops.reductions import Reduce, cumsum
@@ -77,6 +77,8 @@ class Cut:
     def __init__(self, kernel: Kernel, edges: Kernel, axes: Axes) -> None:
         self._kernel, self._edges, self._axes = kernel, edges, axes
         self.groups = _groups(axes)
+        self.group_bytes = max(x.nbytes for x in axes if x in kernel.inputs) // self.groups
+        self._narrowed: dict[tuple[int, bool], tuple[Kernel, list[int]]] = {}
         rows, first = len(kernel.row_outputs), len(kernel.inputs)
         is_of_edges = [False] * rows + [True] * len(kernel.edge_outputs)
         is_of_edges += [total.per_edge for total in kernel.totals]
@@ -96,10 +98,22 @@ class Cut:
 
     def folding(self, width: int, panel: int, is_last: bool) -> Step:
         """The pass over the edges for one panel. The last also gives the results that are whole."""
-        kernel, inputs, results = _panel_kernel(self, width, is_last)
-        reads = (self._key(n, self._kernel.inputs[n], panel) for n in inputs)
-        writes = (self._key(self._edge_results[n], self._edges.results[n], panel) for n in results)
+        edges, axes = self._edges, self._axes
+        results = [n for n, x in enumerate(edges.results) if is_last or x in axes]
+        if (width, is_last) not in self._narrowed:
+            self._narrowed[width, is_last] = self._narrow(edges.keeping(results), width)
+        kernel, inputs = self._narrowed[width, is_last]
+        reads = (self._key(n, edges.inputs[n], panel) for n in inputs)
+        writes = (self._key(self._edge_results[n], edges.results[n], panel) for n in results)
         return Step(kernel, None, tuple(reads), tuple(writes))
+
+    def _narrow(self, kernel: Kernel, width: int) -> tuple[Kernel, list[int]]:
+        """With the numbers of the inputs that it still reads."""
+        inputs = {n: x for n, x in enumerate(kernel.inputs) if x in kernel.used}
+        # The axes of a total that is cut are reduced after the join.
+        totals = (replace(x, axes=()) if x.value in self._axes else x for x in kernel.totals)
+        kernel = replace(kernel, inputs=tuple(inputs.values()), totals=tuple(totals))
+        return _with_shapes(kernel, lambda node: self._shape(node, width)), list(inputs)
 
     def _key(self, name: int | str, value: Node, panel: int) -> Key:
         if value in self._axes:
@@ -154,15 +168,11 @@ class Cut:
         return Step(finish, DST, tuple(inputs), tuple(self._row_results))
 
 
-@lru_cache(maxsize=1024)
-def _panel_kernel(cut: Cut, width: int, is_last: bool) -> tuple[Kernel, list[int], list[int]]:
-    """With the numbers of the inputs that it reads, and of the edge work's results that it has."""
-    results = [n for n, x in enumerate(cut._edges.results) if is_last or x in cut._axes]
-    kernel, new = cut._edges.keeping(results), dict[Node, Node]()
-    inputs = [n for n, x in enumerate(kernel.inputs) if x in kernel.used]
+def _with_shapes(kernel: Kernel, shape_of: Callable[[Node], Shape]) -> Kernel:
+    new: dict[Node, Node] = {}
     for node in ordered(kernel.nodes):
         args = tuple(new[arg] for arg in node.args)
-        new[node] = Node(node.op, args, cut._shape(node, width), node.dtype, node.attr)
+        new[node] = Node(node.op, args, shape_of(node), node.dtype, node.attr)
 
     def each(nodes: Nodes) -> Nodes:
         return tuple(new[node] for node in nodes)
@@ -171,18 +181,14 @@ def _panel_kernel(cut: Cut, width: int, is_last: bool) -> tuple[Kernel, list[int
         merge = x.merge and Merge(each(x.merge.left), each(x.merge.right), each(x.merge.merged))
         return Fold(x.kind, each(x.state), each(x.initial), each(x.step), (), merge, x.commutative)
 
-    def total_of(x: Total) -> Total:  # the axes of one that is cut are reduced after the join
-        return replace(x, value=new[x.value], axes=() if x.value in cut._axes else x.axes)
-
-    narrow = replace(
+    return replace(
         kernel,
-        inputs=tuple(new[kernel.inputs[n]] for n in inputs),
+        inputs=each(kernel.inputs),
         row_outputs=each(kernel.row_outputs),
         edge_outputs=each(kernel.edge_outputs),
-        totals=tuple(map(total_of, kernel.totals)),
+        totals=tuple(replace(total, value=new[total.value]) for total in kernel.totals),
         folds=tuple(map(fold_of, kernel.folds)),
     )
-    return narrow, inputs, results
 
 
 def _edge_work(kernel: Kernel) -> Kernel:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, cast
 
 from tiga.dtypes import Array
+from tiga.kernels.threads import run_spans
 from tiga.paging.outputs import Output
 from tiga.paging.passes.reports import PassReport
 from tiga.paging.planning.plan import PassPlan
@@ -86,9 +87,20 @@ class PassMemory:
         for name, source in sources.items():
             if name in self.plan.copied:
                 (self.whole[name],) = self.buffers[name]
-                self.work.read(source, 0, self.whole[name])
+                self._read_whole(source, self.whole[name])
                 self.report.count(read=source.nbytes)
             elif name in self.plan.in_memory and name not in self.whole:
                 if isinstance(source, BaseBlock) and source.tier is self.work.manager:
                     source.restore()  # a graph's copy on a GPU, which stays for the next pass
                 self.whole[name] = self.work.load(source)
+
+    def _read_whole(self, source: RowSource, array: Array) -> None:
+        """On all threads if it is large, and if they need no memory to read it."""
+        workload = self.plan.workload
+        if workload.on_device or source.read_scratch or source.nbytes <= workload.largest_page:
+            self.work.read(source, 0, array)
+            return
+        flat, step = array.reshape(-1), workload.largest_page // 2 // array.itemsize
+        run_spans(
+            lambda low, high: source.read(low, flat[low:high]), len(flat), step, workload.threads
+        )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +21,7 @@ from tiga.paging.planning.draft import Draft
 from tiga.paging.planning.plan import PassPlan, Stage
 from tiga.paging.planning.planner import Strategy
 from tiga.paging.topology.relations import Relation
+from tiga.progress import SHARE_ONLY, progress_bar
 from tiga.storage.device.blocks import filled
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.buffers import Tier
@@ -54,11 +55,15 @@ class StagedPass(BoundPass):
         self.report.plan = plan
 
     def run(self, inputs: Sequence[RowSource], outputs: Sequence[Output]) -> None:
-        values = dict[Key, RowSource](enumerate(inputs))
-        for stage, bound in zip(self.plan.stages, self._passes, strict=True):
-            self._run_stage(
-                stage, bound, values, dict[Key, Output](enumerate(outputs, len(inputs)))
-            )
+        stages, values = self.plan.stages, dict[Key, RowSource](enumerate(inputs))
+        results = dict[Key, Output](enumerate(outputs, len(inputs)))
+        last_reader = {key: stage for stage in stages for key in stage.reads}
+        with progress_bar("pass in panels", total=len(stages), bar_format=SHARE_ONLY) as advance:
+            for stage, bound in zip(stages, self._passes, strict=True):
+                spent = {key for key in stage.reads if last_reader[key] is stage}
+                values |= self._run_stage(stage, bound, values, spent, results)
+                values = {key: x for key, x in values.items() if key not in spent}
+                advance()
 
     def count(self, inputs: Sequence[RowSource]) -> None:
         for bound in self._passes:
@@ -72,18 +77,30 @@ class StagedPass(BoundPass):
         return driver(plan, ResidentSources, self.tier, relation, None, None)
 
     def _run_stage(
-        self, stage: Stage, bound: BoundPass, values: dict[Key, RowSource], given: dict[Key, Output]
-    ) -> None:
-        """A part is read by one stage only, so its file goes when this returns."""
-        inputs = [values.pop(key) if isinstance(key, Part) else values[key] for key in stage.reads]
-        results = stage.plan.workload.operands(DST, SRC, EDGE, PARAM)[len(inputs) :]
-        outputs = [
-            given.get(key) or _Scratch((x.rows, *x.row_shape), x.dtype, device=self.tier.device)
-            for key, x in zip(stage.writes, results, strict=True)
-        ]
-        bound.run(inputs, outputs)
+        self,
+        stage: Stage,
+        bound: BoundPass,
+        values: Mapping[Key, RowSource],
+        spent: Container[Key],
+        results: Mapping[Key, Output],
+    ) -> dict[Key, RowSource]:
+        """Returns what it wrote."""
+        inputs = [values[key] for key in stage.reads]
+        # A panel that is read whole first can be written over, which is quicker than a new file.
+        free = {
+            (x.shape, x.dtype): x
+            for name, (key, x) in enumerate(zip(stage.reads, inputs, strict=True))
+            if isinstance(key, Part) and key in spent and name in stage.plan.copied
+        }
+        arrays, outputs = stage.plan.workload.operands(DST, SRC, EDGE, PARAM), dict[Key, Output]()
+        for key, x in zip(stage.writes, arrays[len(inputs) :], strict=True):
+            form = (x.rows, *x.row_shape), x.dtype
+            outputs[key] = results.get(key) or _Scratch(
+                *form, device=self.tier.device, replaces=free.pop(form, None)
+            )
+        bound.run(inputs, list(outputs.values()))
         self._add_up(bound)
-        values |= {key: x.value for key, x in zip(stage.writes, outputs, strict=True) if x.value}
+        return {key: x.value for key, x in outputs.items() if x.value}
 
     def _add_up(self, bound: BoundPass) -> None:
         part, bound.report = bound.report, PassReport(bound.plan, bound.report.build)
@@ -99,5 +116,8 @@ class _Scratch(Output):
 
     def open(self, room: int | None = None, in_order: bool = True) -> RowSink:
         new = Block.on_disk if self.device is CPU else Block.create
-        self.value = block = new(current_scope().memory, self.shape, self.dtype)
+        block = self.replaces
+        if not isinstance(block, Block):
+            block = new(current_scope().memory, self.shape, self.dtype)
+        self.value = block
         return block

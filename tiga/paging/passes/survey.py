@@ -67,7 +67,8 @@ def room(tier: Tier, free: int) -> Room:
 def disk_room() -> int:
     """For scratch, within the budget and the file system. Rounded, so that plans can be reused."""
     memory = current_scope().memory
-    free = min(memory.disk.free, shares.FREE_DISK(free_bytes(memory.spill_dir)))
+    left = max(memory.disk.free - memory.idle_bytes, 0)  # the pass may evict values too
+    free = min(left, shares.FREE_DISK(free_bytes(memory.spill_dir)))
     return free - free % (1 << max(free.bit_length() - 4, 0))
 
 

@@ -18,6 +18,7 @@ from tiga.paging.planning.plan import PageSize
 from tiga.paging.planning.planner import Strategy
 from tiga.storage import shares
 from tiga.storage.budgets import KiB
+from tiga.storage.memory.blocks import Block
 
 # A page's totals go to a scratch by its number, not by its thread, so they add in a fixed order.
 # With several for each thread, a slow page holds no other back.
@@ -59,7 +60,8 @@ class SideBySide(Paged):
     def drive(self, pages: PageLoader) -> Sequence[Stopwatch]:
         (threads, scratches, _), order = self.plan.allowance, PageOrder()
         watches = [Stopwatch() for _ in range(self.plan.size.slots)]
-        writes_files = any(stream.is_buffered for stream in pages.writes)
+        written = [stream.store for stream in pages.writes if stream.is_buffered]
+        in_order = not all(isinstance(sink, Block) for sink in written)  # as users' files need
 
         def work(taken: Taken, number: int, slot: int) -> None:
             _, page = pages.load(taken)
@@ -67,8 +69,9 @@ class SideBySide(Paged):
             watches[slot].end("waiting")
             page.scratch = number % scratches
             pages.sources.launch(page, slot, watches[slot])
-            if writes_files:
+            if in_order:
                 order.wait_for(number - 1)
+            if written:
                 pages.flush(taken, page)
                 watches[slot].end("writing")
 

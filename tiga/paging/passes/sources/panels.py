@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tiga.compiler.kernel import DST, EDGE, PARAM, SRC
-from tiga.compiler.panels import Cut, Part, Step, cuts_of
+from tiga.compiler.ir import argument
+from tiga.compiler.kernel import DST, EDGE, PARAM, SRC, Kernel
+from tiga.compiler.panels import Cut, Key, Part, Step, cuts_of
 from tiga.kernels.runner import Layout
 from tiga.paging.passes.sources.resident import ResidentSources
 from tiga.paging.planning.draft import NoRoomError, fewest_pages
@@ -21,9 +24,11 @@ from tiga.paging.planning.planner import (
     sources_shortfall,
 )
 from tiga.paging.planning.workload import Location, Operand, Paging, Place, Room, Workload
-from tiga.storage.budgets import UNLIMITED
+from tiga.storage.budgets import UNLIMITED, KiB
 
 _MOST_PANELS = 128  # the kernels that cut and join have an argument for each
+_VECTOR_BYTES = 16  # rows of whole vectors straddle fewer cache lines, and have no scalar tail
+_PLAIN_READ_SCRATCH = 64 * KiB  # an input that needs more is not just read
 _OPERATIONS_PER_BYTE = 2  # that a kernel does in the time that reading a byte takes
 
 
@@ -43,9 +48,8 @@ class ColumnPanels(ResidentSources):
         plans = []
         for cut in cuts_of(workload.kernel):
             if width := _width(cut, workload, room):
-                plans.append(
-                    _summed_up(workload, _stages(cut.steps(width), workload, room, drivers))
-                )
+                steps = _computing_inputs_once(cut.steps(width), workload)
+                plans.append(_summed_up(workload, _stages(steps, workload, room, drivers)))
         return min(plans, key=lambda plan: plan.source_bytes, default=None)
 
 
@@ -60,8 +64,25 @@ def _width(cut: Cut, workload: Workload, room: Room) -> int:
             return True
 
     widest = bisect_left(range(1, cut.groups), True, key=is_too_wide)
-    count = -(-cut.groups // widest) if widest else UNLIMITED
-    return -(-cut.groups // count) if count <= _MOST_PANELS else 0
+    if widest * _MOST_PANELS < cut.groups:
+        return 0
+    unit = _VECTOR_BYTES // math.gcd(_VECTOR_BYTES, cut.group_bytes)
+    unit = unit if widest >= 2 * unit else 1
+    count = math.ceil(cut.groups / (widest - widest % unit))
+    return math.ceil(cut.groups / count / unit) * unit
+
+
+def _computing_inputs_once(steps: list[Step], workload: Workload) -> list[Step]:
+    """With a copy of each input that every panel reads, and that is decoded or gathered then."""
+    readers = Counter(key for step in steps if step.role is None for key in step.reads)
+    copying, copies = [], dict[Key, Key]()
+    for x in workload.operands(DST, SRC, EDGE):
+        if readers[name := int(x.name)] > 2 and x.location.read_scratch > _PLAIN_READ_SCRATCH:
+            row, copies[name] = argument(x.row_shape, x.dtype, DST), Part(name, None)
+            copying.append(
+                Step(Kernel((row,), (row,)).interned(), x.role, (name,), (copies[name],))
+            )
+    return copying + [x._replace(reads=tuple(copies.get(n, n) for n in x.reads)) for x in steps]
 
 
 def _workload_of(step: Step, whole: Workload) -> Workload:
