@@ -11,20 +11,30 @@ import numpy as np
 from tiga.algorithms.checks import total
 from tiga.dtypes import float64
 from tiga.graphs.graph import Graph
-from tiga.tensors.creation import adopt, from_numpy, full
+from tiga.storage.rows import RowSource
+from tiga.tensors.creation import adopt, from_numpy, from_source, full
 from tiga.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
     from tiga.graphs.placed import PlacedGraph
 
 
+SAFE_SUM = 1e300
+"""Dividing by a sum of weights between this and its inverse neither overflows nor underflows."""
+
+
 def edge_weights(
-    graph: Graph, weight: Any, algorithm: str, *, allow_infinite: bool = False
+    graph: Graph, weight: Any, algorithm: str, *, allow_infinite: bool = False, whole: bool = False
 ) -> Tensor:
-    """The edge field of that name, or the array, once no value in it is negative or NaN."""
+    """The edge field of that name, or the array, once no value in it is negative or NaN.
+
+    With `whole`, it has all edges of a placed graph.
+    """
+    edges = range(graph.relation.num_edges) if whole else _owned(graph, "edge")
     if isinstance(weight, str):
-        weight = _edge_field(graph, weight)
-    weights = _vector(graph, weight, "weight", "edge")
+        rows = _edge_field(graph, weight)
+        weight = from_source(rows) if whole else graph.fields("edge")[weight]
+    weights = _vector(graph, weight, "weight", len(edges), "edge")
     _check_least(graph, weights, algorithm)
     if not allow_infinite:
         _finite_largest(graph, weights, algorithm)
@@ -35,7 +45,7 @@ def node_distribution(graph: Graph, weights: Any, name: str) -> Tensor:
     """Weights for all rows, or a mapping from some ids to theirs, as float64 that sums to 1."""
     if isinstance(weights, Mapping):
         weights = _by_row(graph, weights)
-    values = _vector(graph, weights, name, "dst")
+    values = _vector(graph, weights, name, len(_owned(graph, "dst")), "node")
     _check_least(graph, values, name)
     if not (largest := _finite_largest(graph, values, name)):
         raise ValueError(f"{name} is zero for every node; give at least one a positive weight")
@@ -44,13 +54,13 @@ def node_distribution(graph: Graph, weights: Any, name: str) -> Tensor:
     return shares.checkpoint()
 
 
-def _edge_field(graph: Graph, name: str) -> Tensor:
+def _edge_field(graph: Graph, name: str) -> RowSource:
     if name not in (fields := graph.attributes.fields["edge"]):
         advice = f"it has {', '.join(map(repr, fields))}" if fields else "import one with weights"
         raise ValueError(f"the graph has no edge field {name!r}; {advice}")
     if ("edge", name) in graph.attributes.categories:
         raise TypeError(f"the edge field {name!r} holds texts, which cannot be weights")
-    return graph.fields("edge")[name]
+    return fields[name]
 
 
 def _owned(graph: Graph, role: str) -> range:
@@ -66,11 +76,10 @@ def _by_row(graph: Graph, weights: Mapping[Any, Any]) -> Tensor:
     return values.segment_sum(from_numpy(rows[is_mine] - owned.start), len(owned))
 
 
-def _vector(graph: Graph, value: Any, name: str, role: str) -> Tensor:
+def _vector(graph: Graph, value: Any, name: str, count: int, each: str) -> Tensor:
     """One real number for each edge or node, on the graph's device."""
     vector = adopt(np.array(value) if isinstance(value, list | tuple) else value, name)
-    if vector.shape != (shape := (len(_owned(graph, role)),)):
-        each = "edge" if role == "edge" else "node"
+    if vector.shape != (shape := (count,)):
         raise ValueError(f"{name} has shape {vector.shape}, but needs {shape}: one for each {each}")
     if vector.node.dtype.kind == "c":
         raise ValueError(f"{name} must hold real numbers, not {vector.dtype}")
