@@ -4,13 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import networkx as nx
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 import tiga as tg
 from tests.storage.stores import flip_bit, write_named_nodes, write_old_store, write_store
-from tiga.cli.rankings import largest_components
+from tiga.cli.rankings import largest_groups
 from tiga.storage.memory.scope import ram_budget
 
 UNREACHED = 2**63 - 1
@@ -37,6 +38,18 @@ def read_csv(path):
         ("components", [(-5, 3), (40, 2)], [-5, -5, -5, 40, 40]),
         ("bfs --source -5", [(-5, 0), (20, 1), (30, 1)], [0, 1, 1, UNREACHED, UNREACHED]),
         ("sssp --source -5", [(-5, 0.0), (20, 1.0), (30, 2.5)], [0.0, 1.0, 2.5, np.inf, np.inf]),
+        ("scc", [(-5, 1), (20, 1), (30, 1), (40, 1), (50, 1)], [-5, 20, 30, 40, 50]),
+        ("cdlp --iterations 1", [(-5, 2), (20, 1), (40, 1), (50, 1)], [20, -5, -5, 50, 40]),
+        ("louvain --seed 3", [(-5, 3), (40, 2)], [-5, -5, -5, 40, 40]),
+        ("triangles", [(-5, 1), (20, 1), (30, 1), (40, 0), (50, 0)], [1, 1, 1, 0, 0]),
+        ("lcc", [(-5, 0.5), (20, 0.5), (30, 0.5), (40, 0.0), (50, 0.0)], [0.5] * 3 + [0.0] * 2),
+        ("kcore", [(-5, 2), (20, 2), (30, 2), (40, 1), (50, 1)], [2, 2, 2, 1, 1]),
+        ("degree --direction in", [(30, 2), (20, 1), (50, 1), (-5, 0), (40, 0)], [0, 1, 2, 0, 1]),
+        (
+            "degree --weight",
+            [(30, 10.5), (-5, 10.0), (20, 2.5), (40, 1.0), (50, 1.0)],
+            [10.0, 2.5, 10.5, 1.0, 1.0],
+        ),
     ],
 )
 def test_printed_and_written_results(tiga, job, top, values):
@@ -60,6 +73,42 @@ def test_pagerank(tiga):
     assert [node for node, _ in top] == ["30", "50"]
     assert [float(rank) for _, rank in top] == pytest.approx(exact[[2, 4]], rel=1e-4)
     assert [float(rank) for _, rank in read_csv("r.csv")] == pytest.approx(exact, rel=1e-4)
+
+
+@pytest.mark.usefixtures("graph")
+def test_the_options_of_pagerank(tiga):
+    flags = "--weight weight --damping 0.5 --personalize -5 40 --tolerance 1e-12 --dtype float64"
+    found = tiga(f"run pagerank g.gfg {flags}").rows
+    peer = nx.read_weighted_edgelist("e.txt", create_using=nx.DiGraph)
+    expected = nx.pagerank(peer, 0.5, {"-5": 1, "40": 1}, tol=1e-13)
+    assert {node: float(rank) for node, rank in found} == pytest.approx(expected, abs=1e-10)
+
+
+@pytest.mark.usefixtures("graph")
+@pytest.mark.parametrize(
+    ("job", "facts"),
+    [
+        (
+            "pagerank g.gfg",
+            "unweighted (--weight would use the stored weights), directed, converged",
+        ),
+        ("pagerank g.gfg --weight --iterations 2", "'weight', directed, exactly 2 iterations"),
+        ("pagerank u.gfg --max-iterations 1 --weight", "undirected, NOT converged in 1 iteration;"),
+        ("cdlp g.gfg", "unweighted, edges taken as undirected, not converged in 10 iterations"),
+        ("sssp u.gfg --source 20", "weighted by 'weight', undirected"),
+        ("louvain u.gfg", "modularity 0.3750"),
+    ],
+)
+def test_one_line_says_what_was_computed(tiga, job, facts):
+    tiga("import e.txt u.gfg --undirected")
+    (line,) = tiga(f"run {job}").err.splitlines()
+    assert facts in line
+
+
+@pytest.mark.usefixtures("graph")
+def test_an_undirected_edge_counts_once_in_a_degree(tiga):
+    tiga("import e.txt u.gfg --undirected")
+    assert tiga("run degree u.gfg").rows == tiga("run degree g.gfg").rows
 
 
 def test_text_stays_text(tiga):
@@ -104,9 +153,9 @@ def test_a_graph_without_nodes(tiga):
 
 def test_components_are_counted_in_stripes_under_a_small_budget():
     labels = np.arange(30_000)
-    labels[[20_001, 20_002, 29_999, 5, 15_000]] = 20_000, 20_000, 20_000, 2, 9_000
+    labels[[20_001, 3, 29_999, 5, 15_000]] = 20_000, 20_000, 20_000, 2, 9_000
     with ram_budget("256KiB"):
-        rows, sizes = largest_components(tg.from_numpy(labels), 4)
+        rows, sizes = largest_groups(tg.from_numpy(labels), 4)
     assert (rows.tolist(), sizes.tolist()) == ([20_000, 2, 9_000, 0], [4, 2, 2, 1])
 
 
@@ -118,7 +167,15 @@ def test_components_are_counted_in_stripes_under_a_small_budget():
         ("run pagerank g.gfg --source 20", 2, "is for bfs and sssp"),
         ("run pagerank g.gfg --top -1", 2, "--top"),
         ("run pagerank g.gfg --out r.txt", 2, ".csv"),
-        ("run triangles g.gfg", 2, "pagerank"),
+        ("run betweenness g.gfg", 2, "pagerank"),
+        ("run triangles g.gfg --weight", 2, "--weight is for pagerank, degree, sssp and louvain"),
+        ("run cdlp g.gfg --seed 0", 2, "--seed is for louvain, not for cdlp"),
+        ("run pagerank g.gfg --damping 2", 2, "from 0 to 1"),
+        ("run louvain g.gfg --resolution nan", 2, "not a finite number"),
+        ("run pagerank g.gfg --iterations 2 --tolerance 1", 2, "exactly that many"),
+        ("run pagerank g.gfg --personalize 20 21", 1, "no node 21"),
+        ("run louvain g.gfg --weight cost", 1, "no edge field 'cost'; it has 'weight'"),
+        ("run louvain g.gfg --memory 16KiB", 1, "Give it --memory"),
         ("run bfs g.gfg --source 21", 1, "no node 21"),
         ("run bfs g.gfg --source 020", 1, "no node '020'"),
         ("run pagerank absent.gfg", 1, "absent.gfg: No such file"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import re
 from collections.abc import Callable
 from fractions import Fraction
@@ -48,6 +49,16 @@ def count(text: str) -> int:
     if not (text.isascii() and text.isdecimal()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
     return int(text)
+
+
+def number_up_to(most: float = math.inf) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not (math.isfinite(value := float(text)) and 0 <= value <= most):
+            span = "of 0 or more" if most == math.inf else f"from 0 to {most}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a finite number {span}")
+        return value
+
+    return number
 
 
 def path_ending_in(*suffixes: str) -> Callable[[str], Path]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 import tiga as tg
@@ -10,6 +12,8 @@ from tiga.dtypes import Array, category
 from tiga.storage import shares
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import spans
+
+Ranking = Callable[[tg.Tensor, int], tuple[Array, Array]]
 
 _STEP = 1 << 16
 
@@ -26,15 +30,15 @@ def nearest(distances: tg.Tensor, count: int) -> tuple[Array, Array]:
     return rows[reached], best[reached]
 
 
-def largest_components(labels: tg.Tensor, count: int) -> tuple[Array, Array]:
+def largest_groups(labels: tg.Tensor, count: int) -> tuple[Array, Array]:
     """Counts as many labels at once as the budget allows."""
     memory, num_rows = current_scope().memory, labels.shape[0]
     rows = sizes = np.empty(0, np.int64)
     for first, last in spans(num_rows, max(shares.NODE_TABLE(memory.available()) // 8, 1)):
-        with memory.workspace("counting the components") as work:
+        with memory.workspace("counting the labels") as work:
             tally = work.array(last - first, np.int64)
             tally[:] = 0
-            for chunk in chunks(labels[first:]):  # no row has a label above its own number
+            for chunk in chunks(labels):
                 np.add.at(tally, chunk[(chunk >= first) & (chunk < last)] - first, 1)
             for begin, end in spans(len(tally), max(_STEP, count)):
                 found = begin + np.flatnonzero(tally[begin:end])

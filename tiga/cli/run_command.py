@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import tiga as tg
-from tiga.cli.arguments import UsageError, add_memory, count, path_ending_in, row_of
-from tiga.cli.rankings import highest, largest_components, nearest
+from tiga.algorithms.degrees import DIRECTIONS
+from tiga.cli.algorithms import ALGORITHMS, Algorithm, Steps
+from tiga.cli.arguments import UsageError, add_memory, count, number_up_to, path_ending_in, row_of
 from tiga.cli.results import SUFFIXES, Result, ids_of, result_writer
 from tiga.cli.terminal import say
 from tiga.progress import progress_bar
@@ -19,25 +20,53 @@ from tiga.storage.memory.scope import ram_budget
 HELP = "run an algorithm on a .gfg store"
 
 _DEFAULT_TOP = 10
-_RANKINGS = {
-    "pagerank": (highest, ("id", "rank")),
-    "components": (largest_components, ("component", "nodes")),
-    "bfs": (nearest, ("id", "hops")),
-    "sssp": (nearest, ("id", "distance")),
+_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "source": ("the node to start from", {"metavar": "ID"}),
+    "weight": (
+        "the edge field that has the weights, by default 'weight'; only sssp uses one unasked",
+        {"metavar": "FIELD", "nargs": "?", "const": "weight"},
+    ),
+    "personalize": (
+        "the nodes at which the walk restarts (default: all)",
+        {"metavar": "ID", "nargs": "+", "action": "extend"},
+    ),
+    "damping": (
+        "the chance that the walk goes on (default: 0.85)",
+        {"metavar": "P", "type": number_up_to(1)},
+    ),
+    "tolerance": (
+        "stop once the ranks change by less, in sum (default: 1e-6)",
+        {"metavar": "X", "type": number_up_to()},
+    ),
+    "iterations": (
+        "run this many (default: until the ranks converge; 10 for cdlp)",
+        {"metavar": "N", "type": count},
+    ),
+    "max_iterations": ("stop after this many, converged or not", {"metavar": "N", "type": count}),
+    "dtype": ("the type of the ranks (default: float32)", {"choices": ("float32", "float64")}),
+    "resolution": (
+        "a higher one gives smaller communities (default: 1)",
+        {"metavar": "X", "type": number_up_to()},
+    ),
+    "seed": ("for its random choices (default: 0)", {"metavar": "N", "type": count}),
+    "direction": (
+        "which edges count (default: both, but an undirected edge once)",
+        {"choices": DIRECTIONS},
+    ),
 }
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=_run)
     add = parser.add_argument
-    add("algorithm", choices=_RANKINGS)
+    titles = "; ".join(f"{name}: {each.title}" for name, each in ALGORITHMS.items())
+    add("algorithm", choices=ALGORITHMS, metavar="ALGORITHM", help=titles)
     add("graph", type=Path, metavar="GRAPH.gfg")
-    add("--source", metavar="ID", help="the node that bfs and sssp start from")
     add(
         "--top",
         type=count,
         metavar="K",
-        help="print the K highest ranks, nearest nodes or largest components "
+        help="print the K highest values, nearest nodes, or largest components or communities "
         f"(default: {_DEFAULT_TOP}, or none with --out)",
     )
     add(
@@ -48,49 +77,82 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "or .npy in ascending order of id",
     )
     add_memory(parser)
+    group = parser.add_argument_group("options of the algorithms")
+    for option, (text, how) in _OPTIONS.items():
+        group.add_argument(_flag(option), help=f"{_takers(option)}: {text}", **how)
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def _takers(option: str) -> str:
+    *others, last = (name for name, each in ALGORITHMS.items() if option in each.options)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    name, top = arguments.algorithm, arguments.top
-    if name in ("bfs", "sssp") and arguments.source is None:
-        raise UsageError(f"{name} needs --source ID, the node to start from")
-    if name not in ("bfs", "sssp") and arguments.source is not None:
-        raise UsageError(f"--source is for bfs and sssp, not for {name}")
+    name, top, options = arguments.algorithm, arguments.top, _checked_options(arguments)
+    algorithm = ALGORITHMS[name]
     if top is None:
         top = 0 if arguments.out else _DEFAULT_TOP
     with ram_budget(arguments.memory), ExitStack() as stack:
         graph = tg.Graph.open(arguments.graph)
-        store = graph.store
-        assert store is not None
-        source = 0 if arguments.source is None else row_of(store, arguments.source)
+        options = _for_the_library(graph, options)
         write = arguments.out and stack.enter_context(result_writer(arguments.out))
-        with progress_bar(name, unit=" passes") as advance:
-            values = _compute(name, graph, source, advance)
-        result = Result(graph, values, values_are_rows=name == "components")
+        with progress_bar(name, unit=" steps") as advance:
+            values, remark = algorithm.compute(graph, Steps(advance), **options)
+        result = Result(graph, values, values_are_rows=algorithm.gives_labels)
         if write:
             write(result)
         stack.close()  # the file is in place even if nobody reads what follows
+        facts = [*_reading(algorithm, graph, options.get("weight")), remark]
+        say(f"{name}: {algorithm.title}, {', '.join(filter(None, facts))}", file=sys.stderr)
         if top:
-            _print_top(name, result, min(top, store.num_dst))
+            _print_top(algorithm, result, min(top, graph.num_dst))
 
 
-def _compute(name: str, graph: tg.Graph, source: int, advance: Callable[[], object]) -> tg.Tensor:
-    def progress() -> None:
-        advance()
+def _checked_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given. The library has the defaults of the rest."""
+    name, taken = arguments.algorithm, ALGORITHMS[arguments.algorithm].options
+    given = {key: value for key in _OPTIONS if (value := getattr(arguments, key)) is not None}
+    for option in given:
+        if option not in taken:
+            raise UsageError(f"{_flag(option)} is for {_takers(option)}, not for {name}")
+        if option in ("tolerance", "max_iterations") and "iterations" in given:
+            raise UsageError(f"--iterations runs exactly that many; drop it, or {_flag(option)}")
+    if "source" in taken and "source" not in given:
+        raise UsageError(f"{name} needs --source ID, the node to start from")
+    return {"weight": "weight"} | given if name == "sssp" else given
 
-    if name == "pagerank":
-        return tg.algorithms.pagerank(graph, progress=progress)
-    if name == "components":
-        return tg.algorithms.connected_components(graph, progress=progress)
-    search = tg.algorithms.bfs if name == "bfs" else tg.algorithms.shortest_paths
-    return search(graph, source, progress=progress)
+
+def _for_the_library(graph: tg.Graph, options: dict[str, Any]) -> dict[str, Any]:
+    store, options = graph.store, dict(options)
+    assert store is not None
+    if "source" in options:
+        options["source"] = row_of(store, options["source"])
+    if "personalize" in options:
+        rows = [row_of(store, text) for text in options["personalize"]]
+        options["personalize"] = graph.ids_of(rows).tolist()
+    if "dtype" in options:
+        options["dtype"] = getattr(tg, options["dtype"])
+    return options
 
 
-def _print_top(name: str, result: Result, top: int) -> None:
-    ranking, heading = _RANKINGS[name]
+def _reading(algorithm: Algorithm, graph: tg.Graph, weight: str | None) -> tuple[str, str]:
+    """What was made of the edges' weights and of their directions."""
+    weights = "unweighted" if weight is None else f"weighted by {weight!r}"
+    if weight is None and "weight" in algorithm.options and "weight" in graph.fields("edge"):
+        weights += " (--weight would use the stored weights)"
+    if graph.attributes.symmetric:
+        return weights, "undirected"
+    return weights, "directed" if algorithm.sees_directions else "edges taken as undirected"
+
+
+def _print_top(algorithm: Algorithm, result: Result, top: int) -> None:
     if sys.stdout.isatty():
-        say(*heading)
+        say(*algorithm.heading)
     if top:
-        rows, values = ranking(result.values, top)
+        rows, values = algorithm.ranking(result.values, top)
         for node, value in zip(ids_of(result.graph, rows), values, strict=True):
             say(node, value)

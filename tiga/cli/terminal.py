@@ -21,6 +21,7 @@ _FLAGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\bnum_nodes\b": "--num-nodes",
     r"\bweight_dtype\b": "--weight-dtype",
     r"\bRaise the budget\b": "Raise --memory",
+    r"\bGive a budget of at least (\w+)": r"Give it --memory \1 or more",
 }
 
 
