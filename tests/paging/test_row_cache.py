@@ -265,8 +265,17 @@ def test_ctrl_c_passes_through_c_and_frees_the_buffers():
 
 
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="it cannot drop a file's pages")
-def test_a_file_that_the_system_has_dropped(features):
+@pytest.mark.parametrize("count", [50, 3000], ids=["scattered", "streamed"])
+def test_a_file_that_the_system_has_dropped(features, count):
     source, values = features
     os.posix_fadvise(source.data.file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-    index = np.random.default_rng(0).integers(8192, size=300)
-    assert_array_equal(RowCache(source, MiB).take(index), values[index])
+    index, out = np.random.default_rng(0).integers(8192, size=count), np.empty((count, 128), "f4")
+    assert bytes_read_by(lambda: RowCache(source, MiB).take(index, out)) < 12 * out.nbytes
+    assert_array_equal(out, values[index])
+
+
+def test_rows_that_are_taken_one_by_one_fill_every_slot(tmp_path):
+    cache = RowCache(npy(tmp_path, np.ones((500, 128))), 68 * KiB)
+    for row in range(60):
+        cache.take(np.array([row]))
+    assert bytes_read_by(lambda: cache.take(np.arange(60))) == 0

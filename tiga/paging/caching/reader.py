@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tiga.dtypes import Array
+from tiga.paging.caching.streaming import stream_if_dropped
 from tiga.storage.budgets import KiB
 from tiga.storage.files.checksums import CheckedBytes
 from tiga.storage.files.handles import FileRows, OpenFile, opened
@@ -106,7 +107,7 @@ class Readers:
         known: int | None,
     ) -> None:
         self._place = place = place_of(source)
-        self._errors = list[BaseException]()
+        self._row_bytes, self._errors = source.row_bytes, list[BaseException]()
         self._turn = threading.Lock()  # so that the source's scratch is needed only once
         work.reserve(source.read_scratch)
         self.shared = shared = _Source(-1, 0, place.size, place.first, 0, -1, sector)
@@ -132,6 +133,13 @@ class Readers:
             if checked.table and checked.block_bytes in _BLOCKS_IN_C:
                 checked.expected(0, 1)  # which holds the table to the manifest
                 shared.table = checked.table.descriptor
+
+    def expect(self, rows: Array) -> None:
+        """These rows, which ascend, are about to be read."""
+        shared = self.shared
+        if shared.file >= 0:
+            offsets = shared.origin + shared.first + rows * self._row_bytes
+            stream_if_dropped(shared.file, shared.size, offsets)
 
     def check(self) -> None:
         """Raise the error that a read met, or one if a file that is taken on trust has changed."""

@@ -17,6 +17,7 @@
 #define SLOT_SHIFT 4 /* a hint has the uses in the bits below the slot */
 #define USES(hint) ((hint) & ((1u << SLOT_SHIFT) - 1))
 #define BEING_WRITTEN (INT64_MIN / 2) /* added to a slot's pins */
+#define STEPS_DRAWN 8
 #define AHEAD 8                       /* rows between a prefetch and its use */
 
 /* How long uses are remembered: a line loses one in every `patience` turns of the hand. */
@@ -50,6 +51,7 @@ typedef struct {
   Reader reader;
   Cache *cache;
   Slot *pinned;
+  int64_t step, end_step; /* those of the hand that this thread has drawn and not yet used */
   int64_t stride; /* of the last miss, which doubles while misses follow one another */
 } Visitor;
 
@@ -136,15 +138,29 @@ static int gives_way(Cache *cache, int64_t at, uint32_t uses, int ages) {
   return 0;
 }
 
-static void offer(Cache *cache, int64_t line, const char *bytes, Policy policy) {
+/* Threads draw several steps at once, since they would fight over the counter. */
+static int64_t next_step(Visitor *visitor) {
+  Cache *cache = visitor->cache;
+  if (visitor->step == visitor->end_step) {
+    visitor->step = __atomic_fetch_add(&cache->steps, STEPS_DRAWN, __ATOMIC_RELAXED);
+    visitor->end_step = visitor->step + STEPS_DRAWN;
+    for (int64_t step = visitor->step; step < visitor->end_step; step++) {
+      int64_t tag = LOAD(cache->slots[step % cache->slot_count].tag);
+      if (tag) __builtin_prefetch(hint_of(cache, tag - 1), 1);
+    }
+  }
+  return visitor->step++;
+}
+
+static void offer(Visitor *visitor, int64_t line, const char *bytes, Policy policy) {
+  Cache *cache = visitor->cache;
   if (has_all_slots(cache) || !cache->slot_count) return;
   uint32_t *hint = hint_of(cache, line), seen = LOAD(*hint), uses = USES(seen);
   if (is_a_rivals(cache, seen, line)) {
     if (!uses) write_slot(cache, seen >> SLOT_SHIFT, line, bytes);
     return;
   }
-  int64_t step = __atomic_fetch_add(&cache->steps, 1, __ATOMIC_RELAXED);
-  int64_t turn = step / cache->slot_count, at = step % cache->slot_count;
+  int64_t step = next_step(visitor), turn = step / cache->slot_count, at = step % cache->slot_count;
   if (gives_way(cache, at, uses, turn % policy.patience == 0) && write_slot(cache, at, line, bytes))
     STORE(*hint, at << SLOT_SHIFT | uses);
 }
@@ -197,7 +213,7 @@ static const char *read_missed(Visitor *visitor, int64_t line) {
     visitor->stride = buffer_has(visitor, line - 1) ? MIN(2 * visitor->stride, 1 << 20) : 1;
     if (!fetch_lines(visitor, line, line + MIN(visitor->stride, most) - 1, 1)) return 0;
   }
-  offer(visitor->cache, line, in_buffer(visitor, line), RECENT);
+  offer(visitor, line, in_buffer(visitor, line), RECENT);
   return in_buffer(visitor, line);
 }
 
@@ -221,7 +237,7 @@ static int move(Cursor *cursor, int64_t row) {
 
 /* `visitor` is `_VISITOR_BYTES` of row_cache.py. */
 int64_t enter(Visitor *visitor, Cache *cache, Source *source, char *buffer) {
-  _Static_assert(sizeof(Visitor) <= 128, "row_cache.py must allow for more");
+  _Static_assert(sizeof(Visitor) <= 192, "row_cache.py must allow for more");
   *visitor = (Visitor){.cursor = {.row_bytes = cache->row_bytes, .move = move},
                        .reader = {.source = source, .buffer = buffer},
                        .cache = cache,
@@ -229,8 +245,11 @@ int64_t enter(Visitor *visitor, Cache *cache, Source *source, char *buffer) {
   return is_whole(cache) && show(&visitor->cursor, cache->data, 0, cache->rows);
 }
 
+/* It gives back its unused steps if it can, or short visits would always skip the same slots. */
 int64_t leave(Visitor *visitor) {
   unpin(visitor);
+  __atomic_compare_exchange_n(&visitor->cache->steps, &visitor->end_step, visitor->step, 0,
+                              __ATOMIC_RELAXED, __ATOMIC_RELAXED);
   return 0;
 }
 
@@ -321,49 +340,53 @@ static int64_t run_length(const Visitor *visitor, const int64_t *keys, int64_t c
   return length;
 }
 
-static void announce_runs(const Visitor *visitor, const int64_t *keys, int64_t count, int shift) {
-  for (int64_t length; count; keys += length, count -= length) {
-    length = run_length(visitor, keys, count, shift);
-    announce(visitor->reader.source, position(visitor, keys[0] >> shift),
-             position(visitor, (keys[length - 1] >> shift) + 1));
-  }
+static void prefetch_offer(const Cache *cache, int64_t line) {
+  if (!has_all_slots(cache) && cache->slot_count) __builtin_prefetch(hint_of(cache, line), 1);
 }
 
-/* What a miss will write to can arrive while its row is read. */
-static void prefetch_miss(const Cache *cache, int64_t line, char *target) {
-  prefetch_row(target, cache->row_bytes);
-  if (has_all_slots(cache) || !cache->slot_count) return;
-  __builtin_prefetch(hint_of(cache, line), 1);
-  int64_t victim = LOAD(cache->slots[(LOAD(cache->steps) + AHEAD) % cache->slot_count].tag) - 1;
-  if (victim >= 0) __builtin_prefetch(hint_of(cache, victim), 1);
-}
-
-/* The keys ascend. Once a read would wait for the disk, all the later ones are announced, so that
-   the disk has many to work on. Returns whether every read went well. */
-int64_t copy_misses(Visitor *visitor, const int64_t *keys, int64_t count, char **targets,
-                    int64_t bits) {
+/* Copies from the buffer the first `length` of `count` misses. What later ones will write to is
+   prefetched, and arrives during their read. */
+static void copy_run(Visitor *visitor, const int64_t *keys, int64_t length, int64_t count,
+                     char **targets, int64_t bits) {
   Cache *cache = visitor->cache;
-  int shift = bits + cache->shift, is_announced = 0;
-  int64_t places = (1ll << bits) - 1;
-  for (int64_t length; count; keys += length, count -= length) {
-    length = run_length(visitor, keys, count, shift);
-    int64_t first = keys[0] >> shift, last = keys[length - 1] >> shift;
-    if (!is_announced && !fetch_lines(visitor, first, last, 0)) {
-      announce_runs(visitor, keys, count, shift);
-      is_announced = 1;
+  int64_t places = (1ll << bits) - 1, last_line = -1;
+  for (int64_t i = 0; i < length; i++) {
+    if (i + AHEAD < count) {
+      __builtin_prefetch(&targets[keys[i + AHEAD] & places]);
+      prefetch_row(targets[keys[i + 2] & places], cache->row_bytes);
     }
-    if (!fetch_lines(visitor, first, last, 1)) return 0;
-    for (int64_t i = 0; i < length; i++) {
-      if (i + AHEAD < count) {
-        __builtin_prefetch(&targets[keys[i + AHEAD] & places]);
-        prefetch_miss(cache, keys[i + 2] >> shift, targets[keys[i + 2] & places]);
-      }
-      int64_t line = keys[i] >> shift;
-      const char *data = in_buffer(visitor, line);
-      copy_row(targets[keys[i] & places], data + offset_in_line(cache, keys[i] >> bits),
-               cache->row_bytes);
-      if (!i || keys[i - 1] >> shift != line) offer(cache, line, data, FREQUENT);
+    int64_t row = keys[i] >> bits, line = row >> cache->shift;
+    const char *data = in_buffer(visitor, line);
+    copy_row(targets[keys[i] & places], data + offset_in_line(cache, row), cache->row_bytes);
+    if (line != last_line) offer(visitor, last_line = line, data, FREQUENT);
+  }
+}
+
+/* Returns how many keys it could not serve. If it may not wait, it announces their rows and moves
+   them to the front. */
+static int64_t copy_runs(Visitor *visitor, int64_t *keys, int64_t count, char **targets,
+                         int64_t bits, int may_wait) {
+  int64_t shift = bits + visitor->cache->shift, left = 0;
+  for (int64_t done = 0, length; done < count; done += length) {
+    length = run_length(visitor, keys + done, count - done, shift);
+    int64_t first = keys[done] >> shift, last = keys[done + length - 1] >> shift;
+    prefetch_offer(visitor->cache, first);
+    if (fetch_lines(visitor, first, last, may_wait)) {
+      copy_run(visitor, keys + done, length, count - done, targets, bits);
+    } else if (may_wait) {
+      return count - done;
+    } else {
+      announce(visitor->reader.source, position(visitor, first), position(visitor, last + 1));
+      memmove(keys + left, keys + done, length * sizeof *keys);
+      left += length;
     }
   }
-  return 1;
+  return left;
+}
+
+/* The keys ascend. Rows that the system has cached come first, and meanwhile the disk gets all the
+   others to work on. Returns whether every read went well. */
+int64_t copy_misses(Visitor *visitor, int64_t *keys, int64_t count, char **targets, int64_t bits) {
+  int64_t left = copy_runs(visitor, keys, count, targets, bits, 0);
+  return !copy_runs(visitor, keys, left, targets, bits, 1);
 }

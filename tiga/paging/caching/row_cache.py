@@ -24,7 +24,7 @@ from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, spans
 
 _SOURCE = Path(__file__).with_suffix(".c")
-_VISITOR_BYTES = 128
+_VISITOR_BYTES = 192
 REQUEST_BYTES = 16  # a key and a target
 _TASK_ROWS, _TASK_BYTES = 4096, 4 * MiB
 _HIT_BYTES = 128 * KiB  # at least: narrow hits take less time than the call
@@ -127,7 +127,7 @@ class Cursors:
     def __init__(
         self, cache: ctypes.Structure, readers: Readers | None, count: int, work: Workspace
     ) -> None:
-        self._cache, self._readers = cache, readers
+        self._cache, self.readers = cache, readers
         first = address_of(work.array(count * _VISITOR_BYTES, np.uint8))
         self._addresses = range(first, first + count * _VISITOR_BYTES, _VISITOR_BYTES)
         self.addresses = np.array(self._addresses, np.int64)
@@ -145,9 +145,9 @@ class Cursors:
 
     def check(self) -> None:
         """Raise the error that a read has met, if any, and count the bytes read so far."""
-        if self._readers:
+        if self.readers:
             traffic.get().count(read=sum(map(routine(_SOURCE, "collect_traffic"), self._addresses)))
-            self._readers.check()
+            self.readers.check()
 
     def _leave(self) -> None:
         for address in self._addresses:
@@ -191,9 +191,10 @@ class _Requests:
 
         def read(part: int, thread: int) -> None:
             some, cursor = keys[slice(*parts[part])], self._cursors[thread]
-            if not routine(_SOURCE, "copy_misses")(
-                cursor, some, len(some), self._targets, self._bits
-            ):
+            assert self._cursors.readers
+            self._cursors.readers.expect(some >> self._bits)
+            requests = some, len(some), self._targets, self._bits
+            if not routine(_SOURCE, "copy_misses")(cursor, *requests):
                 raise _ReadFailedError
 
         if parts:
