@@ -58,6 +58,7 @@ def _width(cut: Cut, workload: Workload, room: Room) -> int:
 
     def is_too_wide(width: int) -> bool:
         panel = _workload_of(cut.folding(width, 0, is_last=True), workload)
+        panel = panel._replace(tuning=panel.tuning._replace(strategy=None))
         try:
             return width > workload.tuning.widest_panel or sources_shortfall(panel, room) > 0
         except NoRoomError:

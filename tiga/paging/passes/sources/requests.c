@@ -1,4 +1,4 @@
-/* The shuffle's two walks over the columns of a page; see shuffle.py.
+/* The two walks over the columns of a page that the shuffle makes; see shuffle.py.
 
    Both skip a source that the page has named before, and must agree on which those are. They look
    it up in `seen`, a direct-mapped table that the caller fills with -1 for each page. It forgets a
