@@ -27,6 +27,28 @@ class Attend(tg.MessagePassing):
         return self.reducer((src.x * dst.q).sum(-1), src.x)
 
 
+class Layer(tg.MessagePassing):
+    reducer = tg.max()
+
+    def edge(self, src, dst, edge, weight):
+        return (src.x * dst.q) @ weight
+
+
+def check_products(src, dst, x, q):
+    """The weight's gradient is right only if the backward pass finds the edges that were chosen."""
+    matrix = np.random.default_rng(1).standard_normal((19, 150), np.float32)
+    weight, graph = (
+        tg.tensor(matrix, requires_grad=True),
+        tg.Graph.from_coo(src, dst, num_src=SOURCES),
+    )
+    result = Layer()(graph, {"x": x}, {"q": q}, weight=weight)
+    expected = np.full((ROWS, 150), -np.inf)
+    np.maximum.at(expected, dst, (x[src] * q[dst]).astype(float) @ matrix)
+    assert_allclose(result, expected, 1e-4, 1e-5)
+    gradient = tg.autograd.grad(result.sum(), weight).to_numpy()
+    assert_allclose((gradient * matrix).sum(0), expected.sum(0), 1e-4, 1e-2)
+
+
 def attention(counts, x, q):
     weights = counts * np.exp(q.astype(float) @ x.T)
     return weights @ x / weights.sum(1, keepdims=True)
@@ -55,6 +77,8 @@ def run(folder):
             result = attend(graph, {"x": tg.open_array(folder / "x.npy")}, {"q": q})
             assert_allclose(result, attention(weights, x, q), 2e-5)
         assert attend.last_variant.lowering == layout
+
+    check_products(src, dst, x, q)
 
     data = np.frombuffer(random.bytes(3 * BLOCK_BYTES), np.uint8)
     sums = np.array([xxhash.xxh3_64_intdigest(each) for each in np.split(data, 3)], np.uint64)

@@ -32,6 +32,13 @@ def edge_conv(module, reducer):
     return program(lambda src, dst, edge: module(torch.cat([dst.x, src.x - dst.x], -1)), reducer)
 
 
+def native_edge_conv(w1, b1, w2, b2, reducer):
+    def edge(src, dst, edge):
+        return (tg.concat([dst.x, src.x - dst.x], 1) @ w1.T + b1).relu() @ w2.T + b2
+
+    return program(edge, reducer)
+
+
 def products_by_pass(layer):
     """How many products each pass of the latest call had on its edges."""
     reports = layer.last_variant.observer.reports
@@ -198,19 +205,13 @@ def test_deterministic_calls_have_the_same_bits_on_any_threads_and_pages(monkeyp
 def test_native_tensors_under_a_budget_and_in_the_oracle(tmp_path, monkeypatch):
     module, x = mlp(2 * WIDTH, 19, 70), features()
     expected = outcome(edge_conv(module, tg.max(empty=0)), module, x, "reference")
-
-    def edge(src, dst, edge):
-        hidden = (tg.concat([dst.x, src.x - dst.x], 1) @ w1.T + b1).relu()
-        return hidden @ w2.T + b2
-
     for backend in ("native", "python"):
         monkeypatch.setenv("TIGA_TENSOR_BACKEND", backend)
         with tg.execution(memory={"ram": "256KiB"}, eviction="lru", spill_dir=tmp_path):
             given = [
                 tg.tensor(p.detach().numpy(), requires_grad=True) for p in (x, *module.parameters())
             ]
-            w1, b1, w2, b2 = given[1:]
-            result = program(edge, tg.max(empty=0))(GRAPH, ndata={"x": given[0]})
+            result = native_edge_conv(*given[1:], tg.max(empty=0))(GRAPH, ndata={"x": given[0]})
             loss = (result * tg.tensor(normal(NODES, 70, seed=5).detach().float().numpy())).sum()
             found = [result, *tg.autograd.grad(loss, given, checkpoint="recompute")]
             actual = [torch.tensor(each.to_numpy()) for each in found]

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tiga.compiler.ir import Node, Nodes, argument_like, ordered
-from tiga.compiler.message import Counts, Pass, Traversal, message
+from tiga.compiler.message import Counts, Pass, Traversal
 from tiga.compiler.ops.views import checkpoint
 from tiga.compiler.printing import outline
 from tiga.messages import purity
@@ -57,8 +57,6 @@ def traced_call(
     roots, is_tuple, main = template.captured
     for node in template.nodes:
         attr = Pass(node.attr.kernel, traversal, observer) if node is main else node.attr
-        if node.op is message and type(attr.traversal.relation) is Counts:  # it counts degrees
-            attr = Pass(attr.kernel, attr.traversal.over(traversal.relation, traversal.paging))
         args = tuple(map(real.__getitem__, node.args))
         real[node] = Node(node.op, args, node.shape, node.dtype, attr, node.device)
     return Captured(tuple(map(real.__getitem__, roots)), is_tuple, real[main]), template.outline
@@ -100,14 +98,17 @@ def _key(binding: Binding, fields: list[Node], trace: Trace, traversal: Traversa
 def _template(
     binding: Binding, inputs: Inputs, trace: Trace, traversal: Traversal
 ) -> _Template | None:
-    """None if the functions make arrays of their own, which belong to one call's budget."""
+    """None if the functions make arrays of their own, which belong to one call's budget.
+
+    Also if products moved to the nodes, since those may take further passes over the graph.
+    """
     fields = [x for named in inputs.values() for x in named.values()]
     stand_ins = {x: argument_like(x, x.requires_grad) for x in fields}
     inputs = {role: {n: stand_ins[x] for n, x in named.items()} for role, named in inputs.items()}
     bare = traversal.over(Counts.of(traversal.relation), traversal.paging)
     captured, given = capture(binding, inputs, trace, bare, None), set(stand_ins.values())
     nodes = [x for x in ordered([captured.message, *captured.roots]) if x not in given]
-    if any(map(has_value, nodes)):
+    if any(has_value(x) or x.op is checkpoint for x in nodes):
         return None
     fields = [stand_ins[x] for x in fields]
     return _Template(tuple(fields), nodes, captured, _outline(captured, fields))
