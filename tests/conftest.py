@@ -29,10 +29,11 @@ def _quick_compiles(request, monkeypatch):
     """gcc builds a kernel in half the time unoptimized. Shipped C and subprocesses are as usual."""
     if request.node.nodeid.startswith(OPTIMIZED) or "TIGA_CFLAGS" in os.environ:
         return
-    from tiga.kernels.c import runner
+    from tiga.kernels.c import runner, sending
 
     load, pragma = runner.load_library, '#pragma GCC optimize ("O0")\n'
-    monkeypatch.setattr(runner, "load_library", lambda source: load(pragma + source))
+    for module in (runner, sending):
+        monkeypatch.setattr(module, "load_library", lambda source: load(pragma + source))
     monkeypatch.setattr(runner, "_compiled", _unoptimized_kernels)
 
 

@@ -119,14 +119,14 @@ def test_no_weights_make_much_work(kind, tmp_path, monkeypatch):
 
 def test_a_graph_that_defeats_buckets_is_not_quadratic(tmp_path, monkeypatch):
     """Each step along a path shortens the way to all hubs, and each hub has many out-edges."""
-    path, hubs, leaves = np.arange(2000), 2000 + np.arange(24), 2024 + np.arange(2000)
+    path, hubs, leaves = np.arange(3000), 3000 + np.arange(130), 3130 + np.arange(3000)
     src = np.r_[path[:-1], path.repeat(len(hubs)), hubs.repeat(len(leaves))]
     dst = np.r_[path[1:], np.tile(hubs, len(path)), np.tile(leaves, len(hubs))]
-    to_hubs = (5000.0 - 2 * path).repeat(len(hubs))
+    to_hubs = (7000.0 - 2 * path).repeat(len(hubs))
     weights = np.r_[np.ones(len(path) - 1), to_hubs, np.full(len(hubs) * len(leaves), 1e6)]
-    graph = stored(tmp_path, src, dst, 4024, both_directions=True, weight=weights)
+    graph = stored(tmp_path, src, dst, 6130, both_directions=True, weight=weights)
     assert_equals_scipy(graph, src, dst, weights)
-    assert 16 < work_of(lambda: shortest_paths(graph, 0), monkeypatch) / (len(src) + 4024) < 19
+    assert 16 < work_of(lambda: shortest_paths(graph, 0), monkeypatch) / (len(src) + 6130) < 19
 
 
 def test_a_long_path_returns_to_python_a_few_times(tmp_path):

@@ -39,3 +39,16 @@ def test_algorithms_in_c_leave_their_results_on_the_device(card):
     for name, value in [("triangles", 6), ("clustering", 1), ("core_number", 4)]:
         result = getattr(tg.algorithms, name)(clique)
         assert result.device == clique.device and result.tolist() == [value] * 5
+
+
+def test_searches_and_strong_components(card):
+    graph, weights = tg.Graph.regular(12, 2), np.arange(24.0)
+    for run in (
+        lambda g: tg.algorithms.bfs(g, 3),
+        lambda g: tg.algorithms.shortest_paths(g, 3, weight=weights),
+        lambda g: tg.traverse(lambda src, *_: src.value, g, np.arange(12), [4, 9], rounds=2),
+        tg.algorithms.strongly_connected_components,
+    ):
+        found, expected = run(graph.to("cuda")), run(graph)
+        assert found.device != expected.device
+        np.testing.assert_array_equal(found, expected)

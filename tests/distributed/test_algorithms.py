@@ -123,3 +123,9 @@ def test_a_staged_function_and_a_composed_program():
 
     found = np.concatenate([np.stack(each) for each in on_ranks(2, run)], 1)
     np.testing.assert_array_equal(found, [twice, twice])
+
+
+def test_strong_components(matrix):
+    labels = csgraph.connected_components(matrix + matrix[::-1], connection="strong")[1]
+    found = on_three_ranks(matrix + matrix[::-1], tg.algorithms.strongly_connected_components)
+    np.testing.assert_array_equal(found, np.unique(labels, return_index=True)[1][labels])

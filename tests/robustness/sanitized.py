@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse import csgraph
 
 import tiga as tg
 from tests.graphs.importing.support import assert_has_edges
@@ -18,6 +19,7 @@ from tests.storage.stores import write_store
 from tiga.kernels.toolchain import load_library
 from tiga.paging.checked_read import reading_in_c
 from tiga.paging.topology import tile_cache
+from tiga.paging.traversal import frontier_pass
 from tiga.storage.memory import buffers
 
 libc = ctypes.CDLL(None)
@@ -206,3 +208,19 @@ def test_neighbour_search(count, dims, scale, budget):
         for k in (1, min(count, 200)):
             columns = tg.Graph.knn(points[:300], k, candidates=points).resolve_csr()[1]
             assert_array_equal(points[columns.to_numpy()[::k]], points[:300])
+
+
+@pytest.mark.parametrize("budget", ["500KiB", "64MiB"])
+def test_traversals_and_strong_components(graph, budget, monkeypatch):
+    monkeypatch.setattr(frontier_pass, "_PATIENCE", 1)  # so that Dijkstra's order runs too
+    graph, weights = tg.load(graph.store.path), values(graph.num_edges, dtype=np.float64)
+    matrix = graph.to_scipy(weights).T
+    labels = tg.algorithms.strongly_connected_components(graph).to_numpy()
+    with tg.execution(memory={"ram": budget}):
+        for _ in range(8):  # by pulls at first, and then with out-edges
+            distances = tg.algorithms.shortest_paths(graph, 7, weight=weights).to_numpy()
+        hops = tg.algorithms.bfs(graph, 7).to_numpy()
+    assert_array_equal(hops < 9001, distances < np.inf)
+    assert_array_equal(distances < np.inf, csgraph.dijkstra(matrix, indices=7) < np.inf)
+    matrix.sum_duplicates()
+    assert len(set(labels)) == csgraph.connected_components(matrix, connection="strong")[0]

@@ -10,6 +10,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import tiga as tg
+from tests.distributed.support import on_ranks
 from tests.messages.traversing.support import ROOMY, TINY, random_edges, stored, within
 from tiga.paging.topology.building import has_transpose
 
@@ -234,3 +235,35 @@ def test_bad_arguments(changes, error, message, budget):
     }
     with within(budget), pytest.raises(error, match=message):
         tg.traverse(**call | changes)
+
+
+@pytest.mark.parametrize("order", ["rounds", "breadth-first", "best-first"])
+def test_on_three_ranks(order, monkeypatch):
+    src, dst = random_edges(60, 90, 4)
+    start, rows = np.arange(60.0)[::-1], [int(src[0]), int(src[1]), 59]
+    once, whole = order == "breadth-first", tg.Graph.from_coo(src, dst, num_src=60, num_dst=60)
+    expected = by_definition(lambda x, _: x, src, dst, start, rows, np.minimum, once)
+    monkeypatch.setenv("TIGA_TENSOR_BACKEND", "python")
+
+    def run(runtime, mesh):
+        graph = whole.halo(mesh)
+        own = start[slice(*graph.owned_range())]
+        return tg.traverse(spread, graph, own, rows, order=order).to_numpy()
+
+    assert_array_equal(np.concatenate(on_ranks(3, run)), expected)
+
+
+@each_budget
+def test_a_geometric_graphs_own_fields_and_a_table(budget):
+    points = np.arange(50.0)[:, None] * [3, 4]
+    graph, toll = tg.Graph.radius(points, 6), tg.from_numpy(np.array([0.0, 100.0]))
+
+    def with_tolls(src, dst, edge):
+        return src.value + edge.distance + toll[dst.zone]
+
+    start, zone = np.r_[0, np.full(49, np.inf)], np.arange(50) // 48
+    with within(budget):
+        found = tg.traverse(with_tolls, graph, start, 0, ndata={"zone": zone}, order="best-first")
+        assert_array_equal(found, 5 * np.arange(50) + 100 * zone.cumsum())
+        with pytest.raises(IndexError, match="outside the range"):
+            tg.traverse(with_tolls, graph, start, 0, ndata={"zone": zone * 2}, order="best-first")

@@ -8,13 +8,12 @@
 
 #include "tiga/paging/traversal/edges.h"
 
-enum { FINISHED, PAUSED };
+enum { TOO_MANY_EDGES = -2, FINISHED = 0, PAUSED };
 
-#define QUOTA (1 << 18) /* steps, after which a call returns for Ctrl-C and progress */
 #define LOWERED 0x80000000u /* on the path: the row reaches an earlier one, so it is no root */
 
 typedef struct {
-  int64_t next_root, visits, depth, unlabelled;
+  uint64_t next_root, visits, depth, unlabelled;
 } State;
 
 typedef struct {
@@ -28,6 +27,11 @@ static inline void enter(Search *s, uint32_t row) {
   s->marks[row] = ++s->at.visits;
   s->edges_done[s->at.depth] = 0;
   s->stacks[s->at.depth++] = row;
+}
+
+static inline int enter_next_root(Search *s) {
+  while (s->at.next_root < s->nodes && s->marks[s->at.next_root]) s->at.next_root++;
+  return s->at.next_root < s->nodes && (enter(s, s->at.next_root), 1);
 }
 
 static inline void lower(Search *s, uint32_t mark) {
@@ -53,12 +57,12 @@ static inline void leave(Search *s) {
 }
 
 /* Goes on with the last row of the path: to its next unvisited neighbour, or else back.
-   Returns the edges that it read, or UNREADABLE. */
+   Returns the edges that it read, or a fault. */
 static inline int64_t step(Search *s, const Edges *edges) {
   uint32_t *done = &s->edges_done[s->at.depth - 1];
   Range range;
   if (!range_of(edges, s->stacks[s->at.depth - 1] & ~LOWERED, &range)) return UNREADABLE;
-  if (range.last - range.first > UINT32_MAX) return UNREADABLE;
+  if (range.last - range.first > UINT32_MAX) return TOO_MANY_EDGES;
   const int64_t first = range.first, resumed = range.first += *done;
   for (Run run; range.first < range.last; range.first += run.count) {
     if (!(run = next_run(edges, range, 0, 0)).count) return UNREADABLE;
@@ -80,13 +84,11 @@ static inline int64_t step(Search *s, const Edges *edges) {
 int64_t tarjan(const Edges *edges, State *state, uint64_t nodes, uint32_t *marks, uint32_t *stacks,
                uint32_t *edges_done) {
   Search s = {*state, nodes, marks, stacks, edges_done};
-  for (int64_t work = 0, read; work < QUOTA; work += 1 + read / 16) {
-    if (!s.at.depth) {
-      while (s.at.next_root < (int64_t)nodes && marks[s.at.next_root]) s.at.next_root++;
-      if (s.at.next_root == (int64_t)nodes) return FINISHED;
-      enter(&s, s.at.next_root);
+  for (int64_t pause = time_to_pause(); now() < pause;) {
+    for (int64_t work = 0, read; work < WORK_BETWEEN_CLOCKS; work += 1 + read) {
+      if (!s.at.depth && !enter_next_root(&s)) return FINISHED;
+      if ((read = step(&s, edges)) < 0) return read;
     }
-    if ((read = step(&s, edges)) < 0) return UNREADABLE;
   }
   *state = s.at;
   return PAUSED;

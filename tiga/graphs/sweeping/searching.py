@@ -37,9 +37,9 @@ def largest_hub(graph: Graph) -> int:
 def reach(
     graph: Graph,
     row: int,
-    reached: Array,
     rounds: int,
     progress: Callable[[], object] | None,
+    reached: Array,
     backwards: bool = False,
 ) -> bool:
     """Set the flags of the nodes that `row` has a path to or, if `backwards`, a path from.
@@ -54,10 +54,16 @@ def reach(
     return search.run(reached, np.array([row]), rounds, progress)
 
 
+def random_access_bytes(graph: Graph) -> int:
+    """What a job should set aside for `random_access`, which takes all that is available."""
+    return Edges(graph.relation).room_to_read()
+
+
 @contextmanager
-def random_access(graph: Graph, room: int) -> Iterator[Callable[..., int]]:
+def random_access(graph: Graph) -> Iterator[Callable[..., int]]:
     """Gives `run(function, *arguments)`, which passes the in-edges first, as in edges.h."""
-    with EdgeReader(Edges(graph.relation), 1, shares.TRAVERSED_EDGES(room)) as reader:
+    room = shares.TRAVERSED_EDGES(current_scope().memory.available())
+    with EdgeReader(Edges(graph.relation), 1, room) as reader:
         reader.load()
 
         def run(function: Callable[..., int], *arguments: object) -> int:

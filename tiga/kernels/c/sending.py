@@ -18,7 +18,7 @@ from tiga.compiler.ops.views import constant
 from tiga.dtypes import HALVES, Array, NumpyDType
 from tiga.kernels.c.emitter import Emitter, Variable
 from tiga.kernels.c.scalars import c_type, stored_type
-from tiga.kernels.toolchain import load_library, with_headers
+from tiga.kernels.toolchain import as_argument, load_library, with_headers
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.pool import address_of, addresses_of
 from tiga.storage.settings import setting
@@ -72,9 +72,9 @@ class Sender:
         scratch[:, : len(self._guards)] = NO_FAULT
         return scratch
 
-    def call(self, function: str, state: int, *arrays: Array | None) -> int:
-        arguments = map(ctypes.c_void_p, [state, *addresses_of(arrays)])
-        return int(getattr(self._library, function)(*arguments))
+    def call(self, function: str, *arguments: Array | int | None) -> int:
+        """A function of the C file, as `toolchain.routine` calls one."""
+        return int(getattr(self._library, function)(*map(as_argument, arguments)))
 
     def raise_faults(self, scratch: Array) -> None:
         for index, guard in enumerate(self._guards):

@@ -15,13 +15,16 @@ from tiga.paging.checked_read import reading_in_c
 from tiga.paging.topology.pages import edge_chunks
 from tiga.paging.topology.relations import Relation
 from tiga.storage import shares
-from tiga.storage.budgets import KiB, MiB
+from tiga.storage.budgets import MiB
+from tiga.storage.files.checksums import BLOCK_BYTES
+from tiga.storage.files.io import traffic
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import InMemory, RowSource
 
 UNREADABLE = -1  # as in edges.h
-_BYTES_WORTH_A_MISS = 4 * KiB  # as many can be read in bulk while one row is fetched alone
+_WORTH_LOADING = 1 / 8  # reading that part of the bytes line by line takes as long as all at once
+_READ_BUFFER = 2 * BLOCK_BYTES  # with less, a store's blocks are checked in Python
 _LOADED_AT_ONCE = 4 * MiB
 
 
@@ -35,6 +38,10 @@ class Edges(NamedTuple):
     def arrays(self) -> list[RowSource]:
         return [self.relation.offsets, self.relation.columns, *self.fields]
 
+    def room_to_read(self) -> int:
+        """With less than this, one thread reads them many times more slowly."""
+        return sum(min(2 * x.nbytes, 2 * _READ_BUFFER) + x.read_scratch for x in self.arrays)
+
 
 class EdgeReader:
     """A `with` block in which `cursors[thread]` is an `Edges *` of edges.h.
@@ -44,7 +51,8 @@ class EdgeReader:
 
     def __init__(self, edges: Edges, threads: int, room: int) -> None:
         self.edges, self._threads, self._room = edges, threads, room
-        self._stack, self._may_load = ExitStack(), True
+        self._stack, self._bytes_read = ExitStack(), 0
+        self.fits = sum(x.nbytes for x in edges.arrays if not x.resident) <= room
 
     def __enter__(self) -> Self:
         self._open(load=False)
@@ -57,18 +65,23 @@ class EdgeReader:
     def is_in_memory(self) -> bool:
         return not self._paged_bytes
 
-    @property
-    def rows_worth_loading(self) -> int | None:
-        """After this many rows `load` would have been quicker. None if it has nothing to do."""
-        wanted = self._may_load and not self.is_in_memory
-        return self._paged_bytes // _BYTES_WORTH_A_MISS if wanted else None
-
     def load(self) -> None:
         """Read whole those arrays that fit, for work that needs much of them."""
-        if self._may_load and not self.is_in_memory:
+        if self.may_load:
             self._stack.close()
             self._open(load=True)
-        self._may_load = False
+
+    def load_if_worthwhile(self, growth: float, edges: int) -> None:
+        """For work that will read that many `edges`, and multiply the rows read by `growth`."""
+        if not self.may_load:
+            return
+        before = traffic.get().bytes_read
+        for cursors in self._cursors:
+            cursors.check()
+        self._bytes_read += traffic.get().bytes_read - before
+        by_rows = growth * self._bytes_read / self._paged_bytes
+        if max(by_rows, edges / max(self.edges.relation.num_edges, 1)) > _WORTH_LOADING:
+            self.load()
 
     def check(self, status: int) -> None:
         """Raise the error behind what a C function returned, if that is UNREADABLE."""
@@ -83,24 +96,35 @@ class EdgeReader:
     def _open(self, load: bool) -> None:
         with ExitStack() as stack:
             work = stack.enter_context(current_scope().memory.workspace("reading the edges"))
-            arrays, room = self.edges.arrays, self._room
-            sizes = [x.nbytes for x in arrays]
-            for index, source in enumerate(arrays):
-                available, rest = work.manager.available(), sum(sizes)
-                most = room if rest <= room else shares.WHOLE_EDGE_ARRAY(room)
-                array = work.pin_leaving(source, available - most)
-                if array is None and load and source.nbytes <= most:
-                    array = _loaded(source, work, self._threads)
-                if array is not None:
-                    arrays[index], sizes[index] = InMemory(array), 0
-                    room -= min(available - work.manager.available(), room)
-            self._paged_bytes, columns = sum(sizes), []
-            for source, size in zip(arrays, sizes, strict=True):
-                cache = RowCache(source, room * size // max(self._paged_bytes, 1))
+            arrays, room = self._in_memory(work, load)
+            paged = [0 if x.resident and x.lent else x.nbytes for x in arrays]
+            self._paged_bytes, self._cursors = sum(paged), []
+            room = max(room - sum(x.read_scratch for x in arrays), 0)
+            buffers = self._threads * max(sum(map(bool, paged)), 1)
+            buffer = min(shares.CURSOR_BUFFERS(room) // buffers, _READ_BUFFER)
+            room -= buffers * buffer
+            for source, nbytes in zip(arrays, paged, strict=True):
+                cache = RowCache(source, room * nbytes // max(self._paged_bytes, 1), buffer)
                 stack.callback(cache.close)
-                columns.append(stack.enter_context(cache.cursors(self._threads)).addresses)
-            self.cursors: Array = np.stack(columns, axis=1)
+                self._cursors.append(stack.enter_context(cache.cursors(self._threads)))
+            self.cursors: Array = np.stack([each.addresses for each in self._cursors], axis=1)
+            self.may_load = not load and not self.is_in_memory
             self._stack = stack.pop_all()
+
+    def _in_memory(self, work: Workspace, load: bool) -> tuple[list[RowSource], int]:
+        """The arrays, with those that are in RAM or may be loaded held there; the room left."""
+        arrays, room = self.edges.arrays, self._room
+        all_fit = sum(x.nbytes for x in arrays) <= room
+        for index, source in enumerate(arrays):
+            available = work.manager.available()
+            most = room if all_fit else shares.WHOLE_EDGE_ARRAY(room)
+            array = work.pin_leaving(source, available - most)
+            if array is None and load and source.nbytes <= most:
+                array = _loaded(source, work, self._threads)
+            if array is not None:
+                arrays[index] = InMemory(array)
+                room -= min(max(available - work.manager.available(), 0), room)
+        return arrays, room
 
 
 def _loaded(source: RowSource, work: Workspace, threads: int) -> Array:

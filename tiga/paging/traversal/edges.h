@@ -1,9 +1,23 @@
 /* One thread's access to the edges of any row, through the cursors of an `EdgeReader`.
    Offsets and columns may come from a file. Whoever meets a bad one returns UNREADABLE. */
 
+#include <time.h>
+
 #include "tiga/paging/caching/cursor.h"
 
 #define UNREADABLE (-1)
+
+/* A row may take nanoseconds or wait for a disk, so only a clock tells when to return to Python,
+   for Ctrl-C and progress. */
+#define WORK_BETWEEN_CLOCKS 256 /* edges and rows */
+
+static inline int64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000 + time.tv_nsec / 1000000;
+}
+
+static inline int64_t time_to_pause(void) { return now() + 50; /* milliseconds */ }
 
 typedef struct {
   Cursor *offsets, *columns, *fields[];
@@ -38,12 +52,30 @@ static inline Run next_run(const Edges *edges, Range range, int width, const voi
   return (Run){end - range.first, edges->columns->row_bytes == 8, columns};
 }
 
+/* Up to `most` of the first edges, as far as the cursor shows them already. */
+static inline Run run_at_hand(const Edges *edges, Range range, int64_t most) {
+  const Cursor *cursor = edges->columns;
+  if (range.first < cursor->begin || range.last > cursor->end) return (Run){0};
+  const char *columns = cursor->data + (range.first - cursor->begin) * cursor->row_bytes;
+  int64_t count = range.last - range.first;
+  return (Run){count < most ? count : most, cursor->row_bytes == 8, columns};
+}
+
 /* Unsigned, so that one comparison with the number of nodes checks it. */
 static inline uint64_t column_of(Run run, int64_t i) {
   return run.is_wide ? ((const int64_t *)run.columns)[i] : ((const int32_t *)run.columns)[i];
 }
 
-static inline void prefetch_row(const Cursor *cursor, int64_t row) {
+/* gcc would otherwise find that these do nothing, and drop their calls. */
+#define PREFETCHER static inline __attribute__((always_inline))
+
+PREFETCHER void prefetch_row(const Cursor *cursor, int64_t row) {
   if (row >= cursor->begin && row < cursor->end)
     __builtin_prefetch(cursor->data + (row - cursor->begin) * cursor->row_bytes);
+}
+
+/* Even a few edges often lie in two lines of the processor's cache. */
+PREFETCHER void prefetch_edges(const Cursor *cursor, Range range) {
+  prefetch_row(cursor, range.first);
+  prefetch_row(cursor, range.last - range.first > 16 ? range.first + 16 : range.last - 1);
 }

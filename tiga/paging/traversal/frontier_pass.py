@@ -32,22 +32,25 @@ _NOT_A_NUMBER, _FINISHED, _PAUSED, _LARGE_ROUND = -2, 0, 1, 2
 _NEVER = 2**62
 _LEAST_WORK = 256 * KiB  # for the cursors' lines, and for a sort
 _SMALL_ROUND, _SMALL_PAGED_ROUND = 1 << 15, 1 << 12  # edges; for fewer, threads gain nothing
+_MOST_COPIES = 4  # of the bitmap that threads write to
+_FIRST_REVIEW = 32  # rows
 _PATIENCE = 16  # sweeps' worth of work, after which buckets give way to Dijkstra's order
 # A pushed edge costs as much as this many pulled ones. A level's pull stops at a row's first
 # sender, hence GAP's ratio.
 _PUSH_COST, _LEVEL_PUSH_COST = 2, 15
+_EDGE_BYTES = 4  # to read as many takes about as long as to pull an edge
 
 
 class _Search(ctypes.Structure):
-    """`Search` in frontier.c."""
+    """`Search` in search.h."""
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in """nodes edges inputs values sent
-        waiting_bits waiting_list waiting_words waiting_count
         frontier_bits frontier_list frontier_words frontier_count
-        visited queued tournament rounds_left small_round lazy_rows patience whole_buckets
-        frontier_edges open_edges taken is_large is_level""".split()  # noqa: SIM905
+        waiting_bits waiting_list waiting_words waiting_count copies visited queued tournament
+        rounds_left small_round next_review sweep_rows patience
+        is_level is_large was_pulled frontier_edges open_edges degree rows_read taken""".split()  # noqa: SIM905
     )
 
 
@@ -69,14 +72,16 @@ class FrontierPass:
         self._edges = Edges(relation, [inputs[x] for x in rule.kernel.inputs if x.attr == EDGE])
         self._is_symmetric, self._backwards = is_symmetric, backwards
         self._threads = thread_count()
+        self._copies = min(self._threads, _MOST_COPIES)
 
     @property
     def least_bytes(self) -> int:
-        """The RAM that `run` needs besides the values: a byte a node, and the node fields."""
-        copies = self._rule.dtype.itemsize * (self._rule.order is Order.ROUNDS)
+        """The RAM that `run` needs besides the values: about a byte a node, and the node fields."""
+        sent = self._nodes * self._rule.dtype.itemsize * (self._rule.order is Order.ROUNDS)
+        sets = (6 + self._copies) * 8 * -(-self._nodes // 64)
         fields = sum(x.nbytes for node, x in self._inputs.items() if node.attr != EDGE)
         each_thread = sum(x.read_scratch + x.row_bytes for x in self._edges.arrays)
-        return self._nodes * (1 + copies) + fields + _LEAST_WORK + self._threads * each_thread
+        return sent + sets + fields + _LEAST_WORK + self._threads * each_thread
 
     def run(
         self,
@@ -106,9 +111,11 @@ class FrontierPass:
         search, words = _Search(nodes, edges, open_edges=edges), -(-nodes // 64)
         search.patience = _PATIENCE * (nodes + edges)
         search.waiting_words = search.frontier_words = words
-        bitmaps, lists = work.array((3, words), np.uint64), work.array((4, words), np.int64)
+        search.copies = self._copies
+        bitmaps = work.array((2 + self._copies, words), np.uint64)
+        lists = work.array((4, words), np.int64)
         bitmaps[...], lists[2:] = 0, -1
-        search.waiting_bits, search.frontier_bits, search.visited = addresses_of(bitmaps)
+        search.frontier_bits, search.visited, search.waiting_bits = addresses_of(bitmaps[:3])
         search.waiting_list, search.frontier_list, search.tournament = addresses_of(lists[:3])
         search.queued = search.visited  # no order needs both
         sent = work.array(nodes, values.dtype) if order is Order.ROUNDS else values
@@ -116,8 +123,8 @@ class FrontierPass:
         whole = {x: work.load(source) for x, source in self._inputs.items() if x.attr != EDGE}
         search.inputs = self._sender.bind(whole)
         self._scratch = self._sender.scratch(work, self._threads)
-        _set_bits(bitmaps[0].view(np.uint8), frontier, work)
-        self._sender.call("start", ctypes.addressof(search), None, None)
+        _set_bits(bitmaps[2].view(np.uint8), frontier, work)
+        self._sender.call("start", ctypes.addressof(search))
         return search
 
     def _open(self, outward: Edges | None) -> None:
@@ -132,18 +139,18 @@ class FrontierPass:
             for key, each in sides.items()
         }
         self._out, self._in = readers.get(id(outward)), readers.get(id(inward))
+        self._credit = outward.relation.columns.nbytes if outward else 0
         self._set_limits()
 
     def _set_limits(self) -> None:
         search, out = self._search, self._out
         if out is None:
             return
-        lazy_rows = out.rows_worth_loading
-        search.lazy_rows = _NEVER if lazy_rows is None else lazy_rows
+        search.next_review = 2 * search.rows_read + _FIRST_REVIEW if out.may_load else _NEVER
         # A large round goes through the bitmaps, so it should have as many edges as they words.
         least = _SMALL_ROUND if out.is_in_memory else _SMALL_PAGED_ROUND
-        search.small_round = max(least, search.waiting_words)
-        search.whole_buckets = _NEVER if out.is_in_memory else search.waiting_words
+        search.small_round = max(least, search.waiting_words * self._copies)
+        search.sweep_rows = _NEVER if out.fits else search.waiting_words
 
     def _advance(self) -> int:
         cursors = self._out.cursors[0] if self._out else None
@@ -154,31 +161,37 @@ class FrontierPass:
         return status
 
     def _large_round(self) -> None:
+        self._search.was_pulled = pulls = self._is_pulling_cheaper()
+        reader = self._in if pulls else self._out
+        assert reader
+        (self._pull if pulls else self._push)(reader)
+
+    def _is_pulling_cheaper(self) -> bool:
         search = self._search
-        cost = _LEVEL_PUSH_COST if search.is_level else _PUSH_COST
-        if self._in and (
-            not self._out or cost * search.frontier_edges > search.open_edges + search.nodes
-        ):
-            self._pull(self._in)
-        else:
-            assert self._out
-            self._push(self._out)
+        if not (self._in and self._out):
+            return not self._out
+        pushing = search.frontier_edges * (_LEVEL_PUSH_COST if search.is_level else _PUSH_COST)
+        pulling = search.open_edges + search.nodes
+        if pushing > pulling or not (search.was_pulled and self._out.may_load):
+            return pushing > pulling
+        # The last levels of a search are scattered, and would read most of the out-edges.
+        # Pulls may put that off, until they have cost as much.
+        reading = min(search.frontier_count * self._out.edges.relation.columns.grain, self._credit)
+        self._credit -= _EDGE_BYTES * pulling
+        return bool(pushing + reading // _EDGE_BYTES > pulling)
 
     def _push(self, reader: EdgeReader) -> None:
         search = self._search
-        if search.lazy_rows < 0 or 8 * search.frontier_edges > search.edges:
-            reader.load()
-            self._set_limits()
+        growth = 1 + search.frontier_count / max(search.rows_read, 1)
+        search.rows_read += search.frontier_count
+        reader.load_if_worthwhile(growth, search.frontier_edges)
+        self._set_limits()
         self._on_all_threads("push", reader)
-        search.patience -= search.frontier_edges + search.frontier_count
-        if self._rule.order is Order.BREADTH_FIRST:
-            search.open_edges -= search.frontier_edges
 
     def _pull(self, reader: EdgeReader) -> None:
         search = self._search
         reader.load()
-        if reader is self._out:
-            self._set_limits()
+        self._set_limits()
         sweeps = (search.open_edges + search.nodes) / (search.edges + search.nodes)
         search.open_edges = 0  # the pull counts them
         self._on_all_threads("pull", reader)
@@ -192,7 +205,7 @@ class FrontierPass:
         def work(task: int, thread: int) -> None:
             while statuses[task] == _PAUSED and min(statuses) >= 0:
                 cursors, scratch = reader.cursors[thread], self._scratch[thread]
-                statuses[task] = self._sender.call(function, search, cursors, scratch)
+                statuses[task] = self._sender.call(function, search, cursors, scratch, thread)
 
         run_tasks(work, self._threads, self._threads, on_error=lambda: statuses.append(-_NEVER))
         self._check(reader, min(statuses))

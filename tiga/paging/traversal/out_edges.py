@@ -30,7 +30,7 @@ from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, spans
 
 # What each costs, in sweeps over the edges.
-_SYMMETRY_CHECK, _REORDERING, _SORT = 2, 8, 32
+_SYMMETRY_CHECK, _SORT, _REORDERING, _REORDERING_ON_DISK = 2, 32, 16, 64
 _FIELDS_KEPT = 4  # a caller may pass other weights each time
 _EDGES_AT_ONCE = 1 << 22
 _SYMMETRY = Path(__file__).with_name("symmetry.c")
@@ -51,6 +51,7 @@ class OutEdges:
     def __init__(self, edges: Edges, is_symmetric: bool) -> None:
         self._edges, self._relation = edges, edges.relation
         self._keys = tuple(map(_identity, edges.fields))
+        self._table_room = shares.GATHERED_TABLE(current_scope().memory.available())
         if is_symmetric:
             _symmetric.put(self._relation, True, ())
 
@@ -72,25 +73,27 @@ class OutEdges:
         return self._transposed() if self.is_due() else None
 
     def get(self) -> Edges:
-        self.is_due(_SORT)
+        self.is_due(self._cost())
         edges = self.if_worthwhile()
         assert edges
         return edges
 
     def _cost(self) -> int:
-        if not has_transpose(self._relation, with_order=bool(self._keys)):
-            return _SORT
         known = _reordered.get(self._relation) or {}
-        return 0 if all(key in known for key in self._keys) else _REORDERING
+        cost = 0 if has_transpose(self._relation, with_order=bool(self._keys)) else _SORT
+        for key, field in zip(self._keys, self._edges.fields, strict=True):
+            if key not in known:
+                cost += _REORDERING if field.nbytes <= self._table_room else _REORDERING_ON_DISK
+        return cost
 
     def _transposed(self) -> Edges:
         mirror = transposed(self._relation, with_order=bool(self._keys))
         known, fields = _reordered.of(self._relation, dict), []
         for key, field in zip(self._keys, self._edges.fields, strict=True):
-            fields.append(known.pop(key) if key in known else _in_order_of(mirror, field))
-            known[key] = fields[-1]  # as the most recent
+            kept = known.pop(key, None)  # so that it returns as the most recent
+            fields.append(known.setdefault(key, kept or _in_order_of(mirror, field)))
         for key in list(known)[: -max(_FIELDS_KEPT, len(fields))]:
-            del known[key]
+            known.pop(key, None)
         return Edges(mirror, fields)
 
 

@@ -35,6 +35,12 @@ INLINE i64 next_row(Walk *walk) {
   return row;
 }
 
+INLINE i64 next_rows(Walk *walk, i64 *rows, i64 most) {
+  i64 count = 0;
+  while (count < most && (rows[count] = next_row(walk)) >= 0) count++;
+  return count;
+}
+
 /* Threads that share a set only set its bits. It must then be listed anew. */
 INLINE void insert(RowSet *set, i64 row, int is_shared) {
   if (has(set->bits, row)) return;
@@ -53,15 +59,27 @@ static void list_anew(RowSet *set) {
   set->count = count;
   if (!is_listed(set)) return;
   for (i64 at = 0, *list = set->list; at < set->words; at++)
-    for (u64 word = set->bits[at]; word; word &= word - 1) *list++ = at * 64 + __builtin_ctzll(word);
+    for (u64 word = set->bits[at]; word; word &= word - 1)
+      *list++ = at * 64 + __builtin_ctzll(word);
 }
 
-/* The row that is about `part` of `parts` along a set that is not empty. */
-static i64 row_along(const RowSet *set, i64 part, i64 parts) {
-  Walk walk = walk_over(set);
-  walk.at = walk.end * part / parts;
-  i64 row = next_row(&walk);
-  if (row >= 0) return row;
-  walk = walk_over(set);
-  return next_row(&walk);
+static void set_bits_anew(RowSet *set) {
+  __builtin_memset(set->bits, 0, set->words * sizeof(u64));
+  for (i64 i = 0; i < set->count; i++) set->bits[set->list[i] >> 6] |= bit_of(set->list[i]);
+}
+
+/* Fills `rows` with that many of the set's, evenly spread over it. */
+static void sample(const RowSet *set, i64 *rows, i64 count) {
+  for (i64 i = 0, at = 0, before = 0; i < count; i++) {
+    i64 rank = count == set->count ? i : i * set->count / count;
+    if (is_listed(set)) {
+      rows[i] = set->list[rank];
+      continue;
+    }
+    while (before + __builtin_popcountll(set->bits[at]) <= rank)
+      before += __builtin_popcountll(set->bits[at++]);
+    u64 word = set->bits[at];
+    for (i64 skipped = before; skipped < rank; skipped++) word &= word - 1;
+    rows[i] = at * 64 + __builtin_ctzll(word);
+  }
 }
