@@ -27,7 +27,7 @@ _GROUP = 64  # as in cores.c
 _LONGEST_CALL = 1 << 24  # nodes or edges, so that Ctrl-C is heard
 _SPAN = 1 << 16  # edges that are worth sharing among threads
 _LONGEST_ROUND = 1 << 20  # nodes
-_FEWEST_THREADS = 4  # an atomic update costs as much as three plain ones
+_FEWEST_THREADS = 4  # for rows in memory; an atomic update costs as much as three plain ones
 
 
 @uninterrupted
@@ -90,7 +90,8 @@ class _Peeling(ctypes.Structure):
         first, self.head = self.head, min(self.tail, self.head + _LONGEST_ROUND)
         self._queue[first : self.head].sort()  # into the order of the rows
         parts = [(first + a, first + b) for a, b in spans(self.head - first, wide // 2)]
-        threads = self._job.threads if self._job.threads >= _FEWEST_THREADS else 1
+        is_worth_sharing = self._job.threads >= _FEWEST_THREADS or not rows.in_memory
+        threads = self._job.threads if is_worth_sharing else 1
 
         def remove(part: int, thread: int) -> None:
             arguments = rows.cursors[thread], *parts[part], threads > 1

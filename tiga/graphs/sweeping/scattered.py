@@ -26,7 +26,8 @@ class ScatteredRows:
         offsets, columns = edges.relation.offsets, edges.relation.columns
         assert (offsets.dtype, columns.dtype) == (INT64, INT32)
         self._work = job.enter_context(current_scope().memory.workspace("reading the edges"))
-        if self.fit(job, columns.size):
+        self.in_memory = self.fit(job, columns.size)
+        if self.in_memory:
             offsets, columns = self._loaded(offsets), self._loaded(columns)
         self._opened = [self._open(offsets, shares.CACHED_OFFSETS), self._open(columns, shares.ALL)]
         self.cursors = np.stack([each.addresses for each in self._opened], axis=1)

@@ -75,9 +75,6 @@ class Sweep:
     def __iter__(self) -> Iterator[Page]:
         return self.pages()
 
-    def __len__(self) -> int:
-        return len(self._extents)
-
     def pages(self, wanted: Callable[[range], bool] = bool) -> Iterator[Page]:
         """The pages in order. Those whose rows are not `wanted`, asked up front, are not read."""
         self._stop_reading()

@@ -1,7 +1,10 @@
 """Triangles, clustering and cores. The peers get the simple undirected graph, ready in RAM.
 
-NetworKit is the fastest at each. igraph does all three on one thread, and SciPy none.
+Each row has the fastest peer on two threads. For triangles that is igraph on uniform graphs, just
+ahead of NetworKit, and NetworKit on R-MAT. For cores it is NetworKit. SciPy has neither.
 """
+
+from functools import partial
 
 import numpy as np
 
@@ -13,24 +16,24 @@ TRIANGLES = Algorithm("triangles", tg.algorithms.triangles)
 CLUSTERING = Algorithm("clustering", tg.algorithms.clustering)
 CORES = Algorithm("cores", tg.algorithms.core_number)
 ALGORITHMS = [TRIANGLES, CLUSTERING, CORES]
-UNDIRECTED_CLUSTERING = Algorithm("clustering", CLUSTERING.call, undirected_store)  # all peers have
-
-
-def _graph(workload):
-    return peers.networkit_graph(workload.nodes, *peers.simple_edges(workload))
 
 
 def networkit_clustering(workload):
     from networkit.centrality import LocalClusteringCoefficient
 
-    graph = _graph(workload)
+    graph = peers.networkit_graph(workload.nodes, *peers.simple_edges(workload))
     return lambda: LocalClusteringCoefficient(graph, turbo=True).run().scores
 
 
-def networkit_triangles(workload):
-    """From the coefficients, which is faster than its counts for each edge."""
+def igraph_clustering(workload):
+    graph = peers.igraph_graph(workload.nodes, *peers.simple_edges(workload))
+    return lambda: graph.transitivity_local_undirected(mode="zero").copy
+
+
+def triangles_from(clustering_of, workload):
+    """Neither peer has a faster count for each node. The conversion is not timed."""
     degrees = np.bincount(np.concatenate(peers.simple_edges(workload)), minlength=workload.nodes)
-    clustering = networkit_clustering(workload)
+    clustering = clustering_of(workload)
 
     def run():
         scores = clustering()
@@ -43,14 +46,24 @@ def networkit_cores(workload):
     """Its parallel peeling reads all nodes at each level, so on R-MAT its serial one is faster."""
     from networkit.centrality import CoreDecomposition
 
-    graph, is_serial = _graph(workload), workload.kind == "rmat"
+    graph = peers.networkit_graph(workload.nodes, *peers.simple_edges(workload))
+    is_serial = workload.kind == "rmat"
     return lambda: CoreDecomposition(graph, enforceBucketQueueAlgorithm=is_serial).run().scores
 
 
-SIZE = {"scale": 19, "edges": 1 << 23}
+def _triangle_rows(kind, peer_name, peer):
+    """The peers' coefficient is the undirected one, so ours is of an undirected store."""
+    options = {"scale": 19, "edges": 1 << 23, "kinds": (kind,)}
+    undirected = Algorithm(CLUSTERING.name, CLUSTERING.call, undirected_store)
+    return [
+        TRIANGLES.row(peer_name, partial(triangles_from, peer), **options),
+        undirected.row(peer_name, peer, **options),
+    ]
+
+
 ROWS = [
-    TRIANGLES.row("NetworKit", networkit_triangles, **SIZE),
-    UNDIRECTED_CLUSTERING.row("NetworKit", networkit_clustering, **SIZE),
+    *_triangle_rows("uniform", "igraph", igraph_clustering),
+    *_triangle_rows("rmat", "NetworKit", networkit_clustering),
     CORES.row("NetworKit", networkit_cores),
     *(algorithm.quarter_row() for algorithm in ALGORITHMS),
 ]
