@@ -31,6 +31,11 @@ int64_t sum(page_t *page, int64_t thread, double *sums) {
 BUDGETS = ["300KiB", "3MiB", "1GiB"]
 
 
+@pytest.fixture(autouse=True)
+def small_pages_are_read_ahead(monkeypatch):
+    monkeypatch.setattr("tiga.graphs.sweeping.sweep._SMALLEST_READ_AHEAD", 100_000)
+
+
 @pytest.fixture(scope="module")
 def weighted_sum(tmp_path_factory):
     (path := tmp_path_factory.mktemp("c") / "sums.c").write_text(SUMS)

@@ -7,6 +7,7 @@ memory at a time, and the lists of all later nodes stream past it.
 from __future__ import annotations
 
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,10 +70,10 @@ def _count(job: NodeJob, ranked: Ranked, counts: Array, directed: bool, progress
     state = directed, counts, hub_counts, hubs, marks, nodes
     count, step = routine(_SOURCE, "count_triangles"), _LONGEST_SPAN // (longest + 1) ** 2
 
-    room = shares.BLOCK_OF_LISTS(job.spare)
+    sweep = partial(job.sweep, ranked.edges, longest_row=longest, keep=False)
     with (
-        job.sweep(ranked.edges, longest_row=longest, room=room, in_blocks=True) as blocks,
-        job.sweep(ranked.edges, longest_row=longest, keep=False) as pages,
+        sweep(share=shares.BLOCK_OF_LISTS, ahead=False) as blocks,
+        sweep(share=shares.LATER_LISTS) as pages,
     ):
         for block in blocks:
             block.run(count, block.header, *state, step=step, progress=progress)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
-from typing import TYPE_CHECKING, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -158,18 +158,10 @@ class NodeJob:
         begin, end = cast("PlacedGraph", graph).owned_range()
         return from_source(Window(block, (end - begin,), begin), device=graph.device)
 
-    def sweep(
-        self,
-        *sides: Adjacency,
-        keep: bool = True,
-        longest_row: int = 0,
-        room: int | None = None,
-        in_blocks: bool = False,
-    ) -> Sweep:
-        """Pages of one or two adjacencies, in `room` bytes: by default all that is spare."""
+    def sweep(self, *sides: Adjacency, room: int | None = None, **options: Any) -> Sweep:
+        """A `Sweep` in `room` bytes: by default all that is spare."""
         room = self.spare if room is None else room
-        sweep = Sweep(sides, room, self.threads, keep, longest_row, in_blocks)
-        return self.enter_context(sweep)
+        return self.enter_context(Sweep(sides, self.threads, room, **options))
 
     def sorter(
         self,

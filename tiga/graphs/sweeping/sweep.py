@@ -22,11 +22,11 @@ from tiga.paging.topology import relations
 from tiga.paging.topology.pages import Extent, cut
 from tiga.paging.topology.relations import INT64, Relation
 from tiga.storage import shares
-from tiga.storage.budgets import KiB, MiB
+from tiga.storage.budgets import MiB
 from tiga.storage.memory.scope import PREFETCH_DEPTH, current_scope
 from tiga.storage.rows import RowSource
 
-_SMALLEST_READ_AHEAD = 256 * KiB  # for a smaller page, waking a reader costs more than it saves
+_SMALLEST_READ_AHEAD = MiB  # for a smaller page, waking a reader costs more than it saves
 _LONGEST_READ = 8 * MiB
 _PADDING = 64  # bytes a page, to align its arrays
 
@@ -34,19 +34,20 @@ _PADDING = 64  # bytes a page, to align its arrays
 class Sweep:
     """Checked pages of one adjacency, or of two with the same rows, within `room` bytes.
 
-    With `keep`, the pages that fit stay in memory for the next sweep. With `in_blocks`, each is
-    as large as the room. A row of up to `longest_row` edges is never split. A page is valid until
-    the next is asked for.
+    The page in use, and with `ahead` those that are read ahead, take `share` of the room. With
+    `keep`, the pages that fit in the rest stay there for the next sweep. A row of up to
+    `longest_row` edges is never split. A page is valid until the next is asked for.
     """
 
     def __init__(
         self,
         sides: Sequence[Adjacency],
-        room: int,
         threads: int,
-        keep: bool,
-        longest_row: int,
-        in_blocks: bool,
+        room: int,
+        share: shares.Share = shares.SWEPT_PAGES,
+        ahead: bool = True,
+        keep: bool = True,
+        longest_row: int = 0,
     ) -> None:
         self._sides, self._threads = sides, threads
         self._work = current_scope().memory.workspace("sweeping the edges")
@@ -54,7 +55,7 @@ class Sweep:
         self._kept: dict[int, Page] = {}
         self._reading: Generator[Page] | None = None
         try:
-            self._prepare(room, keep, longest_row, in_blocks)
+            self._prepare(room, share(room), ahead, keep, longest_row)
         except BaseException:
             self.close()
             raise
@@ -106,13 +107,13 @@ class Sweep:
 
     # Dividing the room.
 
-    def _prepare(self, room: int, keep: bool, longest_row: int, in_blocks: bool) -> None:
+    def _prepare(
+        self, room: int, for_pages: int, ahead: bool, keep: bool, longest_row: int
+    ) -> None:
         memory = self._work.manager
-        others, for_pages = memory.available() - room, shares.SWEPT_PAGES(room)
-        depth = current_scope().prefetch_depth or PREFETCH_DEPTH
+        others = memory.available() - room
+        depth = (current_scope().prefetch_depth or PREFETCH_DEPTH) if ahead else 0
         depth = max(min(depth, for_pages // _SMALLEST_READ_AHEAD - 1), 0)
-        if in_blocks:
-            for_pages, depth = shares.KEPT_PAGES(room), 0
         arrays = [each for side in self._sides for each in _arrays_of(side)]
         for source, dtype in arrays:
             if source.dtype == dtype:
