@@ -111,7 +111,7 @@ def assert_as_good_as_networkx(graph, peer, weight=None, resolution=1.0):
         nx.complete_graph(6),
         nx.grid_2d_graph(8, 9),
         nx.grid_2d_graph(40, 40),
-        nx.ring_of_cliques(60, 20),
+        nx.ring_of_cliques(130, 8),
         nx.gnm_random_graph(50, 110, seed=1),
         nx.karate_club_graph(),
     ],
@@ -139,6 +139,12 @@ def test_louvain_sees_the_simple_undirected_graph(weight, resolution, undirected
     assert_as_good_as_networkx(graph, peer, weight, resolution)
 
 
+def test_louvain_on_wiki_vote(public_data, tmp_path):
+    """Single runs of plain Louvain give from 0.416 to 0.427 here."""
+    graph = tg.import_edges(public_data / "edgelists/wiki-Vote.txt", tmp_path / "g.gfg")
+    assert min(find_communities(graph, seed=seed)[1] for seed in range(3)) > 0.42
+
+
 def test_a_symmetric_graph_whose_weights_are_not(tmp_path):
     graph = tg.import_edges(nx.cycle_graph(4), tmp_path / "g.gfg")
     edges = graph.to_scipy().tocoo()
@@ -150,7 +156,7 @@ def test_a_symmetric_graph_whose_weights_are_not(tmp_path):
 @pytest.mark.parametrize("weight", [None, "weight"])
 def test_louvain_depends_on_the_seed_alone(weight, tmp_path, monkeypatch):
     monkeypatch.setattr("tiga.algorithms.communities.moves._FEWEST_SHARED", 100)
-    monkeypatch.setattr("tiga.algorithms.communities.louvain._SMALL", 0)
+    monkeypatch.setattr("tiga.algorithms.communities.louvain._WORK_OF_TRIES", 0)
     path = stored(messy_edges(5000, 20_000, hub=12_000), 5000, tmp_path).store.path
 
     def labels(budget, threads, seed=1):

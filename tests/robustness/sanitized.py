@@ -224,3 +224,19 @@ def test_traversals_and_strong_components(graph, budget, monkeypatch):
     assert_array_equal(distances < np.inf, csgraph.dijkstra(matrix, indices=7) < np.inf)
     matrix.sum_duplicates()
     assert len(set(labels)) == csgraph.connected_components(matrix, connection="strong")[0]
+
+
+@pytest.mark.parametrize("budget", ["512KiB", "64MiB"])
+def test_communities(graph, budget, monkeypatch):
+    monkeypatch.setattr("tiga.algorithms.communities.moves._FEWEST_SHARED", 100)
+    monkeypatch.setattr("tiga.algorithms.communities.louvain._WORK_OF_TRIES", 0)
+    weights, symmetric = values(graph.num_edges), graph.to_undirected()
+    with tg.execution(memory={"ram": budget}):
+        propagated = tg.algorithms.label_propagation(graph, iterations=2).to_numpy()
+        assert np.bincount(propagated).argmax() == 7
+        for labels in (
+            tg.algorithms.louvain(graph).to_numpy(),
+            tg.algorithms.louvain(graph, weight=weights).to_numpy(),
+            tg.algorithms.louvain(symmetric, weight=np.ones(symmetric.num_edges)).to_numpy(),
+        ):
+            assert_array_equal(labels[labels], labels)

@@ -18,8 +18,8 @@ from tiga.tensors.creation import arange
 from tiga.tensors.tensor import Tensor
 
 # On a small graph one unlucky merge costs percents of the modularity, and care costs little time.
-_SMALL, _MOST_TRIES = 1 << 18, 8
-_TOLERANCE, _TOLERANCE_IF_SMALL = 5e-3, 1e-5
+_WORK_OF_TRIES, _MOST_TRIES = 1 << 20, 8  # the nodes and edges of all tries together
+_TOLERANCE, _TOLERANCE_IF_SMALL = 5e-3, 1e-4
 
 
 def louvain(
@@ -55,8 +55,8 @@ def find_communities(
         level = first_level(graph, weight)
         if not level.total:
             return job.result(level.load(job, arange(nodes, dtype=int32))).astype(int64), 0.0
-        tries = min(_SMALL // (nodes + level.edges), _MOST_TRIES)
-        tolerance, found = _TOLERANCE_IF_SMALL if tries else _TOLERANCE, []
+        tries = min(_WORK_OF_TRIES // (nodes + level.edges), _MOST_TRIES)
+        tolerance, found = _TOLERANCE_IF_SMALL if tries > 1 else _TOLERANCE, []
         for _ in range(tries or 1):
             partition = _partition(level, LocalMoving(resolution, tolerance, random, progress))
             found.append((level.modularity(partition, resolution), partition))
