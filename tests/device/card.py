@@ -168,15 +168,18 @@ class LateCard(Accelerator):
         if wait:
             self.wait(self.record())
 
-    def call(self, function, *args, out):
+    def call(self, function, *args, out, **options):
         args = [self.alias(x) if isinstance(x, torch.Tensor) else x for x in args]
-        reads, out = [x for x in args if isinstance(x, np.ndarray)], self.alias(out)
+        reads = [x for x in args if isinstance(x, np.ndarray)]
+        writes = [self.alias(x) for x in (out if isinstance(out, tuple) else [out])]
 
         def run():
             plain = [torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in args]
-            Accelerator.call(self, function, *plain, out=torch.from_numpy(out))
+            targets = tuple(map(torch.from_numpy, writes))
+            target = targets if len(targets) > 1 else targets[0]
+            Accelerator.call(self, function, *plain, out=target, **options)
 
-        self.queue(function, run, reads, [out])
+        self.queue(function, run, reads, writes)
 
     def _fail(self, message):
         self.races.append(message)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tiga.dtypes import Array, NumpyDType
+from tiga.dtypes import CPU, Array, Device, NumpyDType
 from tiga.graphs.attributes import EdgeOrder
 from tiga.paging.topology import relations
 from tiga.paging.topology.building import (
@@ -19,9 +19,12 @@ from tiga.paging.topology.building import (
     layout_room,
     sort_edges,
 )
+from tiga.paging.topology.device_sorting import Types, sorted_on, transposed_on
 from tiga.paging.topology.pages import degree_chunks, edge_chunks
 from tiga.paging.topology.relations import INT64, Relation
 from tiga.storage import shares
+from tiga.storage.device import blocks as device_blocks
+from tiga.storage.device.memory import device_tier
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, spans
@@ -39,13 +42,18 @@ class Recipe:
     num_edges: int
     write: Callable[[CsrSink], None]
     dtype: NumpyDType = INT64
-    order: Block | None = None  # `write` fills it with where each edge came from
+    order: RowSource | None = None  # once it is written: where each edge came from
+    sort_on: Callable[[Device, Types], Relation | None] | None = None
 
     @property
     def nbytes(self) -> int:
         return (self.num_dst + 1 + self.num_edges) * self.dtype.itemsize
 
-    def in_memory(self) -> Relation:
+    def in_memory(self, device: Device) -> Relation:
+        """In that of a GPU, if it can sort the edges itself."""
+        if self.sort_on and (relation := self.sort_on(device, Types(self.dtype, INT64))):
+            self.order, relation.order = relation.order, None
+            return relation
         room = shares.RESULT(current_scope().memory.available())
         builder = RelationBuilder(self.num_src, self.num_dst, self.num_edges, self.dtype, room)
         self.write(builder)
@@ -160,6 +168,7 @@ def sequences(bounds: Array, causal: bool, dtype: NumpyDType) -> Recipe:
 
 def _sorted(
     chunks: Callable[[], Iterator[tuple[Array, Array]]],
+    sort_on: Callable[[Device, Types], Relation | None],
     counts: tuple[int, int, int],
     dtype: NumpyDType,
     room: int,
@@ -167,7 +176,11 @@ def _sorted(
     order = Block.create(current_scope().memory, (counts[2],), INT64, room=room)
     wide_enough = np.promote_types(dtype, relations.index_dtype(counts[0]))
     return Recipe(
-        *counts, lambda sink: sort_edges(chunks(), *counts, sink, order), wide_enough, order
+        *counts,
+        lambda sink: sort_edges(chunks(), *counts, sink, order),
+        wide_enough,
+        order,
+        sort_on,
     )
 
 
@@ -175,21 +188,31 @@ def from_coordinates(src: RowSource, dst: RowSource, num_src: int, num_dst: int)
     def chunks() -> Iterator[tuple[Array, Array]]:
         return ((src.rows(*span), dst.rows(*span)) for span in _pages(src.size))
 
-    return _sorted(chunks, (num_src, num_dst, src.size), src.dtype, layout_room(is_in_memory(src)))
+    def sort_on(device: Device, types: Types) -> Relation | None:
+        return sorted_on(device, src, dst, (num_src, num_dst), types, "from_coo")
+
+    counts = (num_src, num_dst, src.size)
+    return _sorted(chunks, sort_on, counts, src.dtype, layout_room(is_in_memory(src)))
 
 
 def transpose_of(relation: Relation) -> Recipe:
     def chunks() -> Iterator[tuple[Array, Array]]:
         return ((rows, columns) for columns, rows in edge_chunks(relation))
 
-    counts = (relation.num_dst, relation.num_src, relation.num_edges)
-    return _sorted(
-        chunks, counts, relation.columns.dtype, layout_room(is_in_memory(relation.columns))
-    )
+    def sort_on(device: Device, types: Types) -> Relation | None:
+        return transposed_on(device, relation, types)
+
+    counts, columns = (relation.num_dst, relation.num_src, relation.num_edges), relation.columns
+    return _sorted(chunks, sort_on, counts, columns.dtype, layout_room(is_in_memory(columns)))
 
 
 def extremes(index: RowSource) -> tuple[int, int]:
     """The smallest and largest entry, or (0, -1) if there is none."""
+    if index.device is not CPU and index.size:
+        with device_tier(index.device).workspace("checking an index") as work:
+            if (there := work.pin(index)) is not None:
+                low, high = device_blocks.extremes(there, work).tolist()
+                return low, high
     pages = (index.rows(*span) for span in _pages(index.size))
     lows, highs = zip(
         *[(int(page.min()), int(page.max())) for page in pages] or [(0, -1)], strict=True

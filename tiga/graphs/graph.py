@@ -458,13 +458,13 @@ class Graph:
 
     def in_degree(self) -> Tensor:
         """The number of edges into each destination, as int64."""
-        return self._tensor(statistics.in_degrees(self.relation))
+        return self._tensor(statistics.in_degrees(self.relation, self.device))
 
     def out_degree(self, weights: Tensor | None = None) -> Tensor:
         """The number of edges out of each source, as int64, or their `weights`' sum, as float64."""
         if weights is not None:
             return statistics.out_weights(self.relation, weights)
-        return self._tensor(statistics.out_degrees(self.relation))
+        return self._tensor(statistics.out_degrees(self.relation, self.device))
 
     @uninterrupted
     def sample_neighbors(
@@ -600,7 +600,7 @@ def _built(recipe: Recipe, device: Device, from_torch: bool = False) -> Graph:
     if _exceeds_threshold(recipe.nbytes):
         graph = _stored(stores.offloaded(recipe), device)
     else:
-        relation = recipe.in_memory()
+        relation = recipe.in_memory(device)
         graph = Graph(_schema(relation), relation, device=device)
     graph.attributes = Attributes(edge_order=recipe.order or "identity")
     graph.from_torch = from_torch

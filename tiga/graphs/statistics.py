@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tiga.dtypes import Array, float64
+from tiga.dtypes import CPU, Array, Device, float64
 from tiga.graphs.arguments import elements
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.topology import tile_cache
 from tiga.paging.topology.degrees import DegreeCounter
+from tiga.paging.topology.device_sorting import in_degrees_on, out_degrees_on
 from tiga.paging.topology.pages import degree_chunks
 from tiga.paging.topology.relations import INT64, Checked, Derived, Relation
 from tiga.storage import shares
@@ -45,7 +46,9 @@ def degree_counts(relation: Relation) -> dict[int, int]:
     return dict(_degree_counts.of(relation, count))
 
 
-def in_degrees(relation: Relation) -> RowSource:
+def in_degrees(relation: Relation, device: Device = CPU) -> RowSource:
+    if counted := in_degrees_on(device, relation):
+        return counted
     block = Block.create(current_scope().memory, (relation.num_dst,), INT64)
     append = Appender(block)
     with closing(degree_chunks(relation)) as chunks:
@@ -54,10 +57,12 @@ def in_degrees(relation: Relation) -> RowSource:
     return block
 
 
-def out_degrees(relation: Relation) -> RowSource:
-    """Counted from the graph's tiles, or in place if the counts fit in memory, or by sorting."""
+def out_degrees(relation: Relation, device: Device = CPU) -> RowSource:
+    """The host counts from the graph's tiles, or in place if the counts fit, or by sorting."""
     if relation.mirror:
-        return in_degrees(relation.mirror())
+        return in_degrees(relation.mirror(), device)
+    if counted := out_degrees_on(device, relation):
+        return counted
     memory, columns = current_scope().memory, relation.columns
     block = Block.create(
         memory, (relation.num_src,), INT64, room=shares.DEGREE_COUNTS(memory.available())
@@ -99,7 +104,8 @@ def out_weights(relation: Relation, weights: Tensor) -> Tensor:
     if weights.shape != (shape := (relation.num_edges,)):
         raise ValueError(f"weights has shape {weights.shape}, but needs {shape}: one for each edge")
     columns = Checked(relation, "columns", relation.columns.dtype)
-    if weights.requires_grad or 8 * relation.num_src > shares.DEGREE_COUNTS(memory.available()):
+    fits = 8 * relation.num_src <= shares.DEGREE_COUNTS(memory.available())
+    if weights.requires_grad or weights.device is not CPU or not fits:
         sources = from_source(columns, device=weights.device)
         return weights.astype(float64).segment_sum(sources, relation.num_src)
     rows = elements(weights, "weights")

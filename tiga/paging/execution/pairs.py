@@ -19,7 +19,8 @@ from tiga.dtypes import CPU, Array, category
 from tiga.paging.execution.records import has_value, leaf, value_of
 from tiga.paging.routines.views import in_reading_order
 from tiga.paging.topology.building import is_in_memory, layout_room, sorted_relation
-from tiga.paging.topology.relations import Relation
+from tiga.paging.topology.device_sorting import Types, sorted_on
+from tiga.paging.topology.relations import Relation, index_dtype
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import spans
 from tiga.storage.strided import page_bytes
@@ -136,6 +137,10 @@ def _built_on_gathers(root: Node, count: int, widest_row: int) -> set[Node] | No
 def _relation(sources: End, destinations: End) -> Relation:
     ends = [(in_reading_order(value_of(index)), rows) for index, rows in (sources, destinations)]
     count, memory = sources[0].size, current_scope().memory
+    counts, device = (sources[1], destinations[1]), destinations[0].device or CPU
+    types = Types(index_dtype(counts[0]), index_dtype(count))
+    if relation := sorted_on(device, ends[0][0], ends[1][0], counts, types, "gather"):
+        return relation
 
     def edges() -> Iterator[tuple[Array, Array]]:
         step = max(1, min(count, page_bytes(memory) // 32))
@@ -147,4 +152,4 @@ def _relation(sources: End, destinations: End) -> Relation:
                 yield pages[0], pages[1]
 
     room = layout_room(is_in_memory(ends[0][0]))
-    return sorted_relation(edges(), (sources[1], destinations[1], count), room, with_order=True)
+    return sorted_relation(edges(), (*counts, count), room, with_order=True)

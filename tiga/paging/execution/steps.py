@@ -52,7 +52,8 @@ class KernelStep:
             traversal = None
         elif traversal and traversal.transposed:
             self._reordered = [n for n, x in enumerate(kernel.inputs) if x.attr == EDGE]
-            self._transpose = transposed(cast(Relation, traversal.relation), bool(self._reordered))
+            relation = cast(Relation, traversal.relation)
+            self._transpose = transposed(relation, bool(self._reordered), step.device)
             traversal = traversal._replace(relation=self._transpose)
         self.kernel_pass = KernelPass(kernel, step.rows, memory, traversal, step.device, loop)
 

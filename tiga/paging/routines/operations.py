@@ -26,7 +26,8 @@ from tiga.paging.routines.views import Sources, in_reading_order
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.topology import relations
 from tiga.paging.topology.building import is_in_memory, layout_room, sorted_relation
-from tiga.paging.topology.relations import INT64, Relation
+from tiga.paging.topology.device_sorting import Types, sorted_on
+from tiga.paging.topology.relations import INT64, Relation, index_dtype
 from tiga.storage import shares
 from tiga.storage.device.blocks import is_on
 from tiga.storage.memory.scope import current_scope
@@ -122,8 +123,11 @@ def _segment(node: Node, inputs: Sources, output: Output) -> PassReport:
                 check_bounds(segments, node.shape[0], node.op.name)
                 yield np.arange(begin, end), segments
 
-    shape = (count, node.shape[0], count)
-    relation = sorted_relation(edges(), shape, layout_room(is_in_memory(index)), with_order=False)
+    counts, types = (count, node.shape[0]), Types(index_dtype(count), None)
+    relation = sorted_on(output.device, None, index, counts, types, node.op.name)
+    if relation is None:
+        room = layout_room(is_in_memory(index))
+        relation = sorted_relation(edges(), (*counts, count), room, with_order=False)
     # A page may have to hold a whole block of edges, so wide rows go strip by strip.
     width = max(1, min(_WIDEST_STRIP, 2 * page_bytes(memory) // BLOCK_EDGES // x.dtype.itemsize))
     if x.row_size <= width:

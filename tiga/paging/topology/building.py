@@ -8,9 +8,10 @@ from typing import Protocol
 
 import numpy as np
 
-from tiga.dtypes import Array, NumpyDType
+from tiga.dtypes import CPU, Array, Device, NumpyDType
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.topology.degrees import DegreeCounter
+from tiga.paging.topology.device_sorting import Types, transposed_on
 from tiga.paging.topology.pages import edge_chunks
 from tiga.paging.topology.relations import INT64, Derived, Relation, index_dtype
 from tiga.progress import SHARE_ONLY, progress_bar
@@ -123,18 +124,22 @@ def has_transpose(relation: Relation, with_order: bool) -> bool:
     return any(each and (each.order is not None or not with_order) for each in known)
 
 
-def transposed(relation: Relation, with_order: bool) -> Relation:
-    """The relation with its endpoints swapped. It is built once and kept."""
+def transposed(relation: Relation, with_order: bool, device: Device = CPU) -> Relation:
+    """The relation with its endpoints swapped. It is built once, on `device` if it fits there."""
     if relation.mirror and ((mirror := relation.mirror()).order is not None or not with_order):
         return mirror
     known = _transposes.get(relation)
     if known is None or (with_order and known.order is None):
         _transposes.put(relation, known := None)  # so that its memory serves the new one
-        shape = relation.num_dst, relation.num_src, relation.num_edges
-        with closing(edge_chunks(relation)) as chunks:
-            swapped = ((rows, columns) for columns, rows in chunks)
-            known = sorted_relation(
-                swapped, shape, layout_room(is_in_memory(relation.columns)), with_order
-            )
-        _transposes.put(relation, known)
+        order = index_dtype(relation.num_edges) if with_order else None
+        known = transposed_on(device, relation, Types(index_dtype(relation.num_dst), order))
+        _transposes.put(relation, known := known or _transposed_by_host(relation, with_order))
     return known
+
+
+def _transposed_by_host(relation: Relation, with_order: bool) -> Relation:
+    shape = relation.num_dst, relation.num_src, relation.num_edges
+    with closing(edge_chunks(relation)) as chunks:
+        swapped = ((rows, columns) for columns, rows in chunks)
+        room = layout_room(is_in_memory(relation.columns))
+        return sorted_relation(swapped, shape, room, with_order)

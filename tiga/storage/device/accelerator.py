@@ -63,11 +63,11 @@ class Accelerator:
         with torch.inference_mode():  # the target may have been made in it, by another thread
             target.copy_(source, non_blocking=not wait)
 
-    def call(self, function: str, *args: Any, out: DeviceArray) -> None:
-        """One of Torch's functions, such as `"matmul"`."""
+    def call(self, function: str, *args: Any, out: Any, **options: Any) -> None:
+        """One of Torch's functions, such as `"matmul"`. `out` is an array, or a tuple of them."""
         try:
             with self.torch.inference_mode():
-                getattr(self.torch, function)(*args, out=out)
+                getattr(self.torch, function)(*args, out=out, **options)
         except self.torch.cuda.OutOfMemoryError as error:  # for scratch, or a contiguous copy
             raise MemoryError(f"{function} on {self.place}: {error}") from None
 

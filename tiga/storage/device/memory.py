@@ -45,6 +45,11 @@ class DeviceMemory(Tier):
     def workspace(self, what: str) -> DeviceWorkspace:
         return DeviceWorkspace(self, what)
 
+    def reserve(self, nbytes: int, what: str) -> Reservation:
+        with lock:
+            self._make_room(nbytes)
+            return super().reserve(nbytes, what)
+
     def allocate(self, shape: Shape, dtype: NumpyDType, what: str) -> DeviceArray:
         """An uninitialized array, outside the budget unless the caller has reserved it."""
         array = self.accelerator.empty(shape, dtype)

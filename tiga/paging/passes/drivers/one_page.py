@@ -65,7 +65,8 @@ class OnePage(BoundPass):
         started, sources = time.perf_counter(), dict[Name, RowSource](enumerate(inputs))
         degrees = None
         if relation and plan.workload.on_device:
-            degrees, names = degrees_of(relation), [x for x in plan.in_memory if isinstance(x, str)]
+            degrees = degrees_of(relation, self.tier)
+            names = [x for x in plan.in_memory if isinstance(x, str)]
             sources |= {name: copy_on(relation, name, self.tier) for name in names}
         elif relation:
             sources["offsets"], sources["columns"] = relation.offsets, relation.columns
