@@ -14,6 +14,7 @@ from tiga.kernels.threads import run_tasks
 from tiga.kernels.toolchain import routine
 from tiga.paging.caching.row_cache import RowCache
 from tiga.storage.budgets import KiB, MiB
+from tiga.storage.files.handles import opened
 from tiga.storage.formats.arrays import array_writer
 from tiga.storage.formats.gfg import Store
 from tiga.storage.formats.snapshots import open_snapshot
@@ -247,8 +248,9 @@ def test_a_file_without_checksums_must_not_change(tmp_path):
 
 def test_an_error_of_the_system_names_the_file(tmp_path):
     source = npy(tmp_path, np.ones((100, 64)))
-    with (tmp_path / "x.npy").open("ab") as unreadable:
-        os.dup2(unreadable.fileno(), source.data.descriptor)
+    with opened(tmp_path, os.O_RDONLY) as unreadable:
+        os.dup2(unreadable, source.data.descriptor)
+    source.data.require_unchanged = lambda: None
     with pytest.raises(OSError, match=r"x\.npy"):
         RowCache(source, MiB).take(np.array([1]))
 

@@ -23,9 +23,8 @@
 
 /* The same as `_Source` in reader.py. Positions count from byte `origin` of the file. */
 typedef struct {
-  int64_t file, origin, size; /* the file is -1 if only Python can read the source */
-  int64_t first;              /* the position of row 0 */
-  int64_t block, table;       /* a block of 0 has no checksums; a table of -1 only Python has */
+  int64_t origin, size, first; /* `first` is the position of row 0 */
+  int64_t block, table;        /* a block of 0 has no checksums; a table of -1 only Python has */
   int64_t sector;
   uint64_t *known; /* the checksum of each sector, or 0; may be null */
   int64_t window;  /* one read takes lines that begin in the same aligned window of this size */
@@ -37,6 +36,7 @@ typedef struct {
 
 typedef struct {
   Source *source;
+  int64_t file; /* a descriptor, or -1 if only Python can read the source */
   char *buffer;
   int64_t begin, end; /* what the buffer holds */
   int64_t bytes_read;
@@ -44,7 +44,7 @@ typedef struct {
 } Reader;
 
 static int read_range(Reader *reader, int64_t begin, int64_t bytes, char *into) {
-  int64_t file = reader->source->file, at = reader->source->origin + begin, done = -1;
+  int64_t file = reader->file, at = reader->source->origin + begin, done = -1;
   if (reader->may_wait) done = pread(file, into, bytes, at);
 #ifdef RWF_NOWAIT
   else done = preadv2(file, &(struct iovec){into, bytes}, 1, at, RWF_NOWAIT);
@@ -127,7 +127,7 @@ static int read_whole_blocks(Reader *reader, int64_t begin, int64_t end) {
 }
 
 static int read_in_c(Reader *reader, int64_t begin, int64_t end) {
-  if (reader->source->file < 0) return 0;
+  if (reader->file < 0) return 0;
   if (!reader->source->block) return cover(reader, 1, begin, end) && read_file(reader);
   return read_known_sectors(reader, begin, end) || read_whole_blocks(reader, begin, end);
 }
@@ -162,12 +162,13 @@ static int fetch(Reader *reader, int64_t begin, int64_t end, int may_wait) {
 }
 
 /* Has the disk start on bytes that will be fetched soon. The system then reads no others. */
-static void announce(const Source *source, int64_t begin, int64_t end) {
+static void announce(const Reader *reader, int64_t begin, int64_t end) {
 #ifdef POSIX_FADV_WILLNEED
+  const Source *source = reader->source;
   int64_t is_known = source->known && LOAD(source->known[begin / source->sector]);
   int64_t unit = is_known ? source->sector : MAX(MIN(source->block, source->window), 1);
   begin = begin / unit * unit, end = (end + unit - 1) / unit * unit;
-  if (source->file >= 0)
-    posix_fadvise(source->file, source->origin + begin, end - begin, POSIX_FADV_WILLNEED);
+  if (reader->file >= 0)
+    posix_fadvise(reader->file, source->origin + begin, end - begin, POSIX_FADV_WILLNEED);
 #endif
 }

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -25,6 +27,7 @@ from tiga.storage.strided import SMALLEST_GAP
 
 LARGEST_BUFFER = 512 * KiB  # a read is hashed and copied while it is in the nearest caches
 _BLOCKS_IN_C = frozenset(2 * KiB << doublings for doublings in range(10))
+_MOST_DESCRIPTORS = 16  # for one source; a process may have only 1,024
 _GAP_IN_C = 4 * KiB  # copying and hashing this much takes as long as a system call
 
 _AskPython = ctypes.CFUNCTYPE(
@@ -34,7 +37,7 @@ _AskPython = ctypes.CFUNCTYPE(
 
 class _Source(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("file", "origin", "size", "first", "block", "table")),
+        *((name, ctypes.c_int64) for name in ("origin", "size", "first", "block", "table")),
         ("sector", ctypes.c_int64),
         ("known", ctypes.c_void_p),
         *((name, ctypes.c_int64) for name in ("window", "gap", "capacity")),
@@ -110,9 +113,11 @@ class Readers:
         self._row_bytes, self._errors = source.row_bytes, list[BaseException]()
         self._turn = threading.Lock()  # so that the source's scratch is needed only once
         work.reserve(source.read_scratch)
-        self.shared = shared = _Source(-1, 0, place.size, place.first, 0, -1, sector)
+        self.shared = shared = _Source(0, place.size, place.first, 0, -1, sector)
         shared.known = known
-        self._open(work)
+        self._file = self._open(work)
+        files = [_reopened(self._file, work) for _ in range(min(count, _MOST_DESCRIPTORS))]
+        self.files = [files[number % len(files)] for number in range(count)]
         shared.window, shared.gap = window_and_gap(source, room, known is not None)
         shared.ask_python = _AskPython(self._read)
         work.callback(setattr, shared, "ask_python", _AskPython())  # they refer to each other
@@ -122,24 +127,28 @@ class Readers:
         shared.capacity = capacity + -capacity % 64
         self.buffers = work.array((count, shared.capacity), np.uint8)
 
-    def _open(self, work: Workspace) -> None:
+    def _open(self, work: Workspace) -> int:
         file, checked, shared = self._place.file, self._place.checked, self.shared
-        if isinstance(file, ScratchFile):
-            shared.file = work.enter_context(opened(file.path, os.O_RDONLY))
-        elif file:
-            shared.file = file.descriptor
         if checked:
             shared.origin, shared.block = checked.origin, checked.block_bytes
             if checked.table and checked.block_bytes in _BLOCKS_IN_C:
                 checked.expected(0, 1)  # which holds the table to the manifest
                 shared.table = checked.table.descriptor
+        if isinstance(file, ScratchFile):
+            return work.enter_context(opened(file.path, os.O_RDONLY))
+        return file.descriptor if file else -1
+
+    def never_read_ahead(self) -> None:
+        """For readers that announce what they need."""
+        for file in set(self.files) - {self._file}:
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
 
     def expect(self, rows: Array) -> None:
         """These rows, which ascend, are about to be read."""
         shared = self.shared
-        if shared.file >= 0:
+        if self._file >= 0:
             offsets = shared.origin + shared.first + rows * self._row_bytes
-            stream_if_dropped(shared.file, shared.size, offsets)
+            stream_if_dropped(self._file, shared.size, offsets)
 
     def check(self) -> None:
         """Raise the error that a read met, or one if a file that is taken on trust has changed."""
@@ -160,6 +169,17 @@ class Readers:
             done[0] = 1
         except BaseException as error:  # it cannot pass through C
             self._errors.append(error)
+
+
+def _reopened(descriptor: int, work: Workspace) -> int:
+    """The same file with a state of its own, where the system allows, and else `descriptor`.
+
+    Threads that share that state fight over it, and spoil each other's read-ahead.
+    """
+    if descriptor >= 0 and sys.platform == "linux":
+        with suppress(OSError):
+            return work.enter_context(opened(f"/proc/self/fd/{descriptor}", os.O_RDONLY))
+    return descriptor
 
 
 def power_of_two(most: int) -> int:

@@ -236,10 +236,10 @@ static int move(Cursor *cursor, int64_t row) {
 }
 
 /* `visitor` is `_VISITOR_BYTES` of row_cache.py. */
-int64_t enter(Visitor *visitor, Cache *cache, Source *source, char *buffer) {
+int64_t enter(Visitor *visitor, Cache *cache, Source *source, int64_t file, char *buffer) {
   _Static_assert(sizeof(Visitor) <= 192, "row_cache.py must allow for more");
   *visitor = (Visitor){.cursor = {.row_bytes = cache->row_bytes, .move = move},
-                       .reader = {.source = source, .buffer = buffer},
+                       .reader = {.source = source, .file = file, .buffer = buffer},
                        .cache = cache,
                        .stride = 1};
   return is_whole(cache) && show(&visitor->cursor, cache->data, 0, cache->rows);
@@ -376,7 +376,7 @@ static int64_t copy_runs(Visitor *visitor, int64_t *keys, int64_t count, char **
     } else if (may_wait) {
       return count - done;
     } else {
-      announce(visitor->reader.source, position(visitor, first), position(visitor, last + 1));
+      announce(&visitor->reader, position(visitor, first), position(visitor, last + 1));
       memmove(keys + left, keys + done, length * sizeof *keys);
       left += length;
     }

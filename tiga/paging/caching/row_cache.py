@@ -27,6 +27,7 @@ _SOURCE = Path(__file__).with_suffix(".c")
 _VISITOR_BYTES = 192
 REQUEST_BYTES = 16  # a key and a target
 _TASK_ROWS, _TASK_BYTES = 4096, 4 * MiB
+_FEWEST_ROWS = 256  # misses that are worth a thread
 _HIT_BYTES = 128 * KiB  # at least: narrow hits take less time than the call
 
 
@@ -80,9 +81,13 @@ class RowCache:
         if not count * source.row_bytes:
             return
         step = task_rows(source)
-        threads = min(threads or thread_count(), -(-count // step), self._most_threads())
+        threads = min(
+            threads or thread_count(), -(-count // min(step, _FEWEST_ROWS)), self._most_threads()
+        )
         with self._memory.workspace("taking rows") as work:
             cursors = self._cursors(threads, work)
+            if cursors.readers:
+                cursors.readers.never_read_ahead()
             most = shares.MISSED_ROWS(self._memory.available()) // REQUEST_BYTES
             most = min(most, count, (1 << 62) // source.shape[0])  # so that a key fits 63 bits
             requests = _Requests(cursors, max(most, 1), step, work)
@@ -133,8 +138,8 @@ class Cursors:
         self.addresses = np.array(self._addresses, np.int64)
         shared = ctypes.addressof(readers.shared) if readers else None
         for number, address in enumerate(self._addresses):
-            buffer = readers.buffers[number] if readers else None
-            routine(_SOURCE, "enter")(address, ctypes.addressof(cache), shared, buffer)
+            own = (readers.files[number], readers.buffers[number]) if readers else (-1, None)
+            routine(_SOURCE, "enter")(address, ctypes.addressof(cache), shared, *own)
         work.callback(self._leave)
 
     def __len__(self) -> int:
@@ -170,9 +175,13 @@ class _Requests:
             self._copy_hits(part, out, row_bytes)
             out += len(part) * row_bytes
 
+    def _tasks(self, count: int, most: int, fewest: int) -> list[tuple[int, int]]:
+        """At least one for each thread, if they are not too short for that."""
+        return list(spans(count, min(max(-(-count // len(self._cursors)), fewest, 1), most)))
+
     def _copy_hits(self, index: Array, out: int, row_bytes: int) -> None:
         step = max(self._step, _HIT_BYTES // row_bytes)
-        first, parts = self._count, list(spans(len(index), step))
+        first, parts = self._count, self._tasks(len(index), step, _HIT_BYTES // row_bytes)
         self._count += len(index)
         self._keys[first : self._count] = index
 
@@ -186,7 +195,10 @@ class _Requests:
         run_tasks(copy, len(parts), len(self._cursors))
 
     def read_misses(self) -> None:
-        keys, parts = self._keys[: self._count], list(spans(sum(self._misses), self._step))
+        keys, parts = (
+            self._keys[: self._count],
+            self._tasks(sum(self._misses), self._step, _FEWEST_ROWS),
+        )
         self._count, self._misses = 0, []
 
         def read(part: int, thread: int) -> None:
