@@ -11,6 +11,7 @@ from scipy.sparse import csgraph
 
 import tiga as tg
 from tests.graphs.importing.support import assert_has_edges
+from tests.paging import test_row_cache as row_cache_tests
 from tests.paging.support import tune
 from tests.robustness.fuzzers import fuzz
 from tests.robustness.programs import Gather, Weighted
@@ -240,3 +241,8 @@ def test_communities(graph, budget, monkeypatch):
             tg.algorithms.louvain(symmetric, weight=np.ones(symmetric.num_edges)).to_numpy(),
         ):
             assert_array_equal(labels[labels], labels)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_scattered_rows(seed, tmp_path):
+    row_cache_tests.test_any_shape_budget_and_threads(seed, tmp_path)
