@@ -74,19 +74,18 @@ def main():
     with tempfile.TemporaryDirectory(dir=default_root()) as temporary:
         folder = options.keep or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)
-        if options.scale:
-            scale.run(folder, options.shrink, options.scale)
+        kinds = [options.graph] if options.graph else KINDS
+        grows_too_fast = options.scale and scale.run(folder, options.shrink, options.scale, kinds)
         if options.rss:
             jobs = [*budgets.JOBS, *(algorithm.rss_job() for algorithm in ALGORITHMS)]
             budgets.run(folder, options.shrink, [x for x in jobs if is_chosen(x[0].__name__)])
         if options.growth:
             algorithms = [each for each in ALGORITHMS if is_chosen(each.name)]
-            kinds = [options.graph] if options.graph else KINDS
             growth.run(folder, options.shrink, algorithms, kinds, options.repeats)
         if options.products:
             training.products(folder, options.shrink, options.products)
         if options.scale or options.rss or options.growth or options.products:
-            return 0
+            return int(bool(grows_too_fast))
         results = measure([x for x in ROWS if is_chosen(x.name)], options, folder, threads)
     if options.chart:
         report.chart(results, options.chart)

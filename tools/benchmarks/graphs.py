@@ -30,7 +30,7 @@ class Workload:
 
     def chunks(self):
         random = np.random.default_rng(self.scale)
-        table = _rmat_table()
+        table = rmat_table()
         for start in range(0, self.edges, CHUNK):
             count = min(CHUNK, self.edges - start)
             if self.kind == "uniform":
@@ -81,7 +81,7 @@ class Workload:
         return path
 
 
-def _rmat_table():
+def rmat_table():
     """For each 16-bit random number, the next bits of a source and of a destination."""
     chances, bits = np.ones(1), np.zeros(1, np.uint64)
     corners = np.array([0, 1, 1 << 32, 1 << 32 | 1], np.uint64)
