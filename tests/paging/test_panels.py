@@ -147,6 +147,20 @@ def test_an_input_that_is_computed_as_it_is_read_is_read_once(monkeypatch):
     assert "3 panels" in layer.explain() and sum(reads) == 18_000
 
 
+@pytest.mark.parametrize(("shape", "is_cut"), [((16, 16), True), ((3, 16, 16), False)])
+def test_no_cut_turns_a_sum_into_a_matrix_product(shape, is_cut, monkeypatch):
+    """One head's weights would be a matrix, and a product rounds otherwise than a sum."""
+    monkeypatch.setenv("TIGA_TENSOR_BACKEND", "python")
+    graph, weights = graph_named("rectangular"), normal(*shape).detach()
+    layer = program(lambda src, dst, edge: ((src.x * edge.w).tanh()[..., None] * weights).sum(-2))
+    x, w = normal(graph.num_src, 3, 16), normal(graph.num_edges, 1, 1)
+    in_panels(1)
+    assert_same(
+        layer(graph, {"x": x}, {}, {"w": w}), layer.reference(graph, {"x": x}, {}, {"w": w}), [x]
+    )
+    assert (plan_of(layer) == PANELS) is is_cut
+
+
 def test_a_fault_in_one_panel_is_raised(monkeypatch):
     monkeypatch.setenv("TIGA_TENSOR_BACKEND", "python")
     layer, x = program(lambda src, dst, edge: 12 // src.x), torch.full((9, 6), 4)

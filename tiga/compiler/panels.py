@@ -96,6 +96,12 @@ class Cut:
             *self._joining(widths),
         ]
 
+    def keeps_products(self, width: int) -> bool:
+        """Whether the same sums are matrix products in its panels, and so round as they did."""
+        widths = {width, self.groups % width or width}
+        kernels = self._edges, *(self._narrow(self._edges, each)[0] for each in widths)
+        return len({tuple(x.depth for x in kernel.products.values()) for kernel in kernels}) == 1
+
     def folding(self, width: int, panel: int, is_last: bool) -> Step:
         """The pass over the edges for one panel. The last also gives the results that are whole."""
         edges, axes = self._edges, self._axes

@@ -47,7 +47,7 @@ class ColumnPanels(ResidentSources):
     ) -> PassPlan | None:
         plans = []
         for cut in cuts_of(workload.kernel):
-            if width := _width(cut, workload, room):
+            if (width := _width(cut, workload, room)) and cut.keeps_products(width):
                 steps = _computing_inputs_once(cut.steps(width), workload)
                 plans.append(_summed_up(workload, _stages(steps, workload, room, drivers)))
         return min(plans, key=lambda plan: plan.source_bytes, default=None)
