@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import tiga as tg
-from tests.messages.support import BLOCKS, TanhCell, assert_same, normal, program, take_plan
+from tests.messages.support import PLANS, TanhCell, assert_same, normal, program, take_plan
+from tests.paging.support import tune
 
 NODES, EDGES, WIDTH = 43, 1300, 32  # the last three nodes have no edges
 SOURCES, TARGETS = torch.from_numpy(np.random.default_rng(0).integers(NODES - 3, size=(2, EDGES)))
@@ -183,12 +184,25 @@ def test_second_derivatives():
     assert_same(penalty(layer), penalty(layer.reference), inputs)
 
 
-def test_blocks_of_sources_find_the_edges_that_a_max_chose():
+@pytest.mark.parametrize("plan", PLANS[1:])
+def test_every_plan_finds_the_edges_that_a_max_chose(plan):
     module, x = mlp(2 * WIDTH, 19, 70), features()
     layer = edge_conv(module, tg.max(empty=0))
     expected = outcome(layer, module, x, "reference")
-    take_plan(BLOCKS)
+    take_plan(plan)
     torch.testing.assert_close(outcome(layer, module, x), expected, **CLOSE)
+
+
+def test_a_block_of_edges_spans_the_rows_of_a_cached_tile():
+    tune(cache_bytes=1024, cache_block=512, scatter_sample=64, shortest_tile_read=1000)
+    ends = torch.from_numpy(np.random.default_rng(0).integers(3000, size=(2, 20_000)))
+    graph, module = tg.Graph.from_coo(*ends, num_src=3000, num_dst=3000), mlp(2, 64, 2).double()
+    graph.expect_passes(16)
+    layer = program(lambda src, dst, edge: module(src.x * dst.x).sin())
+    call = {"graph": graph, "ndata": {"x": normal(3000, 2)}}
+    with torch.no_grad():
+        torch.testing.assert_close(layer(**call), layer.reference(**call))
+    assert (layer.last_variant.lowering, products_by_pass(layer)) == ("tile", [2])
 
 
 def test_deterministic_calls_have_the_same_bits_on_any_threads_and_pages(monkeypatch):

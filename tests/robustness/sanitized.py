@@ -171,6 +171,25 @@ def test_attention_over_a_band(monkeypatch):
     assert_equals_the_oracle(lambda: Attention()(graph=band, ndata={"x": x}), monkeypatch)
 
 
+@pytest.mark.parametrize("reducer", [tg.max(), tg.sum()], ids=["sparse", "dense"])
+def test_products_on_blocks_of_edges(reducer, monkeypatch):
+    class Layer(tg.MessagePassing):
+        def edge(self, src, dst, edge, weight):
+            return ((src.x * dst.x) @ weight).sin()
+
+    def gradients():
+        x, weight = (tg.tensor(values(*n) - 0.5, requires_grad=True) for n in [(50, 7), (7, 67)])
+        found = tg.autograd.grad(layer(graph, ndata={"x": x}, weight=weight).sum(), [x, weight])
+        return tg.concat([each.reshape(-1) for each in found])
+
+    graph, layer = (
+        tg.Graph.from_coo(*np.random.default_rng(0).integers(50, size=(2, 1201))),
+        Layer(),
+    )
+    layer.reducer = reducer
+    assert_equals_the_oracle(gradients, monkeypatch)
+
+
 def test_tensor_kernels(monkeypatch):
     x = tg.from_numpy(values(1001, 7))
     assert_equals_the_oracle(lambda: (x.exp() / x.sum(0)).tanh().max(1), monkeypatch)

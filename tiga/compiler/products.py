@@ -95,9 +95,11 @@ def _matrix_axes(node: Node) -> tuple[int, ...]:
     axes = tuple(axis for axis, length in enumerate(node.shape) if length != 1)
     if node.op is not mul or node.dtype not in (FLOAT32, FLOAT64) or len(axes) < 2:
         return ()
-    lengths = [node.shape[axis] for axis in axes[-2:]]
-    is_layer = math.prod(lengths) >= _SMALLEST_MATRIX and max(lengths) <= _LONGEST_AXIS
-    return axes if is_layer and node.size else ()
+    height, width = (node.shape[axis] for axis in axes[-2:])
+    if height * width < _SMALLEST_MATRIX:
+        return ()
+    count = node.size // (height * width)
+    return axes if count and max(count, height, width) <= _LONGEST_AXIS else ()
 
 
 def _repeated_along(node: Node, axis: int) -> Node | None:

@@ -5,7 +5,7 @@
 
    Dense vectors are multiplied six at a time, by a strip of the matrix that stays in the cache.
    A vector that is mostly zeros, as the gradient of a `max` is, takes only the rows that it needs.
-   That changes nothing, unless the other factor has an infinity or a NaN; then nothing is skipped. */
+   That changes no bit, unless the other factor has an infinity or a NaN; then none is skipped. */
 
 #if defined(__AVX512F__)
 #define VECTOR_BYTES 64
@@ -28,7 +28,8 @@ HELPER vector multiply_add(REAL a, vector b, vector sum) {
 #if defined(__FMA__) || defined(__aarch64__)
   vector result;
   _Pragma("omp simd") for (int lane = 0; lane < LANES; lane++)
-    result[lane] = sizeof a == 4 ? __builtin_fmaf(a, b[lane], sum[lane]) : __builtin_fma(a, b[lane], sum[lane]);
+    result[lane] = sizeof a == sizeof(float) ? __builtin_fmaf(a, b[lane], sum[lane])
+                                             : __builtin_fma(a, b[lane], sum[lane]);
   return result;
 #else
   return a * b + sum;
@@ -72,7 +73,7 @@ ROUTINE long sparse_terms(const REAL *x, long length, int *terms) {
 
 /* Two vectors' width of the results of six rows. The elements of a row are `step` apart. */
 HELPER void tile(const REAL *const *rows, long step, long depth, const REAL *matrix,
-                        long pitch, vector sums[TILE_ROWS][2]) {
+                 long pitch, vector sums[TILE_ROWS][2]) {
   UNROLLED for (int i = 0; i < TILE_ROWS; i++) sums[i][0] = sums[i][1] = (vector){0};
   for (long k = 0; k < depth; k++, matrix += pitch) {
     vector left = *(const vector *)matrix, right = *(const vector *)(matrix + LANES);
@@ -85,7 +86,7 @@ HELPER void tile(const REAL *const *rows, long step, long depth, const REAL *mat
 
 /* So many `vectors` of one row's result, from the listed terms alone. */
 HELPER void strip(const REAL *row, const int *terms, long count, const REAL *matrix,
-                         long pitch, REAL *result, long room, int vectors) {
+                  long pitch, REAL *result, long room, int vectors) {
   vector sums[8];
   UNROLLED for (int j = 0; j < vectors; j++) sums[j] = (vector){0};
   for (long n = 0; n < count; n++) {
@@ -98,7 +99,7 @@ HELPER void strip(const REAL *row, const int *terms, long count, const REAL *mat
 }
 
 ROUTINE void multiply_terms(const REAL *row, const int *terms, long count,
-                                   const REAL *matrix, long pitch, REAL *result, long width) {
+                            const REAL *matrix, long pitch, REAL *result, long width) {
   long j = 0;
   for (; j + 8 * LANES <= width; j += 8 * LANES)
     strip(row, terms, count, matrix + j, pitch, result + j, 8 * LANES, 8);
@@ -108,22 +109,22 @@ ROUTINE void multiply_terms(const REAL *row, const int *terms, long count,
 
 /* The rows that are `chosen`, whose `count` is a multiple of TILE_ROWS. */
 ROUTINE void multiply_dense(const REAL *rows, const int *chosen, long count, long depth,
-                                   const REAL *matrix, long pitch, REAL *results, long width) {
+                            const REAL *matrix, long pitch, REAL *results, long width) {
   for (long j = 0; j < width; j += 2 * LANES)
     for (const int *six = chosen; six < chosen + count; six += TILE_ROWS) {
       const REAL *starts[TILE_ROWS];
       vector sums[TILE_ROWS][2];
       UNROLLED for (int i = 0; i < TILE_ROWS; i++) starts[i] = rows + six[i] * depth;
       tile(starts, 1, depth, matrix + j, pitch, sums);
-      UNROLLED for (int i = 0; i < 2 * TILE_ROWS; i++) {
-        long at = j + i % 2 * LANES;
-        put(results + six[i / 2] * width + at, width - at, sums[i / 2][i % 2]);
+      UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
+        put(results + six[i] * width + j, width - j, sums[i][0]);
+        put(results + six[i] * width + j + LANES, width - j - LANES, sums[i][1]);
       }
     }
 }
 
 ROUTINE void multiply(const REAL *rows, long count, long depth, const REAL *matrix,
-                             long pitch, int is_finite, REAL *results, long width) {
+                      long pitch, int is_finite, REAL *results, long width) {
   int terms[depth], dense[count + TILE_ROWS];
   long waiting = 0;
   for (long i = 0; i < count; i++) {
@@ -140,16 +141,21 @@ ROUTINE void multiply(const REAL *rows, long count, long depth, const REAL *matr
   multiply_dense(rows, dense, waiting, depth, matrix, pitch, results, width);
 }
 
+/* The pairs that wait are one product: their columns, transposed, times their rows. */
 ROUTINE void add_waiting(outer_sum *to) {
   long height = to->height, pitch = to->pitch;
   for (long j = 0; to->waiting && j < to->width; j += 2 * LANES)
     for (long top = 0; top < height; top += TILE_ROWS) {
       const REAL *starts[TILE_ROWS];
       vector sums[TILE_ROWS][2];
-      UNROLLED for (int i = 0; i < TILE_ROWS; i++) starts[i] = to->columns + (top + i < height ? top + i : top);
+      UNROLLED for (int i = 0; i < TILE_ROWS; i++)
+        starts[i] = to->columns + (top + i < height ? top + i : top);
       tile(starts, height, to->waiting, to->rows + j, pitch, sums);
-      UNROLLED for (int i = 0; i < 2 * TILE_ROWS; i++)
-        if (top + i / 2 < height) ((vector *)(to->sum + (top + i / 2) * pitch + j))[i % 2] += sums[i / 2][i % 2];
+      UNROLLED for (int i = 0; i < TILE_ROWS; i++)
+        if (top + i < height) {
+          vector *sum = (vector *)(to->sum + (top + i) * pitch + j);
+          sum[0] += sums[i][0], sum[1] += sums[i][1];
+        }
     }
   to->waiting = 0;
 }

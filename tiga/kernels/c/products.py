@@ -8,6 +8,7 @@ writes its layer's vectors for all edges of the block, and multiplies them at on
 from __future__ import annotations
 
 import ctypes
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -97,19 +98,15 @@ class ProductEmitter(Emitter):
                 index = ["0"] * source.ndim
                 index[product.summed], index[product.kept] = at
                 self.line(matrix.store(at, self.expression(source, index)))
-        size = matrix.shape[0] * matrix.shape[1]
-        self.line(
-            f"int {matrix.name}_finite = {_routine('all_finite', source)}({matrix.name}, {size});"
-        )
+        is_finite = _call("all_finite", source, matrix.name, math.prod(matrix.shape))
+        self.line(f"int {matrix.name}_finite = {is_finite};")
         return matrix
 
     def _multiply(self, node: Node, vectors: Variable, results: Variable, edges: str) -> None:
         product, matrix = self._products[node], self._matrices[node]
-        left = f"{vectors.name}, {edges} * {product.count}, {product.depth}"
-        right = f"{matrix.name}, {matrix.shape[1]}, {matrix.name}_finite"
-        self.line(
-            f"{_routine('multiply', node)}({left}, {right}, {results.name}, {product.width});"
-        )
+        left = vectors.name, f"{edges} * {product.count}", product.depth
+        right = matrix.name, matrix.shape[1], f"{matrix.name}_finite"
+        self.line(f"{_call('multiply', node, *left, *right, results.name, product.width)};")
 
     def prepare(self, roots: Sequence[Node], keep: bool = False) -> None:
         """A product that no block has, such as one of a reducer's state, is multiplied alone."""
@@ -162,9 +159,8 @@ class ProductEmitter(Emitter):
 
     def add_outer_products(self, total: Total, target: Variable) -> None:
         for each in self._outer_sums[total]:
-            factors = [self._in_memory(x) for x in (each.columns, each.rows)]
-            arguments = ", ".join([f"&{each.name}", *(x.name for x in factors), str(each.of.count)])
-            terms = f"{_routine('add_outer', each.rows)}({arguments})"
+            factors = [self._in_memory(x).name for x in (each.columns, each.rows)]
+            terms = _call("add_outer", each.rows, f"&{each.name}", *factors, each.of.count)
             with self.block(f"if ({terms} >= {_TERMS_IN_NARROW_SUM})"):
                 self._move_sum(each, target)
 
@@ -172,8 +168,7 @@ class ProductEmitter(Emitter):
         """Add it to the total, in double precision, and start again from zero."""
         height, width = (x.size // each.of.count for x in (each.columns, each.rows))
         steps = (1, height) if each.of.has_rows_first else (width, 1)
-        arguments = f"&{each.name}, {target.name}, {steps[0]}, {steps[1]}"
-        self.line(f"{_routine('move_sum', each.rows)}({arguments});")
+        self.line(_call("move_sum", each.rows, f"&{each.name}", target.name, *steps) + ";")
 
 
 def _edge_operands(kernel: Kernel) -> list[Node]:
@@ -206,11 +201,9 @@ def _stages(kernel: Kernel, products: dict[Node, Product], roots: Sequence[Node]
     vectors = [[products[x].vectors for x in each] for each in by_stage]
     stages, done = [], set[Node]()
     for number, multiplied in enumerate(by_stage):
-        own = {
-            x
-            for x in ordered(vectors[number], done.__contains__)
-            if is_computed(x) and x.dtype != BOOL and not roles[x] <= {PARAM}  # else it is no gain
-        } - done
+        # What later code reads of a stage's work is kept, but a comparison is cheaper to repeat.
+        work = set(ordered(vectors[number], done.__contains__)) - done
+        own = {x for x in work if is_computed(x) and x.dtype != BOOL and not roles[x] <= {PARAM}}
         done.update(multiplied)
         later = [*roots, *(x for each in vectors[number + 1 :] for x in each)]
         read = own.intersection(ordered(later, (done | own).__contains__))
@@ -220,8 +213,8 @@ def _stages(kernel: Kernel, products: dict[Node, Product], roots: Sequence[Node]
     return stages
 
 
-def _routine(name: str, node: Node) -> str:
-    return f"products_{c_type(node.dtype)}->{name}"
+def _call(routine: str, like: Node, *arguments: object) -> str:
+    return f"products_{c_type(like.dtype)}->{routine}({', '.join(map(str, arguments))})"
 
 
 def link_products(kernel: Kernel, library: ctypes.CDLL) -> None:

@@ -52,7 +52,7 @@ ROWS = [
         floor=1.5,
         goal=3,
     )
-    for width, scale in ((64, 16), (128, 15), (256, 14))
+    for width, scale in ((64, 15), (128, 14), (256, 13))
 ]
 
 
