@@ -8,7 +8,6 @@ from collections.abc import Iterable
 import numpy as np
 
 from tiga.dtypes import Array, NumpyDType, Shape
-from tiga.paging.caching.lines import CacheMemory
 from tiga.paging.caching.row_cache import RowCache
 from tiga.storage import shares
 from tiga.storage.budgets import KiB
@@ -16,7 +15,7 @@ from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource, front
 
-_SMALLEST_ROOM = 64 * KiB
+_SMALLEST_ROOM = 16 * KiB
 
 
 class Caches:
@@ -25,33 +24,31 @@ class Caches:
     def __init__(self, sources: Iterable[RowSource], work: Workspace) -> None:
         memory, distinct = work.manager, dict.fromkeys(sources, 0)
         free = shares.LEFT_BY_TABLE(memory.available())
-        self.paged = [
-            each for each in distinct if each.size and work.pin_leaving(each, free) is None
-        ]
+        self.paged = [x for x in distinct if x.size and work.pin_leaving(x, free) is None]
         rooms = distinct | _rooms(self.paged, shares.SAMPLING_CACHES(memory.available()))
-        self._kept = {source: CacheMemory(memory, room) for source, room in rooms.items()}
+        self._caches = {source: RowCache(source, room) for source, room in rooms.items()}
 
     def __getitem__(self, source: RowSource) -> RowCache:
-        return RowCache(source, self._kept[source])
+        return self._caches[source]
 
-    def pin(self, work: Workspace, readers: int) -> None:
+    def pin(self, work: Workspace, threads: int) -> None:
         """Otherwise they count as available, and a read from one could push out another."""
         for source in self.paged:
-            self._kept[source].lines(source, work, readers, 0)
+            self._caches[source].pin(work, threads)
 
     def close(self) -> None:
-        for each in self._kept.values():
-            each.drop()
+        for each in self._caches.values():
+            each.close()
 
 
 def _rooms(sources: list[RowSource], room: int) -> dict[RowSource, int]:
-    """By the square roots of their sizes: small ones fit whole, and features get the most."""
-    rooms, ascending = {}, sorted(sources, key=lambda each: each.nbytes)
-    for done, source in enumerate(ascending):
-        part = math.sqrt(source.nbytes) / sum(math.sqrt(each.nbytes) for each in ascending[done:])
+    """Small sources fit whole, and the others get parts in proportion to their sizes."""
+    rooms, unserved = {}, sum(each.nbytes for each in sources)
+    for source in sorted(sources, key=lambda each: each.nbytes):
         whole = source.nbytes + source.nbytes // 16 + _SMALLEST_ROOM
-        rooms[source] = min(whole, int(part * room))
-        room -= rooms[source]
+        is_small = whole <= shares.WHOLE_CACHE(room)
+        rooms[source] = whole if is_small else min(whole, room * source.nbytes // unserved)
+        room, unserved = room - rooms[source], unserved - source.nbytes
     return rooms
 
 

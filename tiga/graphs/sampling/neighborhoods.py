@@ -67,7 +67,8 @@ class Neighborhood:
             owners = np.arange(first, first := first + len(nodes)) * graph.disjoint
             self._nodes[kind] = owners * graph.sizes[kind] + nodes
         self.node_counts = {kind: [len(nodes)] for kind, nodes in self._nodes.items()}
-        self.hops: dict[Hashable, list[_Hop]] = {name: [] for name in graph.edge_types}
+        self.edge_counts: dict[Hashable, list[int]] = {name: [] for name in graph.edge_types}
+        self._hops: dict[Hashable, list[_Hop]] = {name: [] for name in graph.edge_types}
 
     def nodes(self, kind: Hashable, part: slice = slice(None)) -> Array:
         nodes = self._nodes[kind][part]
@@ -77,14 +78,11 @@ class Neighborhood:
         """The seed that each node of a disjoint batch belongs to."""
         return self._nodes[kind][part] // self._graph.sizes[kind]
 
-    def edge_counts(self, name: Hashable) -> list[int]:
-        return [len(hop.positions) for hop in self.hops[name]]
-
-    def edges(self, name: Hashable) -> tuple[Array, Array]:
+    def pop_edges(self, name: Hashable) -> tuple[Array, Array]:
         """The ends of the edges, as numbers in this batch, and their positions in the graph."""
-        bounds = [0, *accumulate(self.edge_counts(name))]
+        bounds = [0, *accumulate(self.edge_counts[name])]
         ends, positions = result_array((2, bounds[-1]), INT64), result_array((bounds[-1],), INT64)
-        for hop, (begin, end) in zip(self.hops[name], pairwise(bounds), strict=True):
+        for hop, (begin, end) in zip(self._hops.pop(name), pairwise(bounds), strict=True):
             targets = np.arange(hop.first, hop.first + len(hop.degrees))
             ends[0, begin:end], ends[1, begin:end] = hop.sources, targets.repeat(hop.degrees)
             positions[begin:end] = hop.positions
@@ -102,7 +100,11 @@ class Neighborhood:
         if self._graph.disjoint:
             met += self.owners(target, frontier).repeat(degrees) * self._graph.sizes[kind]
         self._nodes[kind] = _numbered(self._nodes[kind], met)
-        self.hops[name].append(_Hop(frontier.start, degrees, met, positions))
+        self._hops[name].append(_Hop(frontier.start, degrees, met, positions))
+        self.edge_counts[name].append(len(positions))
+
+    def replace_edges(self, name: Hashable, edges: _Hop) -> None:
+        self._hops[name], self.edge_counts[name] = [edges], [len(edges.positions)]
 
     def end_hop(self) -> None:
         for kind, counts in self.node_counts.items():
@@ -138,7 +140,7 @@ class TypedGraph:
                 batch.end_hop()
         for batch in batches if self.induced else ():
             for name, edge_type in self.edge_types.items():
-                batch.hops[name] = [_induced(batch, edge_type, caches, charge)]
+                batch.replace_edges(name, _induced(batch, edge_type, caches, charge))
 
     def _hop(
         self,

@@ -55,7 +55,7 @@ def sample_neighbors(
         step = max(min(room // 8, len(positions)), 1)
         work.reserve(8 * step)
         for begin, end in spans(len(positions), step):
-            sources[begin:end] = sampler.sources(caches, positions[begin:end], threads=None)
+            sources[begin:end] = sampler.sources(caches, positions[begin:end])
     return offsets, sources, positions
 
 

@@ -101,12 +101,12 @@ class Sampler:
         """The edges that all the rows' draws stand for. The offsets may change to match."""
         if self.weights:
             return compact(offsets, draws)
-        return caches[self.timeline.order].take(draws, threads=1) if self.timeline else draws
+        return caches[self.timeline.order].take(draws) if self.timeline else draws
 
-    def sources(self, caches: Caches, positions: Array, threads: int | None = 1) -> Array:
+    def sources(self, caches: Caches, positions: Array) -> Array:
         """The source of each of these edges, checked."""
         relation = self.relation
-        sources = caches[relation.columns].take(positions, threads=threads)
+        sources = caches[relation.columns].take(positions)
         if not relation.trusted and len(sources):
             for at in (sources.argmin(), sources.argmax()):
                 relation.check_columns(sources[at : at + 1], int(positions[at]))

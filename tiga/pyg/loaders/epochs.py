@@ -16,11 +16,10 @@ from torch_geometric.sampler.base import SubgraphType
 from torch_geometric.sampler.utils import to_bidirectional
 
 from tiga.dtypes import Array
-from tiga.graphs.sampling.caches import Caches
+from tiga.graphs.sampling.caches import Caches, result_array
 from tiga.graphs.sampling.neighborhoods import Neighborhood
-from tiga.kernels.threads import thread_count
 from tiga.paging.topology.relations import INT64
-from tiga.pyg.loaders.fields import EDGES, INPUTS, NODES, POSITIONS, Field, Index, fields_of, gather
+from tiga.pyg.loaders.fields import EDGES, INPUTS, NODES, POSITIONS, Field, Index, fields_of
 from tiga.pyg.loaders.graphs import LoaderGraph, store_of
 from tiga.pyg.loaders.prefetching import Group, Prefetcher, Turn
 from tiga.storage import shares
@@ -31,10 +30,10 @@ from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource
 
 _WHAT = "preparing batches"
-_MARGIN = 1.25  # of a batch over the largest so far
+_MARGIN = 1.125  # of a batch over the largest so far
 _SMALLEST_ESTIMATE = 32 * KiB
 _GROUP_IN_MEMORY = 4 * MiB  # with no file to sweep, a group only spares small batches some calls
-_EDGE_BYTES = 40  # its ends, its position and its number, which is widened
+_NARROW_ROW = 16  # bytes
 
 
 class Seeds(NamedTuple):
@@ -78,11 +77,26 @@ class _Batch:
     neighborhood: Neighborhood = field(init=False)
     ends: dict[Hashable, Array] = field(default_factory=dict)
     indices: dict[Index, Array] = field(default_factory=dict)
-    rows: list[Array | None] = field(default_factory=list)  # of each field
+    rows: dict[Field, Array] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for each in (self.ends, self.indices, self.rows) for x in each.values())
 
 
 class _NoRoomError(Exception):
     """Batches that were drawn ahead turned out larger than their estimate."""
+
+
+@dataclass
+class _Allowance:
+    room: int | None
+    used: int = 0
+
+    def charge(self, nbytes: int) -> None:
+        self.used += nbytes
+        if self.room is not None and self.used > self.room:
+            raise _NoRoomError
 
 
 class Epoch:
@@ -94,6 +108,8 @@ class Epoch:
         self._data, self._graph, self._inputs, self._key = data, graph, inputs, key
         self._typed = graph.typed
         self._fields = [*fields_of(data, graph.edges), *inputs.fields()]
+        self._narrow = [x for x in self._fields if x.source and x.source.row_bytes <= _NARROW_ROW]
+        self._wide = [x for x in self._fields if x.source and x.source.row_bytes > _NARROW_ROW]
         self._sample_bytes: int | None = None  # to expect of a batch
 
     def batches(self, schedule: Iterable[Array], workers: int, depth: int) -> Generator[Any]:
@@ -111,14 +127,18 @@ class Epoch:
 
             empty = (_Batch(number, chosen) for number, chosen in enumerate(schedule))
             ahead = work.enter_context(closing(drawing.map(self._draw_ahead, empty, expected)))
-            gather = partial(self._gather, room=gathering.room)
-            whole = gathering.map(gather, map(drawn, ahead), self._gathered_bytes)
+            whole = gathering.map(
+                lambda group: self._gather(self._wide, group.items),
+                map(drawn, ahead),
+                lambda batch: batch.nbytes + _bytes_of(self._wide, batch),
+            )
             yield from map(self._finished, work.enter_context(closing(whole)))
 
     def _prefetchers(self, work: Workspace, workers: int, depth: int) -> list[Prefetcher]:
         """One for drawing and one for gathering. They and the caches last as long as `work`."""
         scope = current_scope()
         work.callback(scope.drain)
+        work.reserve(shares.KEPT_BY_MALLOC(scope.memory.available()))
         self._caches = caches = work.enter_context(closing(Caches(self._arrays(), work)))
         rooms = [share(scope.memory.available()) for share in (shares.SAMPLES, shares.BATCHES)]
         work.reserve(sum(rooms))
@@ -132,8 +152,14 @@ class Epoch:
 
         turn = work.enter_context(closing(Turn(reading)))
         threads = work.enter_context(ThreadPoolExecutor(workers, "tiga-loader"))
-        most = max(rooms) if caches.paged else _GROUP_IN_MEMORY
-        return [Prefetcher(threads, turn, depth, room, min(room // 2, most)) for room in rooms]
+        groups = (
+            (rooms[0], rooms[1] // 2)
+            if caches.paged
+            else [min(rooms[0] // 2, _GROUP_IN_MEMORY)] * 2
+        )
+        return [
+            Prefetcher(threads, turn, depth, *sizes) for sizes in zip(rooms, groups, strict=True)
+        ]
 
     def _arrays(self) -> list[RowSource]:
         samplers = [each.sampler for each in self._typed.edge_types.values()]
@@ -155,57 +181,25 @@ class Epoch:
         return group.items
 
     def _draw(self, batches: list[_Batch], room: int | None) -> None:
-        used = 0
-
-        def charge(nbytes: int) -> None:
-            nonlocal used
-            used += nbytes
-            if room is not None and used > room:
-                raise _NoRoomError
-
+        """With their narrow fields, whose files are swept less often for these larger groups."""
+        drawing, listing = _Allowance(room), _Allowance(room)
         for batch in batches:
             random = np.random.default_rng([*self._key, batch.number])
             batch.seeds = seeds = self._inputs.seeds(batch.chosen, random, self._caches)
             batch.neighborhood = Neighborhood(self._typed, seeds.nodes, random, seeds.moments)
-        self._typed.expand([each.neighborhood for each in batches], self._caches, charge)
-        for batch in batches:
-            batch.is_drawn = True
-        expected = int(_MARGIN * used / len(batches)) + _SMALLEST_ESTIMATE
-        self._sample_bytes = max(self._sample_bytes or 0, expected)
-
-    # Gathering.
-
-    def _gathered_bytes(self, batch: _Batch) -> int:
-        found = batch.neighborhood
-        counts = {(NODES, kind): sum(each) for kind, each in found.node_counts.items()}
-        nbytes = INT64.itemsize * sum(counts.values())
-        for name in self._graph.edges:
-            counts[EDGES, name] = count = sum(found.edge_counts(name)) * (1 + self._is_mirrored)
-            nbytes += count * _EDGE_BYTES
-        counts[INPUTS, None] = len(batch.chosen)
-        return nbytes + sum(counts[x.index] * x.source.row_bytes for x in self._fields if x.source)
-
-    @property
-    def _is_mirrored(self) -> bool:
-        return self._graph.subgraph_type is SubgraphType.bidirectional
-
-    def _gather(self, group: Group[_Batch], room: int) -> list[_Batch]:
-        """A batch that fills the room has no other beside it, so it gets all the threads."""
-        batches, threads = group.items, thread_count() if sum(group.sizes) > room else 1
-
-        def rows_of(source: RowSource, index: Index) -> list[Array]:
-            return gather(source, [each.indices[index] for each in batches], self._caches, threads)
-
+        self._typed.expand([each.neighborhood for each in batches], self._caches, drawing.charge)
         for batch in batches:
             self._list_indices(batch)
+            listing.charge(batch.nbytes + _bytes_of(self._narrow, batch))
         for name, order in self._graph.orders.items():
-            for batch, edges in zip(batches, rows_of(order, (POSITIONS, name)), strict=True):
-                batch.indices[EDGES, name] = edges.astype(INT64, copy=False)
-        for each in self._fields:
-            rows = rows_of(each.source, each.source_index) if each.source else None
-            for at, batch in enumerate(batches):
-                batch.rows.append(rows[at] if rows else None)
-        return batches
+            numbers = self._rows(order, (POSITIONS, name), batches)
+            for batch in reversed(batches):
+                batch.indices[EDGES, name] = numbers.pop().astype(INT64, copy=False)
+        self._gather(self._narrow, batches)
+        for batch in batches:
+            batch.is_drawn = True
+        mean = max(drawing.used, listing.used) / len(batches)
+        self._sample_bytes = max(self._sample_bytes or 0, int(_MARGIN * mean) + _SMALLEST_ESTIMATE)
 
     def _list_indices(self, batch: _Batch) -> None:
         found, indices = batch.neighborhood, batch.indices
@@ -213,18 +207,35 @@ class Epoch:
         for kind in self._graph.sizes:
             indices[NODES, kind] = found.nodes(kind)
         for name in self._graph.edges:
-            ends, positions = found.edges(name)
-            if self._is_mirrored:
+            ends, positions = found.pop_edges(name)
+            if self._graph.subgraph_type is SubgraphType.bidirectional:
                 ends, positions = _mirrored(ends, positions)
             batch.ends[name] = ends
             indices[EDGES, name] = indices[POSITIONS, name] = positions
+
+    # Gathering.
+
+    def _gather(self, fields: list[Field], batches: list[_Batch]) -> list[_Batch]:
+        for each in fields:
+            assert each.source is not None
+            gathered = self._rows(each.source, each.source_index, batches)
+            for batch, rows in zip(batches, gathered, strict=True):
+                batch.rows[each] = rows
+        return batches
+
+    def _rows(self, source: RowSource, index: Index, batches: list[_Batch]) -> list[Array]:
+        """Those of several batches, for which a file is swept once."""
+        indices = [batch.indices[index] for batch in batches]
+        rows = [result_array((len(each), *source.shape[1:]), source.dtype) for each in indices]
+        self._caches[source].take_all(indices, rows)
+        return rows
 
     # Handing over, on the caller's thread.
 
     def _finished(self, batch: _Batch) -> Any:
         out, of_inputs = copy.copy(self._data), {}
-        for each, rows in zip(self._fields, batch.rows, strict=True):
-            role, kind = each.index
+        for each in self._fields:
+            (role, kind), rows = each.index, batch.rows.get(each)
             if role == INPUTS:
                 of_inputs[each.name] = each.selected(each.value, batch.chosen, rows)
             elif each.name in (store := store_of(out, kind)):
@@ -251,7 +262,7 @@ class Epoch:
             store.edge_index = torch.from_numpy(batch.ends[name]).to(store.edge_index.device)
             if "e_id" not in store:
                 store.e_id = torch.from_numpy(batch.indices[EDGES, name])
-            store.num_sampled_edges = found.edge_counts(name) if has_hops else None
+            store.num_sampled_edges = found.edge_counts[name] if has_hops else None
 
 
 def _mirrored(ends: Array, positions: Array) -> tuple[Array, Array]:
@@ -259,3 +270,7 @@ def _mirrored(ends: Array, positions: Array) -> tuple[Array, Array]:
     (row, col), edges = torch.from_numpy(ends), torch.from_numpy(positions)
     row, col, edges = to_bidirectional(row, col, row, col, edges, edges)
     return torch.stack([row, col]).numpy(), edges.numpy()
+
+
+def _bytes_of(fields: list[Field], batch: _Batch) -> int:
+    return sum(len(batch.indices[x.index]) * x.source.row_bytes for x in fields if x.source)

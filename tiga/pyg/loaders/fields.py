@@ -12,7 +12,6 @@ import torch
 from tiga.borrowed import lend_numpy, lend_torch
 from tiga.dtypes import Array, as_dtype
 from tiga.graphs import arguments
-from tiga.graphs.sampling.caches import Caches, result_array
 from tiga.interop.paged.tensor import PagedTensor
 from tiga.pyg import expressions
 from tiga.pyg.dispatch import elements
@@ -115,11 +114,3 @@ def fields_of(data: Any, edges: dict[Hashable, Edges]) -> Iterator[Field]:
             if name != "edge_index" and store.is_edge_attr(name):
                 axis = data.__cat_dim__(name, value, store)
                 yield Field.of(name, value, axis, (EDGES, store._key), edges[store._key])
-
-
-def gather(source: RowSource, indices: list[Array], caches: Caches, threads: int) -> list[Array]:
-    """The rows of several batches, for which a file is swept once."""
-    rows = [result_array((len(each), *source.shape[1:]), source.dtype) for each in indices]
-    if source.row_size:
-        caches[source].take_all(indices, rows, threads=threads)
-    return rows

@@ -65,13 +65,24 @@ class Prefetcher:
     def map(
         self, prepare: Callable[[Group[T]], list[U]], items: Iterable[T], size: Callable[[T], int]
     ) -> Generator[U]:
-        """The result for each item, in order. An error of `prepare` is raised here."""
-        groups = self._groups(items, size)
+        """The result for each item, in order. An error of `prepare` is raised here.
+
+        The lead grows with what has been consumed, so a loop that ends early wastes little.
+        """
+        groups, consumed = self._groups(items, size), 0
         errands, ready, sizes = deque[Errand[list[U]]](), deque[U](), deque[int]()
+
+        def may_start(group: Group[T]) -> bool:
+            return not sizes or (
+                len(errands) < self.depth
+                and len(sizes) + len(group.sizes) <= 2 + consumed // 2
+                and sum(sizes) - sizes[0] + sum(group.sizes) <= self.room
+            )
+
         try:
             upcoming = next(groups, None)
             while upcoming or sizes:
-                while upcoming and len(errands) < self.depth and self._fits(sizes, upcoming):
+                while upcoming and may_start(upcoming):
                     errands.append(self.start(partial(prepare, upcoming)))
                     sizes.extend(upcoming.sizes)
                     upcoming = next(groups, None)
@@ -79,6 +90,7 @@ class Prefetcher:
                     ready.extend(errands[0].result())
                     errands.popleft()
                 sizes.popleft()
+                consumed += 1
                 yield ready.popleft()
         finally:
             outlast(errands)
@@ -94,17 +106,14 @@ class Prefetcher:
         self.turn.join()
         return Errand(self.threads, run)
 
-    def _fits(self, sizes: deque[int], group: Group[T]) -> bool:
-        return not sizes or sum(sizes) - sizes[0] + sum(group.sizes) <= self.room
-
     def _groups(self, items: Iterable[T], size: Callable[[T], int]) -> Iterator[Group[T]]:
-        """They start short, so that the first item is not kept waiting."""
-        group, longest = Group[T]([], []), 1
-        for item in items:
+        group = Group[T]([], [])
+        for number, item in enumerate(items):
             group.items.append(item)
             group.sizes.append(size(item))
-            if len(group.items) == longest or sum(group.sizes) + max(group.sizes) > self.group_room:
+            is_full = sum(group.sizes) + max(group.sizes) > self.group_room
+            if is_full or len(group.items) > min(number // 4, _LARGEST_GROUP):
                 yield group
-                group, longest = Group([], []), min(2 * longest, _LARGEST_GROUP)
+                group = Group([], [])
         if group.items:
             yield group
