@@ -29,3 +29,11 @@ def test_the_cold_peer_runs_on_columns_that_end_with_a_page():
         text=True,
     )
     assert "| pagerank-cold | uniform | Torch, mapped |" in run.stdout, run.stderr
+
+
+def test_the_growth_of_an_algorithm_needs_no_peer():
+    options = ["--shrink", "10", "--graph", "rmat", "--repeats", "1"]
+    run = subprocess.run(
+        [sys.executable, TOOL, "--growth", "cores", *options], capture_output=True, text=True
+    )
+    assert "| cores | rmat |" in run.stdout, run.stderr

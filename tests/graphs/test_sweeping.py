@@ -147,6 +147,9 @@ def test_the_simple_undirected_graph(stores, edges, store, budget):
         assert ("sorting edges" in scope.explain()) == (store == "plain")
 
 
-def test_a_simple_symmetric_graph_is_not_copied(stores):
+def test_a_simple_symmetric_graph_is_not_copied_even_if_it_does_not_know(stores, tmp_path):
     graph = tg.load(stores / "undirected.gfg").simplify()
-    assert simple_undirected(graph).relation is graph.relation
+    unaware = tg.import_edges([matrix_of(graph.relation).nonzero()], tmp_path / "g.gfg")
+    assert not unaware.attributes.symmetric
+    for each in (graph, unaware):
+        assert simple_undirected(each).relation is each.relation

@@ -65,7 +65,7 @@ class Attributes:
     def transposed(self, order: RowSource) -> Attributes:
         """Those of the transpose, whose edge `e` is the reverse of edge `order[e]`."""
         fields = {_OPPOSITE[role]: named for role, named in self.fields.items()}
-        fields["edge"] = {name: taken(rows, order) for name, rows in fields["edge"].items()}
+        fields["edge"] = {name: _taken(rows, order) for name, rows in fields["edge"].items()}
         texts = {(_OPPOSITE[role], name): each for (role, name), each in self.categories.items()}
         times = frozenset((_OPPOSITE[role], name) for role, name in self.times)
         return replace(self, fields=fields, categories=texts, times=times, edge_order=order)
@@ -114,7 +114,7 @@ class Attributes:
         return texts
 
 
-def taken(rows: RowSource, index: RowSource) -> Block:
+def _taken(rows: RowSource, index: RowSource) -> Block:
     """`rows[index]`, in memory only if `rows` is."""
     room = None if rows.resident else 0
     block = Block.create(current_scope().memory, rows.shape, rows.dtype, room=room)

@@ -8,16 +8,14 @@ import numpy as np
 
 from tiga.dtypes import Array
 from tiga.graphs.arguments import edge_weights
-from tiga.graphs.attributes import taken
 from tiga.graphs.graph import Graph
 from tiga.graphs.reshaping.streams import finished
-from tiga.paging.topology.building import transposed
-from tiga.paging.topology.relations import INT32, INT64, Derived, Relation
+from tiga.paging.topology.relations import INT32, INT64, Relation
+from tiga.paging.traversal.edge_reader import Edges
+from tiga.paging.traversal.out_edges import OutEdges
 from tiga.storage.memory.blocks import Spool
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource
-
-_reversed_fields = Derived[RowSource]()
 
 
 class Adjacency(NamedTuple):
@@ -36,18 +34,11 @@ def in_edges(graph: Graph, weight: Any = None) -> Adjacency:
 
 
 def out_edges(graph: Graph, weight: Any = None) -> Adjacency:
-    """Each node's destinations. They are sorted once, unless the graph has them already."""
+    """Each node's destinations: from the store, a sort, or a symmetric graph's own relation."""
     relation, weights = in_edges(graph, weight)
-    if weights is None:
-        return Adjacency(relation if graph.attributes.symmetric else transposed(relation, False))
-    mirror = transposed(relation, with_order=True)
-    order = mirror.order
-    assert order is not None
-    if isinstance(weight, str):  # a field never changes, but the caller's array may
-        return Adjacency(
-            mirror, _reversed_fields.of(mirror, lambda: taken(weights, order), weights)
-        )
-    return Adjacency(mirror, taken(weights, order))
+    edges = Edges(relation, [weights] if weights else [])
+    found = OutEdges(edges, bool(graph.attributes.symmetric)).get()
+    return Adjacency(found.relation, *found.fields)
 
 
 class AdjacencyBuilder:

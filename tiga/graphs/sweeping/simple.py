@@ -27,20 +27,25 @@ def simple_undirected(graph: Graph) -> Adjacency:
     A symmetric graph without loops or duplicates is that already, and is not copied.
     """
     relation = graph.relation
-    has_our_types = (relation.offsets.dtype, relation.columns.dtype) == (INT64, INT32)
-    may_be_simple = graph.attributes.symmetric and has_our_types
-    if may_be_simple and _is_simple.of(relation, lambda: _drops_nothing(graph)):
-        return in_edges(graph)
-    return _layouts.of(relation, lambda: _built(graph))
+    if not (layout := _layouts.get(relation)):
+        sides = [in_edges(graph), out_edges(graph)]
+        if sides[1].relation is relation:
+            if _is_simple.of(relation, lambda: _will_do(graph, sides[0])):
+                return sides[0]
+            del sides[1]
+        _layouts.put(relation, layout := _built(graph, sides))
+    return layout
 
 
-def _drops_nothing(graph: Graph) -> bool:
-    with closing(_distinct(graph, in_edges(graph))) as pages:
+def _will_do(graph: Graph, edges: Adjacency) -> bool:
+    """Whether they have the layout's types, and neither loops nor duplicates."""
+    if (edges.relation.offsets.dtype, edges.relation.columns.dtype) != (INT64, INT32):
+        return False
+    with closing(_distinct(graph, edges)) as pages:
         return all(len(columns) == page.num_edges for page, _, columns in pages)
 
 
-def _built(graph: Graph) -> Adjacency:
-    sides = [in_edges(graph)] if graph.attributes.symmetric else [in_edges(graph), out_edges(graph)]
+def _built(graph: Graph, sides: list[Adjacency]) -> Adjacency:
     builder, earlier = AdjacencyBuilder(in_memory=is_in_memory(graph.relation.columns)), 0
     with closing(_distinct(graph, *sides)) as pages:
         for page, degrees, columns in pages:
