@@ -96,7 +96,8 @@ def test_the_options_of_pagerank(tiga):
         ("pagerank u.gfg --max-iterations 1 --weight", "undirected, NOT converged in 1 iteration;"),
         ("cdlp g.gfg", "unweighted, edges taken as undirected, not converged in 10 iterations"),
         ("sssp u.gfg --source 20", "weighted by 'weight', undirected"),
-        ("louvain u.gfg", "modularity 0.3750"),
+        ("louvain u.gfg", "2 found, modularity 0.3750"),
+        ("scc g.gfg", "directed, 5 found"),
     ],
 )
 def test_one_line_says_what_was_computed(tiga, job, facts):

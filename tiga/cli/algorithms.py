@@ -48,6 +48,19 @@ def _plain(function: Callable[..., tg.Tensor]) -> Callable[..., Outcome]:
     return lambda graph, steps, **options: Outcome(function(graph, progress=steps, **options))
 
 
+def _components(function: Callable[..., tg.Tensor]) -> Callable[..., Outcome]:
+    def compute(graph: tg.Graph, steps: Steps) -> Outcome:
+        labels = function(graph, progress=steps)
+        return Outcome(labels, _found(labels))
+
+    return compute
+
+
+def _found(labels: tg.Tensor) -> str:
+    """How many groups there are, where each is labelled by one of its rows."""
+    return f"{(labels == tg.arange(len(labels))).sum().item():,} found"
+
+
 def _pagerank(graph: tg.Graph, steps: Steps, personalize: Any = None, **options: Any) -> Outcome:
     chosen = personalize and dict.fromkeys(personalize, 1)
     with warnings.catch_warnings(record=True) as caught:
@@ -73,7 +86,7 @@ def _propagation(graph: tg.Graph, steps: Steps, iterations: int = ROUNDS) -> Out
 
 def _louvain(graph: tg.Graph, steps: Steps, **options: Any) -> Outcome:
     labels, modularity = find_communities(graph, progress=steps, **options)
-    return Outcome(labels, f"modularity {modularity:.4f}")
+    return Outcome(labels, f"{_found(labels)}, modularity {modularity:.4f}")
 
 
 def _degree(graph: tg.Graph, _: Steps, **options: Any) -> Outcome:
@@ -110,14 +123,14 @@ ALGORITHMS = {
     ),
     "components": Algorithm(
         "weak components",
-        _plain(tg.algorithms.connected_components),
+        _components(tg.algorithms.connected_components),
         largest_groups,
         _COMPONENTS,
         sees_directions=False,
     ),
     "scc": Algorithm(
         "strong components",
-        _plain(tg.algorithms.strongly_connected_components),
+        _components(tg.algorithms.strongly_connected_components),
         largest_groups,
         _COMPONENTS,
     ),

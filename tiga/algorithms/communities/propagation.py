@@ -14,6 +14,7 @@ from tiga.graphs.arguments import count
 from tiga.graphs.graph import Graph
 from tiga.graphs.sweeping import NodeJob, in_edges, out_edges
 from tiga.kernels.toolchain import routine
+from tiga.progress import shown
 from tiga.tensors.tensor import Tensor
 
 ROUNDS = 10
@@ -44,8 +45,10 @@ def propagate(graph: Graph, iterations: int, progress: Progress) -> tuple[Tensor
         labels, new = job.array(np.int32), job.array(np.int32)
         routine(_SOURCE, "number")(labels, nodes)
         counts, sweep = tallies(job, nodes, np.uint32), job.sweep(*sides, keep=rounds > 1)
+        relabel = routine(_SOURCE, "relabel")
         for _ in range(rounds):
-            changed = sweep.run(routine(_SOURCE, "relabel"), counts, labels, new) > 0
+            pages = shown(sweep, len(sweep), "propagating labels")
+            changed = sum(page.run(relabel, counts, labels, new) for page in pages) > 0
             labels, new = new, labels
             if progress:
                 progress()

@@ -11,6 +11,7 @@ from tiga.storage import shares
 from tiga.storage.memory.pool import addresses_of
 
 _LISTED = 32  # once a row has one label in this many, visiting all of them is quick enough
+_MOST_SLOTS = 1 << 20  # of a thread; few rows are longer
 
 
 def tally_bytes(num_labels: int, dtype: DTypeLike) -> int:
@@ -23,8 +24,9 @@ def tallies(job: NodeJob, num_labels: int, dtype: DTypeLike) -> Array:
     most_used = num_labels // _LISTED
     shared = job.zeros(dtype, num_labels), None, job.array(np.int32, most_used)
     fitting = shares.TALLY_TABLES(job.spare) // job.threads // (np.dtype(dtype).itemsize + 8)
-    slots = 1 << max(min(fitting, 2 * num_labels), 1).bit_length() - 1
-    tables = [job.zeros(each, job.threads * slots) for each in (dtype, np.int32, np.int32)]
+    slots = 1 << max(min(fitting, 2 * num_labels, _MOST_SLOTS), 1).bit_length() - 1
+    size = job.threads * slots
+    tables = job.zeros(dtype, size), job.array(np.int32, size), job.array(np.int32, size)
     return np.array(
         [
             num_labels,
