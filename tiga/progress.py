@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 Advance = Callable[..., object]
 
 DELAY = 0.5  # seconds
@@ -25,11 +24,3 @@ def progress_bar(label: str, **style: Any) -> Iterator[Advance]:
 
     with tqdm(desc=label, delay=DELAY, leave=False, **style) as bar:
         yield bar.update
-
-
-def shown(items: Iterable[T], count: int, label: str) -> Iterator[T]:
-    """The items, with a bar for the share of them that is done."""
-    with progress_bar(label, total=count, bar_format=SHARE_ONLY) as advance:
-        for item in items:
-            yield item
-            advance()

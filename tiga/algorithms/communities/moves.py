@@ -9,11 +9,11 @@ import numpy as np
 
 from tiga.algorithms.checks import Progress
 from tiga.algorithms.communities.levels import Level
+from tiga.algorithms.communities.progress import shown
 from tiga.algorithms.communities.tally import tallies, tally_bytes
 from tiga.dtypes import Array, int32
 from tiga.graphs.sweeping import Page
 from tiga.kernels.toolchain import routine
-from tiga.progress import shown
 from tiga.storage.memory.pool import addresses_of
 from tiga.tensors.creation import arange
 from tiga.tensors.tensor import Tensor
@@ -66,7 +66,7 @@ class LocalMoving:
                 before, skips_half = self._gain[0], shuffles and not index
                 seed = self._random.getrandbits(63)
                 state = np.array([*arrays, level.nodes, len(moves), seed, skips_half], np.int64)
-                for page in shown(sweep, len(sweep), "moving nodes"):
+                for page in shown(sweep, level.nodes, "moving nodes"):
                     _move_rows(page, state, len(moves))
                 if self._progress:
                     self._progress()

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tiga.algorithms.checks import Progress, node_count
+from tiga.algorithms.communities.progress import shown
 from tiga.algorithms.communities.tally import tallies, tally_bytes
 from tiga.borrowed import uninterrupted
 from tiga.dtypes import int64
@@ -14,7 +15,6 @@ from tiga.graphs.arguments import count
 from tiga.graphs.graph import Graph
 from tiga.graphs.sweeping import NodeJob, in_edges, out_edges
 from tiga.kernels.toolchain import routine
-from tiga.progress import shown
 from tiga.tensors.tensor import Tensor
 
 ROUNDS = 10
@@ -47,7 +47,7 @@ def propagate(graph: Graph, iterations: int, progress: Progress) -> tuple[Tensor
         counts, sweep = tallies(job, nodes, np.uint32), job.sweep(*sides, keep=rounds > 1)
         relabel = routine(_SOURCE, "relabel")
         for _ in range(rounds):
-            pages = shown(sweep, len(sweep), "propagating labels")
+            pages = shown(sweep, nodes, "propagating labels")
             changed = sum(page.run(relabel, counts, labels, new) for page in pages) > 0
             labels, new = new, labels
             if progress:
