@@ -1,4 +1,4 @@
-"""The memory of a row cache: how its room is divided, and what `row_cache.c` is told of it."""
+"""The memory of a row cache: how its room is divided, and what `lines.h` is told of it."""
 
 from __future__ import annotations
 

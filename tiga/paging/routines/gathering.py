@@ -26,6 +26,7 @@ from tiga.storage.strided import page_bytes, span_buffer_bytes
 
 _SORTING_PASSES = 6  # how often two external sorts move each byte, in effect
 _READ_COST = 4 * KiB  # a read takes as long as moving this many more bytes
+_GROWTH, _LEAST_GROWTH = 8, 1.25  # of a cache, which loses its rows when it grows
 _INDEX_BYTES = 24  # for each row of a page: its index, and the cache's request
 
 
@@ -109,10 +110,9 @@ class _History:
     def note(self, source: RowSource, count: int) -> None:
         """Before `count` rows are taken."""
         kept = self.kept
-        room = min(
-            8 * self._asked, 2 * source.nbytes, shares.GATHER_CACHE(kept.manager.available())
-        )
-        if self._asked > kept.room and 4 * room > 5 * kept.room:  # growing loses what it has
+        most = min(shares.GATHER_CACHE(kept.manager.available()), 2 * source.nbytes)
+        room = min(_GROWTH * self._asked, most)
+        if self._asked > kept.room and room > _LEAST_GROWTH * kept.room:
             kept.drop()
             kept.room = room
         self._asked += count * max(source.row_bytes, _READ_COST)
