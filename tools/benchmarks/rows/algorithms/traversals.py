@@ -1,4 +1,4 @@
-"""BFS, shortest paths and strong components. SciPy is the fastest of the three peers at each.
+"""BFS, shortest paths and strong components. At each, no peer is clearly faster than SciPy.
 
 The main rows repeat a search of a store that keeps its transpose. A `-first` row opens a store
 without one for each run, so that whatever the search has to build is timed too.
@@ -21,9 +21,9 @@ def store(workload, weighted=False, both_directions=True):
     path = workload.path(f"{'-weighted' * weighted}{'-both' * both_directions}.gfg")
     if not path.exists():
         if workload.kind == "grid":
-            height = 1 << workload.scale // 2
+            side = round(0.977 * workload.nodes**0.5)  # a power of two would thrash the caches
             steps = [(-1, 0), (0, -1), (0, 1), (1, 0)]
-            graph = tg.Graph.stencil((height, workload.nodes // height), steps)
+            graph = tg.Graph.stencil((side, side), steps)
         else:
             graph = tg.load(workload.store())
         weights = {"weight": np.random.default_rng(0).random(graph.num_edges, np.float32)}
@@ -39,9 +39,10 @@ def _matrix(workload, weighted=False):
         np.fromfile(path / "row_ptr.bin", "<i8"),
         np.fromfile(path / "col_idx.bin", "<i4"),
     )
-    destinations = np.arange(workload.nodes, dtype=np.int32).repeat(np.diff(offsets))
+    nodes = len(offsets) - 1
+    destinations = np.arange(nodes, dtype=np.int32).repeat(np.diff(offsets))
     weights = np.fromfile(path / "field_0.bin", "<f4") if weighted else None
-    return peers.scipy_matrix(workload.nodes, sources, destinations, weights)
+    return peers.scipy_matrix(nodes, sources, destinations, weights)
 
 
 def _comparable(distances):
@@ -59,7 +60,7 @@ def scipy_bfs(workload):
     from scipy.sparse import csgraph
 
     def hops(order, parents):
-        found = [np.inf] * workload.nodes
+        found = [np.inf] * len(parents)
         for row, parent in zip(order.tolist(), parents[order].tolist(), strict=True):
             found[row] = 0 if row == SOURCE else found[parent] + 1
         return _comparable(found)
