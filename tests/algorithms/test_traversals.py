@@ -8,7 +8,14 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 import tiga as tg
-from tests.messages.traversing.support import ROOMY, TINY, random_edges, stored, within
+from tests.messages.traversing.support import (
+    ROOMY,
+    TINY,
+    page_small_graphs,
+    random_edges,
+    stored,
+    within,
+)
 from tiga.algorithms import bfs, shortest_paths, strongly_connected_components
 from tiga.paging.traversal.frontier_pass import FrontierPass
 
@@ -65,19 +72,19 @@ def test_random_graphs_against_networkx(seed, budget, tmp_path):
     assert [x.dtype for x in (*found, labels)] == [tg.int64, tg.float64, tg.int64]
 
 
-@pytest.mark.parametrize(("budget", "threads"), [("1MiB", "3"), (ROOMY, "1"), (ROOMY, "3")])
+@pytest.mark.parametrize(("budget", "threads"), [("2MiB", 3), (ROOMY, 1), (ROOMY, 5)])
 @pytest.mark.parametrize("both_directions", [False, True])
 def test_large_rounds_on_any_threads_and_budget(
     both_directions, budget, threads, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("TIGA_NUM_THREADS", threads)
+    page_small_graphs(monkeypatch, threads)
     src, dst = random_edges(nodes := 20_000, 200_000, 0)
     weights = np.random.default_rng(0).random(len(src))
     graph = stored(tmp_path, src, dst, nodes, both_directions, weight=weights)
     with within(budget) as run:
         for _ in range(2):  # the second may have out-edges that the first had not
             assert_equals_scipy(graph, src, dst, weights)
-    assert budget == ROOMY or run.memory_report()["peak_bytes"]["ram"] <= 1 << 20
+    assert budget == ROOMY or run.memory_report()["peak_bytes"]["ram"] <= 2 << 20
 
 
 def grid_edges(side):

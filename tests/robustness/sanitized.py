@@ -12,6 +12,7 @@ from scipy.sparse import csgraph
 import tiga as tg
 from tests.graphs.importing.support import assert_has_edges
 from tests.paging import test_row_cache as row_cache_tests
+from tests.messages.traversing.support import page_small_graphs
 from tests.paging.support import tune
 from tests.robustness.fuzzers import fuzz
 from tests.robustness.programs import Gather, Weighted
@@ -230,8 +231,9 @@ def test_neighbour_search(count, dims, scale, budget):
             assert_array_equal(points[columns.to_numpy()[::k]], points[:300])
 
 
-@pytest.mark.parametrize("budget", ["500KiB", "64MiB"])
+@pytest.mark.parametrize("budget", ["600KiB", "64MiB"])
 def test_traversals_and_strong_components(graph, budget, monkeypatch):
+    page_small_graphs(monkeypatch, threads=2)
     monkeypatch.setattr(frontier_pass, "_PATIENCE", 1)  # so that Dijkstra's order runs too
     graph, weights = tg.load(graph.store.path), values(graph.num_edges, dtype=np.float64)
     matrix = graph.to_scipy(weights).T

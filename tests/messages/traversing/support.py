@@ -1,12 +1,19 @@
 import numpy as np
 
 import tiga as tg
+from tiga.paging.traversal.edge_reader import Edges
 
 TINY, ROOMY = "200KiB", "256MiB"  # under the first, every round is a pass
 
 
 def within(budget):
     return tg.execution(memory={"ram": budget})
+
+
+def page_small_graphs(monkeypatch, threads):
+    """Lets that many threads read a graph through caches of a few lines."""
+    monkeypatch.setenv("TIGA_NUM_THREADS", str(threads))
+    monkeypatch.setattr(Edges, "room_to_read", lambda _: 40_000)
 
 
 def random_edges(nodes, count, seed):

@@ -11,7 +11,14 @@ from numpy.testing import assert_array_equal
 
 import tiga as tg
 from tests.distributed.support import on_ranks
-from tests.messages.traversing.support import ROOMY, TINY, random_edges, stored, within
+from tests.messages.traversing.support import (
+    ROOMY,
+    TINY,
+    page_small_graphs,
+    random_edges,
+    stored,
+    within,
+)
 from tiga.paging.topology.building import has_transpose
 
 each_budget = pytest.mark.parametrize("budget", [TINY, ROOMY])
@@ -45,12 +52,12 @@ def scrambled(src, dst, edge):
     [
         (300, 2, TINY, False),
         (300, 2, ROOMY, True),
-        (9000, 12, "700KiB", True),
+        (9000, 12, "900KiB", True),
         (9000, 12, ROOMY, False),
     ],
 )
 def test_rounds_are_exact(order, nodes, degree, budget, both_directions, tmp_path, monkeypatch):
-    monkeypatch.setenv("TIGA_NUM_THREADS", "3")
+    page_small_graphs(monkeypatch, threads=3)
     src, dst = random_edges(nodes, degree * nodes, 1)
     random = np.random.default_rng(0)
     codes, own = (
@@ -267,3 +274,19 @@ def test_a_geometric_graphs_own_fields_and_a_table(budget):
         assert_array_equal(found, 5 * np.arange(50) + 100 * zone.cumsum())
         with pytest.raises(IndexError, match="outside the range"):
             tg.traverse(with_tolls, graph, start, 0, ndata={"zone": zone * 2}, order="best-first")
+
+
+def test_edges_that_were_read_whole_stay_until_the_room_is_needed(tmp_path):
+    graph = stored(tmp_path, *path_graph(200_000), 200_000, both_directions=True)
+    with tg.execution(memory={"ram": "8MiB"}) as run:
+
+        def bytes_read_by_a_search():
+            before = run.memory_report()["bytes_read"]
+            assert tg.algorithms.bfs(graph, 0).max().item() == 199_999
+            return run.memory_report()["bytes_read"] - before
+
+        assert bytes_read_by_a_search() > graph.store.columns.nbytes
+        assert bytes_read_by_a_search() == 0
+        tg.empty(2_000_000)
+        assert bytes_read_by_a_search() > graph.store.columns.nbytes
+    assert run.memory_report()["live_bytes"]["ram"] == 0

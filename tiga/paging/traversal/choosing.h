@@ -8,9 +8,11 @@
 #define MOST_PARTS 64
 #define LOOKS_PER_EDGE 16 /* looking at that many waiting rows takes as long as to push an edge */
 
-/* Narrow buckets send less twice. But each looks at all waiting rows, and may sweep the files. */
+/* Narrow buckets send less twice. But each looks at all waiting rows, and may sweep the files,
+   which is worth it only for the many edges of hubs. */
 static i64 bucket_parts(const Search *s) {
-  if (s->waiting.count >= s->sweep_rows) return 1;
+  int is_among_hubs = s->degree > 4 * s->edges / s->nodes;
+  if (s->waiting.count >= s->sweep_rows && !is_among_hubs) return 1;
   return minimum_i64(maximum_i64(s->degree, 2), MOST_PARTS);
 }
 

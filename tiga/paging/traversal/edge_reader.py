@@ -13,11 +13,13 @@ from tiga.kernels.threads import run_spans
 from tiga.paging.caching.row_cache import RowCache
 from tiga.paging.checked_read import reading_in_c
 from tiga.paging.topology.pages import edge_chunks
-from tiga.paging.topology.relations import Relation
+from tiga.paging.topology.relations import Derived, Relation
 from tiga.storage import shares
-from tiga.storage.budgets import MiB
+from tiga.storage.budgets import UNLIMITED, MiB
 from tiga.storage.files.checksums import BLOCK_BYTES
+from tiga.storage.files.handles import FileRows
 from tiga.storage.files.io import traffic
+from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import InMemory, RowSource
@@ -27,12 +29,15 @@ _WORTH_LOADING = 1 / 8  # reading that part of the bytes line by line takes as l
 _READ_BUFFER = 2 * BLOCK_BYTES  # with less, a store's blocks are checked in Python
 _LOADED_AT_ONCE = 4 * MiB
 
+_copies = Derived[dict[RowSource, Block]]()
+
 
 class Edges(NamedTuple):
     """Each row's neighbours, and fields with a value for each of them."""
 
     relation: Relation
     fields: Sequence[RowSource] = ()
+    has_fixed_fields: bool = False  # they are Tiga's own, so nobody writes to them
 
     @property
     def arrays(self) -> list[RowSource]:
@@ -40,13 +45,15 @@ class Edges(NamedTuple):
 
     def room_to_read(self) -> int:
         """With less than this, one thread reads them many times more slowly."""
-        return sum(min(2 * x.nbytes, 2 * _READ_BUFFER) + x.read_scratch for x in self.arrays)
+        sizes = (2 * max(min(x.nbytes, _READ_BUFFER), 2 * x.row_bytes) for x in self.arrays)
+        return sum(sizes) + sum(x.read_scratch for x in self.arrays)
 
 
 class EdgeReader:
     """A `with` block in which `cursors[thread]` is an `Edges *` of edges.h.
 
-    At first it reads only the lines that are asked for, and keeps them in `room` bytes.
+    At first it reads only the lines that are asked for, and keeps them in `room` bytes. Arrays
+    that it loads whole serve later readers of the same relation too.
     """
 
     def __init__(self, edges: Edges, threads: int, room: int) -> None:
@@ -114,22 +121,31 @@ class EdgeReader:
     def _in_memory(self, work: Workspace, load: bool) -> tuple[list[RowSource], int]:
         """The arrays, with those that are in RAM or may be loaded held there; the room left."""
         arrays, room = self.edges.arrays, self._room
+        earlier, copies = _copies.get(self.edges.relation) or {}, {}
         all_fit = sum(x.nbytes for x in arrays) <= room
         for index, source in enumerate(arrays):
-            available = work.manager.available()
+            available, copy = work.manager.available(), earlier.get(source)
             most = room if all_fit else shares.WHOLE_EDGE_ARRAY(room)
-            array = work.pin_leaving(source, available - most)
+            if copy is None or copy.tier is not work.manager or not copy.resident:
+                copy = None
+            array = work.pin_leaving(copy or source, available - most)
             if array is None and load and source.nbytes <= most:
-                array = _loaded(source, work, self._threads)
+                array = work.pin(copy := _copy_of(source, work, self._threads))
             if array is not None:
                 arrays[index] = InMemory(array)
                 room -= min(max(available - work.manager.available(), 0), room)
+            if copy and (index < 2 or self.edges.has_fixed_fields or isinstance(source, FileRows)):
+                copies[source] = copy
+        _copies.put(self.edges.relation, copies)
         return arrays, room
 
 
-def _loaded(source: RowSource, work: Workspace, threads: int) -> Array:
-    array = work.array(source.shape, source.dtype)
+def _copy_of(source: RowSource, work: Workspace, threads: int) -> Block:
+    """In RAM while `work` lasts, and then until anything else needs the room or the scope ends."""
+    block = Block.create(work.manager, source.shape, source.dtype, room=UNLIMITED)
+    block.stored, block.is_expendable, array = source, True, work.pin(block)
+    assert array is not None
     flat, step = array.reshape(-1), _LOADED_AT_ONCE // source.dtype.itemsize
     with reading_in_c(), work.manager.reserve(threads * source.read_scratch, work.what):
         run_spans(lambda begin, end: source.read(begin, flat[begin:end]), flat.size, step, threads)
-    return array
+    return block

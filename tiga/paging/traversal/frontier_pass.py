@@ -30,7 +30,7 @@ NOT_A_NUMBER = "the edge function gave NaN, which is neither better nor worse th
 _SOURCE = Path(__file__).with_name("frontier.c")
 _NOT_A_NUMBER, _FINISHED, _PAUSED, _LARGE_ROUND = -2, 0, 1, 2
 _NEVER = 2**62
-_LEAST_WORK = 256 * KiB  # for the cursors' lines, and for a sort
+_LEAST_WORK = 256 * KiB  # for a sort, and for what reads allocate
 _SMALL_ROUND, _SMALL_PAGED_ROUND = 1 << 15, 1 << 12  # edges; for fewer, threads gain nothing
 _MOST_COPIES = 4  # of the bitmap that threads write to
 _FIRST_REVIEW = 32  # rows
@@ -71,8 +71,7 @@ class FrontierPass:
         self._rule, self._inputs, self._nodes = rule, inputs, relation.num_dst
         self._edges = Edges(relation, [inputs[x] for x in rule.kernel.inputs if x.attr == EDGE])
         self._is_symmetric, self._backwards = is_symmetric, backwards
-        self._threads = thread_count()
-        self._copies = min(self._threads, _MOST_COPIES)
+        self._copies = min(thread_count(), _MOST_COPIES)
 
     @property
     def least_bytes(self) -> int:
@@ -80,8 +79,7 @@ class FrontierPass:
         sent = self._nodes * self._rule.dtype.itemsize * (self._rule.order is Order.ROUNDS)
         sets = (6 + self._copies) * 8 * -(-self._nodes // 64)
         fields = sum(x.nbytes for node, x in self._inputs.items() if node.attr != EDGE)
-        each_thread = sum(x.read_scratch + x.row_bytes for x in self._edges.arrays)
-        return sent + sets + fields + _LEAST_WORK + self._threads * each_thread
+        return sent + sets + fields + _LEAST_WORK + self._edges.room_to_read()
 
     def run(
         self,
@@ -91,8 +89,10 @@ class FrontierPass:
         progress: Callable[[], object] | None = None,
     ) -> bool:
         """Improve `values` in place, from these rows or this mask. Whether it came to an end."""
-        self._sender = Sender(self._rule, _SOURCE)
-        with current_scope().memory.workspace("a traversal") as work, ExitStack() as self._readers:
+        memory, self._sender = current_scope().memory, Sender(self._rule, _SOURCE)
+        spare = max(memory.available() - self.least_bytes, 0)
+        self._threads = min(thread_count(), 1 + spare // (2 * self._edges.room_to_read() + 1))
+        with memory.workspace("a traversal") as work, ExitStack() as self._readers:
             search = self._search = self._prepare(work, values, frontier)
             search.rounds_left = _NEVER if rounds is None else min(rounds, _NEVER)
             self._reverse = OutEdges(self._edges, self._is_symmetric)

@@ -45,7 +45,7 @@ class OutEdges:
 
     Work can do without them by sweeping the in-edges. They are worthwhile once such sweeps have
     cost as much as they would: a graph of small diameter is then not sorted for one search, and
-    no graph is swept for long.
+    no graph is swept for long. Whoever stored a transpose has asked for them already.
     """
 
     def __init__(self, edges: Edges, is_symmetric: bool) -> None:
@@ -60,7 +60,8 @@ class OutEdges:
         _swept.put(self._relation, swept := (_swept.get(self._relation) or 0) + sweeps)
         is_symmetric = _symmetric.get(self._relation, self._keys)
         is_check_due = is_symmetric is None and swept >= _SYMMETRY_CHECK
-        return is_symmetric or is_check_due or swept >= self._cost()
+        is_stored = bool(self._relation.mirror) and has_transpose(self._relation, with_order=True)
+        return is_symmetric or is_check_due or is_stored or swept >= self._cost()
 
     def if_worthwhile(self) -> Edges | None:
         if not self.is_due():
@@ -94,7 +95,7 @@ class OutEdges:
             fields.append(known.setdefault(key, kept or _in_order_of(mirror, field)))
         for key in list(known)[: -max(_FIELDS_KEPT, len(fields))]:
             known.pop(key, None)
-        return Edges(mirror, fields)
+        return Edges(mirror, fields, has_fixed_fields=True)
 
 
 def _identity(field: RowSource) -> Hashable:

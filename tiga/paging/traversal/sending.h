@@ -15,8 +15,8 @@ typedef struct {
   Range ranges[BATCH];
 } Batch;
 
-INLINE void prefetch_value(const Search *s, Run run, i64 edge) {
-  PREFETCH(s->values, column_of(run, edge) * sizeof(value_t), TO_L1);
+INLINE void prefetch_value(const value_t *values, Run run, i64 edge) {
+  PREFETCH(values, column_of(run, edge) * sizeof(value_t), TO_L1);
 }
 
 /* Also reads the range of a later row. Returns whether it could. */
@@ -30,7 +30,7 @@ INLINE int look_ahead(const Search *s, const Edges *out, Batch *batch, i64 at) {
   }
   if (!is_level(s) && at >= 0 && near < batch->count) {
     Run run = run_at_hand(out, batch->ranges[near], EDGES_AHEAD);
-    for (i64 edge = 0; edge < run.count; edge++) prefetch_value(s, run, edge);
+    for (i64 edge = 0; edge < run.count; edge++) prefetch_value(s->values, run, edge);
   }
   return 1;
 }
@@ -46,7 +46,8 @@ INLINE i64 push_row(const Search *s, const Edges *out, char *scratch, i64 row, R
     for (i64 edge = 0; edge < run.count; edge++) {
       u64 target = column_of(run, edge);
       if (target >= (u64)s->nodes) return UNREADABLE;
-      if (!level && edge + EDGES_AHEAD < run.count) prefetch_value(s, run, edge + EDGES_AHEAD);
+      if (!level && edge + EDGES_AHEAD < run.count)
+        prefetch_value(s->values, run, edge + EDGES_AHEAD);
       if (ORDER == BREADTH_FIRST && has(s->visited, target)) continue;
       if (!level) {
         value_t offer = message(value, row, target, edge, fields, s->inputs, scratch);
@@ -81,7 +82,7 @@ INLINE i64 push_rows(const Search *search, const Edges *out, char *scratch, Walk
 /* Returns whether the row changes, or a fault. */
 INLINE i64 pull_row(const Search *s, const Edges *in, char *scratch, i64 row, Range range) {
   const u64 nodes = s->nodes, *frontier = s->frontier.bits;
-  const int level = is_level(s);
+  const int level = is_level(s), is_dense = !level && s->frontier.count > s->nodes / 8;
   const void *fields[FIELDS + 1];
   value_t old = level ? 0 : s->values[row], best = old;
   for (Run run; range.first < range.last; range.first += run.count) {
@@ -89,6 +90,8 @@ INLINE i64 pull_row(const Search *s, const Edges *in, char *scratch, i64 row, Ra
     for (i64 edge = 0; edge < run.count; edge++) {
       u64 source = column_of(run, edge);
       if (source >= nodes) return UNREADABLE;
+      if (is_dense && range.first + edge + EDGES_AHEAD < in->columns->end)
+        prefetch_value(s->sent, run, edge + EDGES_AHEAD);
       if (!has(frontier, source)) continue;
       if (level) return 1;
       value_t value = load(&s->sent[source]);

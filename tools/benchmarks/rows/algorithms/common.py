@@ -14,7 +14,7 @@ from benchmarks.graphs import Workload
 from benchmarks.harness import Row
 from benchmarks.rows.analytics import budget
 
-SMALLEST_BUDGET = 1 << 20  # for graphs that `--shrink` has made tiny
+SMALLEST_BUDGET = 2 << 20  # for graphs that `--shrink` has made tiny
 
 
 @dataclass(frozen=True)

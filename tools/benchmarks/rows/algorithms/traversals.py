@@ -1,7 +1,8 @@
 """BFS, shortest paths and strong components. At each, no peer is clearly faster than SciPy.
 
-The main rows repeat a search of a store that keeps its transpose. A `-first` row opens a store
-without one for each run, so that whatever the search has to build is timed too.
+The main rows repeat a search of a store that keeps its transpose, so they find the edges in RAM
+unless there is a budget. A `-first` row opens a store without one for each run, so that reading
+it, and whatever the search has to build, is timed too.
 """
 
 from dataclasses import replace
