@@ -5,7 +5,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_array_equal
 from scipy.stats import chisquare
 
@@ -58,7 +57,7 @@ POINTS = np.random.default_rng(0).random((40, 2))
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: tg.Graph.from_csr(torch.tensor([0, 3, 3, 4]).int(), torch.arange(4).int()),
+        lambda: tg.Graph.from_csr(np.int32([0, 3, 3, 4]), np.int32([0, 1, 2, 3])),
         lambda: tg.Graph.from_coo(np.arange(12), np.arange(12) % 3).transpose().transpose(),
         lambda: tg.Graph.from_coo(np.arange(0), np.arange(0), num_src=1, num_dst=3),
         lambda: tg.Graph.dense(50, 3),
@@ -159,14 +158,20 @@ def test_a_seed_gives_the_same_on_any_threads_and_budget(stored, weight, monkeyp
     assert not np.array_equal(*(stored.sample_neighbors([7], 20)[2] for _ in range(2)))
 
 
-@pytest.mark.parametrize(
-    "rows", [[], range(3), torch.tensor([2, 1]), tg.tensor([2]), np.uint8([9])]
-)
+@pytest.mark.parametrize("rows", [[], range(3), (2, 1), tg.tensor([2]), np.uint8([9])])
 def test_rows_of_any_kind(stored, rows):
     found = stored.sample_neighbors(rows, 2, seed=0)
     expected = stored.sample_neighbors(np.asarray(rows).astype(int), 2, seed=0)
     assert len(found[0]) == len(rows) + 1
     assert_array_equal(np.concatenate(found), np.concatenate(expected))
+
+
+def test_torch_values():
+    import torch
+
+    graph = tg.Graph.from_coo(torch.tensor([1, 2]), torch.tensor([0, 0]))
+    weight = torch.tensor([0.0, 1.0], requires_grad=True)
+    assert graph.sample_neighbors(torch.tensor([0]), 2, weight=weight)[1].tolist() == [2]
 
 
 @pytest.mark.parametrize(

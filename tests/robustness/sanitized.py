@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csgraph
 
 import tiga as tg
+from tests.graphs import test_sampling as sampling_tests
 from tests.graphs.importing.support import assert_has_edges
 from tests.paging import test_row_cache as row_cache_tests
 from tests.messages.traversing.support import page_small_graphs
@@ -18,6 +19,8 @@ from tests.robustness.fuzzers import fuzz
 from tests.robustness.programs import Gather, Weighted
 from tests.storage.processes import in_fork
 from tests.storage.stores import write_store
+from tiga.graphs.sampling import neighborhoods
+from tiga.graphs.sampling.sampler import shuffled
 from tiga.kernels.toolchain import load_library
 from tiga.paging.checked_read import reading_in_c
 from tiga.paging.topology import tile_cache
@@ -267,3 +270,20 @@ def test_communities(graph, budget, monkeypatch):
 @pytest.mark.parametrize("seed", range(16))
 def test_scattered_rows(seed, tmp_path):
     row_cache_tests.test_any_shape_budget_and_threads(seed, tmp_path)
+
+
+@pytest.mark.parametrize("weight", [None, "w"])
+@pytest.mark.parametrize("replace", [False, True])
+def test_sampling(graph, replace, weight):
+    graph = graph.with_fields(edge={"w": values(graph.num_edges).round()})
+    for fanout in (1, 16, 3000):
+        with tg.execution(memory={"ram": "8MiB"}):
+            sampling_tests.check(graph, range(20), fanout, replace, weight)
+
+
+def test_shuffling_and_numbering():
+    for count in (0, 1, 2, 255, 256, 1000):
+        met = shuffled(np.arange(count), count, 1)
+        assert_array_equal(np.sort(met), np.arange(count))
+        nodes = neighborhoods._numbered(met[: count // 2] // 2, places := met // 2)
+        assert_array_equal(nodes[places], met // 2)

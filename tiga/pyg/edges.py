@@ -54,7 +54,7 @@ class Edges:
         """In the order that the graph was given them, if it knows that, and otherwise its own."""
         known = graph.attributes.edge_order
         order = from_source(known) if isinstance(known, RowSource) else None
-        edges = cls(graph.relation, lambda _: order)
+        edges = cls(graph.relation, partial(_known, order))
         edges.ids = graph.attributes.ids
         return edges
 
@@ -186,6 +186,11 @@ class Edges:
 
         chosen = _derived(partial(_filter, keep=keep, read=read), self.relation, order)
         return None if chosen.count == self.count else chosen
+
+
+def _known(order: Tensor | None, _: Edges) -> Tensor | None:
+    """Unlike a lambda this pickles, as a loader must that is sent to another process."""
+    return order
 
 
 def stored(value: Tensor) -> RowSource:

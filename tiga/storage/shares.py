@@ -126,13 +126,14 @@ READ_BUFFERS = Share(1 / 16)  # those of all its readers, which bound the longes
 MISSED_ROWS = Share(1 / 4, 64 * MiB)  # the requests that are sorted together, for one sweep
 GATHER_CACHE = Share(1 / 2)  # the rest is for a gather's pages, and for the steps between gathers
 
-# Sampling. The first three are taken together; what they leave is for reads, and for the model.
+# Sampling. The caches, the samples and the batches divide what the first two leave.
 
-SAMPLING_CACHES = Share(1 / 2)  # the most used rows of the graph and of its fields
-SAMPLES = Share(3 / 16, 256 * MiB)  # drawn batches; the more of them, the fewer sweeps of the graph
-BATCHES = Share(3 / 16, 512 * MiB)  # those that have their features too, or are getting them
-WHOLE_CACHE = Share(1 / 16)  # of the caches' room: an array this small is kept whole
 KEPT_BY_MALLOC = Share(1 / 8, 12 * MiB)  # each of a loader's threads has a heap of its own
+SAMPLING_READS = Share(1 / 8)  # the buffers and sorted requests of reads; a model's small jobs
+SAMPLING_CACHES = Share(9 / 16)  # the most used rows of the graph and of its fields
+SAMPLES = Share(3 / 16, 256 * MiB)  # drawn batches; the more of them, the fewer sweeps of the graph
+BATCHES = Share(1 / 4, 512 * MiB)  # those that have their features too, or are getting them
+WHOLE_CACHE = Share(1 / 16)  # of the caches' room: an array this small is kept whole
 
 # Importing, reshaping and exporting.
 

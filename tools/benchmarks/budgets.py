@@ -9,7 +9,7 @@ import numpy as np
 import tiga as tg
 from benchmarks.graphs import Workload
 from benchmarks.harness import peak_rss
-from benchmarks.rows import edge_mlp, features, importing, training
+from benchmarks.rows import edge_mlp, features, importing, sampling, training
 from benchmarks.rows.analytics import budget
 
 HEADS, WIDTH = 4, 64
@@ -110,6 +110,7 @@ JOBS = [
     (features.column_panels, 20, 8 << 20, "64MiB", features.stored, unchecked),
     (features.shuffled_sources, 18, 4 << 18, "64MiB", features.stored, unchecked),
     (edge_mlp.edge_mlp, 18, 1 << 21, "64MiB", edge_mlp.write_inputs, unchecked),
+    (sampling.load_batches, 20, 1 << 24, "64MiB", sampling.dataset, unchecked),
     (training.train_sage, 19, 10_000_000, "128MiB", training.dataset, unchecked),
     (training.train_gat, 19, 10_000_000, "128MiB", training.dataset, unchecked),
 ]

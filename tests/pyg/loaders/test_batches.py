@@ -1,6 +1,7 @@
 """The loaders' batches, against PyG's and against the graph itself."""
 
 import copy
+import pickle
 from collections import Counter
 
 import numpy as np
@@ -16,6 +17,7 @@ import tiga as tg
 import tiga.pyg
 from tests.pyg.loaders import cases
 from tests.pyg.loaders.cases import CASES, LINKS, NODES, SEEDS, TIMES, plain
+from tiga.graphs.sampling.sampler import shuffled
 from tiga.pyg import LinkNeighborLoader, NeighborLoader
 
 pytestmark = pytest.mark.usefixtures("oracle")
@@ -110,8 +112,6 @@ def test_draws_have_their_chances_from_batch_to_batch(weight, is_stored, tmp_pat
 
 
 def test_every_order_of_a_shuffle_is_as_likely():
-    from tiga.graphs.sampling.sampler import shuffled
-
     orders = Counter(tuple(shuffled(np.arange(4), 4, key)) for key in range(4800))
     assert len(orders) == 24 and chisquare(list(orders.values())).pvalue > 0.001
 
@@ -176,6 +176,11 @@ def test_changes_to_the_data_reach_the_next_batch(data):
         assert "y" not in batch and (batch.visits == number).all()
         assert_close(batch.edge_attr, plain().edge_attr[batch.e_id] * 2)
         loader.data.visits += 1
+
+
+def test_a_loader_can_be_sent_to_another_process():
+    loader = pickle.loads(pickle.dumps(cases.loader(tiga.pyg, "labels")))
+    assert_same_batches(loader, cases.expected("labels"))
 
 
 def test_no_seeds_and_no_edges():

@@ -86,3 +86,11 @@ def test_damage_is_raised_in_the_loop(tmp_path):
     with pytest.raises(ValueError, match="fails its checksum"):
         list(NeighborLoader(tiga.pyg.load(tmp_path / "g.gfg"), [2], batch_size=500))
     assert not loader_threads()
+
+
+def test_loaders_side_by_side_under_a_small_budget(store):
+    with tg.execution(memory={"ram": "1MiB"}):
+        data = tiga.pyg.load(store)
+        loaders = [NeighborLoader(data, [3], range(i, 300, 3), batch_size=9) for i in range(3)]
+        for batches in zip(*loaders, strict=True):
+            assert all((batch.x == batch.n_id[:, None]).all() for batch in batches)

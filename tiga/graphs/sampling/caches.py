@@ -19,13 +19,22 @@ _SMALLEST_ROOM = 16 * KiB
 
 
 class Caches:
-    """Sources that are in memory are pinned by `work`, and the others divide a share of RAM."""
+    """Sources that are in memory are pinned by `work`, and the others divide a share of RAM.
+
+    `spare` is the memory that the shares of sampling are parts of.
+    """
 
     def __init__(self, sources: Iterable[RowSource], work: Workspace) -> None:
         memory, distinct = work.manager, dict.fromkeys(sources, 0)
         free = shares.LEFT_BY_TABLE(memory.available())
         self.paged = [x for x in distinct if x.size and work.pin_leaving(x, free) is None]
-        rooms = distinct | _rooms(self.paged, shares.SAMPLING_CACHES(memory.available()))
+        one_read = _SMALLEST_ROOM + max(
+            (x.read_scratch + 2 * x.row_bytes for x in self.paged), default=0
+        )
+        self._for_reads = max(shares.SAMPLING_READS(memory.available()), one_read)
+        self.readers = self._for_reads // one_read  # threads that may take rows at once
+        self.spare = max(memory.available() - self._for_reads, 0)
+        rooms = distinct | _rooms(self.paged, shares.SAMPLING_CACHES(self.spare))
         self._caches = {source: RowCache(source, room) for source, room in rooms.items()}
 
     def __getitem__(self, source: RowSource) -> RowCache:
@@ -33,8 +42,9 @@ class Caches:
 
     def pin(self, work: Workspace, threads: int) -> None:
         """Otherwise they count as available, and a read from one could push out another."""
-        for source in self.paged:
-            self._caches[source].pin(work, threads)
+        with work.manager.reserve(min(self._for_reads, work.manager.available()), work.what):
+            for source in self.paged:
+                self._caches[source].pin(work, threads)
 
     def close(self) -> None:
         for each in self._caches.values():

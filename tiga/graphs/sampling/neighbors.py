@@ -73,7 +73,7 @@ def _draws(
     sampler: Sampler, caches: Caches, rows: Array, fanout: int, key: int, work: Workspace
 ) -> tuple[Array, Array]:
     """Count each row's draws, then make them."""
-    threads, room = thread_count(), shares.SAMPLES(work.manager.available())
+    threads, room = min(thread_count(), caches.readers), shares.SAMPLES(work.manager.available())
     step = min(room // (threads * _ROW_BYTES), _MOST_ROWS, _MOST_DRAWS // max(fanout, 1))
     step = max(min(step, len(rows)), 1)
     offsets = np.zeros(len(rows) + 1, INT64)

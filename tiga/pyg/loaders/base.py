@@ -25,6 +25,7 @@ from tiga.storage.files.checksums import new_hash
 from tiga.storage.memory.scope import current_scope
 
 _MOST_WORKERS = 8  # unless more are asked for: they would wait for the GIL
+_EDGES_COMPARED = 256  # to tell the graphs of ranks apart
 _TORCH_OPTIONS = {*inspect.signature(DataLoader).parameters} - {"timeout"}
 _LACKING = {
     "neighbor_sampler": "pass its options to the loader",
@@ -113,7 +114,8 @@ class Loader(DataLoader[int]):
 
     def _identity(self) -> ranks.Identity:
         graph = self._graph
-        edges = [each.count for each in graph.edges.values()]
+        columns = [each.columns for each in graph.relations.values()]
+        edges = [(x.size, x.rows(0, min(x.size, _EDGES_COMPARED)).tolist()) for x in columns]
         options = repr(self), graph.fanouts, self.batch_size, self.shuffle, self.drop_last
         inputs = graph.sizes, edges, self._inputs.count, [*map(fingerprint, self._inputs.identity)]
         return ranks.Identity(*(new_hash(repr(x).encode()).hexdigest() for x in (options, inputs)))

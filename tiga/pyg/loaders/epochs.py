@@ -140,8 +140,9 @@ class Epoch:
         work.callback(scope.drain)
         work.reserve(shares.KEPT_BY_MALLOC(scope.memory.available()))
         self._caches = caches = work.enter_context(closing(Caches(self._arrays(), work)))
-        rooms = [share(scope.memory.available()) for share in (shares.SAMPLES, shares.BATCHES)]
+        rooms = [share(caches.spare) for share in (shares.SAMPLES, shares.BATCHES)]
         work.reserve(sum(rooms))
+        workers = min(workers, caches.readers)
 
         @contextmanager
         def reading() -> Iterator[None]:

@@ -16,6 +16,7 @@ from tiga.interop.paged.tensor import PagedTensor
 from tiga.pyg import expressions
 from tiga.pyg.dispatch import elements
 from tiga.pyg.edges import Edges, stored
+from tiga.pyg.tensors import EdgeValue
 from tiga.storage.rows import RowSource
 from tiga.torch_tools import torch_view
 
@@ -43,7 +44,7 @@ class Field:
 
     name: str
     value: Any
-    version: int
+    state: object
     axis: int
     index: Index
     source: RowSource | None  # None if threads cannot gather it
@@ -53,23 +54,18 @@ class Field:
     def of(
         cls, name: str, value: Any, axis: int, index: Index, edges: Edges | None = None
     ) -> Field:
-        if isinstance(value, torch.Tensor):
-            value = elements(value)
+        plain = elements(value) if isinstance(value, torch.Tensor) else value
         source, source_index = None, index
-        if _can_be_gathered(value) and axis % value.ndim == 0:
-            if edges and (rows := expressions.sorted_rows(edges, value)) is not None:
+        if _can_be_gathered(plain) and axis % plain.ndim == 0:
+            if edges and (rows := expressions.sorted_rows(edges, plain)) is not None:
                 source, source_index = stored(rows), (POSITIONS, index[1])
             else:
-                source = source_of(value, name)
-        return cls(name, value, expressions.version(value), axis, index, source, source_index)
+                source = source_of(plain, name)
+        return cls(name, value, _state(value), axis, index, source, source_index)
 
     def selected(self, value: Any, index: Array, gathered: Array | None) -> Any:
         """The batch's entries of `value`, which the caller may have changed since `gathered`."""
-        if (
-            gathered is not None
-            and value is self.value
-            and expressions.version(value) == self.version
-        ):
+        if gathered is not None and value is self.value and _state(value) == self.state:
             rows = torch_view(gathered)
             return rows.to(value.device) if isinstance(value, torch.Tensor) else rows
         if isinstance(value, list | tuple):
@@ -81,6 +77,11 @@ class Field:
             return value[torch.from_numpy(index)]
         rows = elements(value).index_select(self.axis, torch.from_numpy(index).to(value.device))
         return rows.whole() if isinstance(rows, PagedTensor) and not rows.requires_grad else rows
+
+
+def _state(value: Any) -> object:
+    """What a change in place changes."""
+    return value.traced.node if isinstance(value, EdgeValue) else expressions.version(value)
 
 
 def _can_be_gathered(value: Any) -> bool:

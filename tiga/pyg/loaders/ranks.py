@@ -54,7 +54,7 @@ def _launchers_store() -> Any:
 
 
 class Identity(NamedTuple):
-    """Hashes of a loader's options, and of its graph's size and its inputs."""
+    """Hashes of a loader's options, and of its graph and its inputs."""
 
     options: str
     inputs: str
@@ -71,7 +71,7 @@ class Agreement:
 
     def announce(self, identify: Callable[[], Identity]) -> None:
         """This rank has made the loader."""
-        if (place := place_in_job()).ranks > 1:
+        if has_process_group() and (place := place_in_job()).ranks > 1:
             _store().set(identify().key("made", place.rank), "")
 
     def place(self, identify: Callable[[], Identity], is_iterating: bool) -> Place:
