@@ -2,12 +2,13 @@
 
    A triangle u > v > w is found once: with u's neighbours marked, as a marked w in the list of v.
    The rows u come in a page, and the rows v in a block. Each corner is credited with the weight of
-   the edge that faces it, which is 1, or with `directed` the number of directions that it has. */
+   the edge that faces it, which is 1, or with `directed` the number of directions that it has.
+   An entry of a list is twice a node, plus one if the edge has both directions. */
 
 #include "tiga/graphs/sweeping/page.h"
 
-#define LOW_BITS UINT64_C(0x5555555555555555)
-enum { BATCH = 32 };
+#define LOW_BITS UINT64_C(0x5555555555555555) /* of each mark in a word */
+enum { BATCH = 32 }; /* marks in a word */
 enum { AHEAD = 12 }; /* edges by which a list is fetched before it is read */
 
 typedef struct {
@@ -73,6 +74,7 @@ __attribute__((always_inline)) static inline void prefetch_lists(const page_t *b
   }
 }
 
+/* Credits the triangles whose v is in the block. A list rises, so any w is marked before its v. */
 static inline void close_row(const tally_t *tally, int64_t u, edges_t of_u, const page_t *block,
                              const uint32_t *end_of_page) {
   const uint32_t *first = (const uint32_t *)of_u.columns, *end = first + of_u.count;

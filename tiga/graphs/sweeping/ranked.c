@@ -34,7 +34,8 @@ int64_t count_classes(const uint32_t *degrees, int64_t nodes, int64_t *sizes) {
 }
 
 int64_t assign_ranks(uint32_t *degrees, int64_t nodes, int64_t *next_ranks) {
-  for (int64_t node = 0; node < nodes; node++) degrees[node] = next_ranks[class_of(degrees[node])]++;
+  for (int64_t node = 0; node < nodes; node++)
+    degrees[node] = next_ranks[class_of(degrees[node])]++;
   return 0;
 }
 
