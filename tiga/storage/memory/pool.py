@@ -16,7 +16,7 @@ from tiga.storage.budgets import GiB, KiB, MiB
 _ALIGNMENT = 64
 # From this size on memory is mapped directly, since malloc may keep what is freed in our RSS.
 SMALLEST_POOLED = 64 * KiB
-_HUGE_PAGE = 2 * MiB
+HUGE_PAGE = 2 * MiB
 _LARGEST_POOL = 2 * GiB
 _as_char = ctypes.c_char.from_buffer
 
@@ -66,11 +66,16 @@ def fresh_bytes(nbytes: int) -> Array:
         padded = np.empty(nbytes + _ALIGNMENT, np.uint8)
         skip = -ctypes.addressof(_as_char(padded.data)) % _ALIGNMENT
         return padded[skip : skip + nbytes]
+    # A huge page starts at a multiple of its size. The margin is never touched, so it is free.
+    huge = nbytes - nbytes % HUGE_PAGE if hasattr(mmap, "MADV_HUGEPAGE") else 0
     try:
-        mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        mapping = mmap.mmap(
+            -1, nbytes + min(huge, HUGE_PAGE), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        )
     except OSError as error:
         raise MemoryError(f"the system refused {nbytes} bytes; set a RAM budget") from error
-    if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    skip = -ctypes.addressof(_as_char(mapping)) % HUGE_PAGE if huge else 0
+    if huge:
         with suppress(OSError):  # only a hint, which kernels without huge pages refuse
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
+            mapping.madvise(mmap.MADV_HUGEPAGE, skip, huge)
+    return np.frombuffer(mapping, np.uint8, nbytes, skip)
