@@ -154,6 +154,22 @@ def test_states_too_wide_for_double_precision(matrix):
     assert mean.last_variant.lowering == "tile"
 
 
+def test_a_product_on_each_edge(matrix):
+    first, second = (np.random.default_rng(0).normal(size=x) for x in ((2, 32), (32, 16)))
+
+    class Layers(tg.MessagePassing):
+        def edge(self, src, dst, edge):
+            return (np.tanh((src.x * dst.x) @ first) @ second).max(-1)
+
+    graph, layers = tg.Graph.from_csr(matrix.indptr, matrix.indices), Layers()
+    x, rows = np.random.default_rng(1).random((NODES, 2)), matrix.tocoo().row
+    messages = (np.tanh((x[matrix.indices] * x[rows]) @ first) @ second).max(-1)
+    graph.expect_passes(16)
+    found = layers(graph, {"x": x}, {"x": x})
+    np.testing.assert_allclose(found, np.bincount(rows, messages, NODES))
+    assert layers.last_variant.lowering == "tile"
+
+
 def test_spare_budget_keeps_tiles_and_is_the_first_to_give_way(tmp_path, monkeypatch):
     tune(largest_page=1 << 16)
     monkeypatch.setattr(tile_cache, "_MOST_EDGES_PER_LINE", 300)

@@ -120,6 +120,19 @@ def test_cached_tiles_side_by_side(graph, monkeypatch):
     assert_allclose(tg.algorithms.pagerank(tiled, iterations=1), expected, 1e-5)
 
 
+def test_packed_tiles_with_patches_and_plain_frames():
+    tune(cache_bytes=1024)
+    nodes, random = 1 << 21, np.random.default_rng(0)
+    rows, columns = random.integers([[1 << 16], [nodes]], size=(2, 400_000))
+    columns[random.random(len(rows)) < (columns / nodes) ** 0.2] %= 1 << 17
+    graph, x = tg.Graph.from_coo(columns, rows, num_src=nodes), random.random(nodes, np.float32)
+    graph.expect_passes(4)
+    assert tile_cache.existing(graph.relation)
+    found = Gather(tg.sum())(graph=graph, src={"x": x}, dst={})
+    assert_allclose(found, np.bincount(rows, x[columns]), 1e-5)
+    assert_allclose(graph.out_degree(), np.bincount(columns, minlength=nodes))
+
+
 def test_a_loop_on_kept_offsets_and_in_place(graph, monkeypatch):
     def step(x):
         y = Gather(tg.mean())(graph=graph, src={"x": x}, dst={}, page_rows=3001)

@@ -77,6 +77,7 @@ STRIPE_OF_TILES = Share(1 / 3)  # the same for a later pass, whose rows may be a
 TRAVERSED_EDGES = Share(15 / 16)  # nothing else runs meanwhile, and any line may be needed again
 WHOLE_EDGE_ARRAY = Share(3 / 4)  # of those, for one array where not all fit: the offsets come first
 CURSOR_BUFFERS = Share(1 / 2)  # of what is left then; the lines that are kept have the rest
+PIECE_OF_TILES = Share(1 / 16)  # one read; longer ones gain less than keeping tiles in the memory
 
 # Routines.
 

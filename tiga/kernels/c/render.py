@@ -302,12 +302,22 @@ class _Renderer(ProductEmitter):
             self._runs_of_entries(stored)
             return
         if self.is_packed:
-            with self.block(f"while (first + {PACKED_TOGETHER} <= high)"):
-                self._prefetch_packed(PACKED_TOGETHER)
-                with self.block(f"for (int k = 0; k < {PACKED_TOGETHER}; k++, first++)"):
-                    self._entry(stored)
+            self._groups_of_entries(stored, PACKED_TOGETHER)
         with self.block("for (; first < high; first++)"):
             self._entry(stored)
+
+    def _groups_of_entries(self, stored: dict[Node, Variable], count: int) -> None:
+        """A hub's are folded in registers, since each would wait for the last one's store."""
+        with self.block(f"while (first + {count} <= high)"):
+            self._prefetch_packed(count)
+            with self.block(f"if ((columns[first] ^ columns[first + {count - 1}]) <= mask)"):
+                self.line(f"i64 row = columns[first] >> shift, count = {count};")
+                self._start_row()
+                self._edges("0", "count")
+                self._merge(stored)
+                self.line("first += count;")
+            with self.block(f"else for (int k = 0; k < {count}; k++, first++)"):
+                self._entry(stored)
 
     def _prefetch_packed(self, entries: int) -> None:
         for statement in packed_prefetches(self.kernel, entries) if self.is_packed else ():

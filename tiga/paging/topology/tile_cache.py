@@ -41,9 +41,11 @@ _CACHE_LINE = 64
 _WIDEST_CACHED_ROW = 16  # bytes; a wider row already uses much of each line that it fetches
 # A stripe reads all the sources, which pays only if it has a few edges for each line of them.
 # A longer one gains little, and its states leave the cache.
-_FEWEST_EDGES_PER_LINE, _MOST_EDGES_PER_LINE = 2, 8
+_FEWEST_EDGES_PER_LINE, _MOST_EDGES_PER_LINE = 2, 16
+_STRIPES_PER_THREAD = 4  # so that the threads finish at about the same time
 _HEADROOM = 1.125  # for a stripe with more edges than the average one
 _MOST_EDGES, _MOST_ROWS = 1 << 25, 1 << 20  # of a stripe
+_ROW_OF_A_PLAIN_PASS = PageCost(OFFSET_BYTES + 24)  # with a field, a state and a result
 _LARGEST_SHIFT = 32 - 20  # an entry has 32 bits
 
 _tiles = Derived[PackedTiles]()
@@ -64,10 +66,11 @@ def note_use(relation: Relation) -> None:
 
 def expect_passes(relation: Relation, width: int) -> None:
     """Build the tiles now, if they would help many passes over sources of `width` bytes."""
-    if could_help(relation, width, tuning.get()):
+    if could_help(relation, width, limits := tuning.get()) and not existing(relation):
         note_use(relation)
-        room = current_scope().memory.available() - width * relation.num_src
-        for_pass(relation, width, PageCost(), room, tuning.get())
+        free = current_scope().memory.available()  # the sources are yet to come
+        rows = _rows_within(_ROW_OF_A_PLAIN_PASS, free - width * relation.num_src)
+        _tiles.put(relation, _build_if_worthwhile(relation, width, rows, free, limits))
 
 
 def for_pass(
@@ -76,25 +79,29 @@ def for_pass(
     """The tiles, if the graph was used before and a stripe at this `cost` fits in `room`."""
     tiles = existing(relation)
     if tiles is None and _was_used.get(relation):  # each pass asks again: it may have more room
-        tiles = _build_if_worthwhile(relation, width, cost, room, limits)
+        tiles = _build_if_worthwhile(relation, width, _rows_within(cost, room), room, limits)
         _tiles.put(relation, tiles)
     return tiles if tiles and cost.at(tiles.rows, 0) <= shares.STRIPE_OF_TILES(room) else None
 
 
+def _rows_within(cost: PageCost, room: int) -> int:
+    return (shares.NEW_STRIPE_OF_TILES(room) - cost.fixed) // max(cost.row, 1)
+
+
 def _build_if_worthwhile(
-    relation: Relation, width: int, cost: PageCost, room: int, limits: Tuning
+    relation: Relation, width: int, most_rows: int, room: int, limits: Tuning
 ) -> PackedTiles | None:
     if not relation.num_edges:
         return None
     shift = min((limits.cache_block // width).bit_length() - 1, _LARGEST_SHIFT)
     degree, lines = relation.num_edges / relation.num_dst, width * relation.num_src / _CACHE_LINE
-    building = _building_cost(relation)
+    building, fewest = _building_cost(relation), _FEWEST_EDGES_PER_LINE * lines
     row_bytes = building.row + building.edge * degree * _HEADROOM
     fitting = (shares.TILE_BUILDER(room) - building.fixed) / row_bytes
-    useful = min(_MOST_EDGES_PER_LINE * lines, _MOST_EDGES) / degree
-    rows = min(fitting, useful, (shares.NEW_STRIPE_OF_TILES(room) - cost.fixed) / max(cost.row, 1))
-    rows = min(int(rows), _MOST_ROWS, relation.num_dst)
-    if rows * degree < _FEWEST_EDGES_PER_LINE * lines or not _is_scattered(relation, width, limits):
+    shared_out = max(relation.num_edges / thread_count() / _STRIPES_PER_THREAD, 2 * fewest)
+    useful = min(_MOST_EDGES_PER_LINE * lines, _MOST_EDGES, shared_out) / degree
+    rows = int(min(fitting, useful, most_rows, _MOST_ROWS, relation.num_dst))
+    if rows * degree < fewest or not _is_scattered(relation, width, limits):
         return None
     if not _disk_has_room(relation.num_edges * ENTRY.itemsize):
         return None

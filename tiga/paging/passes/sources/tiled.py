@@ -21,6 +21,7 @@ from tiga.paging.topology.packed_tiles import PACKED_BYTES, SHORTEST_BUFFER, Pac
 from tiga.paging.topology.pages import Extent
 from tiga.paging.topology.relations import INT64, Relation
 from tiga.storage import shares
+from tiga.storage.memory.pool import HUGE_PAGE
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource
 
@@ -71,8 +72,11 @@ class TiledSources(ResidentSources):
         elif stripe + PACKED_BYTES > draft.left:
             raise NoRoomError(stripe, "a stripe of tiles")
         # As many edges as fit: longer reads keep a disk busier, and cost less CPU.
-        piece = min(room // slots - stripe, tuning.largest_page) // PACKED_BYTES
-        return PageSize(tiles.rows, max(1, min(tiles.edges, piece)), slots)
+        wanted = max(shares.PIECE_OF_TILES(draft.left), tuning.shortest_tile_read)
+        piece = min(room // slots - stripe, wanted, tuning.largest_page)
+        if piece > HUGE_PAGE:  # a disk fills whole ones several times as fast
+            piece -= piece % HUGE_PAGE
+        return PageSize(tiles.rows, max(1, min(tiles.edges, piece // PACKED_BYTES)), slots)
 
     @classmethod
     def extents(
