@@ -8,6 +8,8 @@ import tiga as tg
 from tests.messages.support import BLOCKS, PANELS, SHUFFLE, plan_of, program
 from tests.paging.support import tune
 from tests.paging.test_passes import FailingRows
+from tiga.paging.passes import segments
+from tiga.storage.memory.blocks import Block
 from tiga.tensors.creation import from_source
 
 NODES, WIDTH, DEGREE = 40_000, 32, 4
@@ -34,6 +36,10 @@ def features(tmp_path_factory):
     return path
 
 
+def file_sizes(folder):
+    return [path.stat().st_size for path in folder.rglob("[0-9]*") if path.is_file()]
+
+
 def summed(matrix, features, folder, **budgets):
     """Checks the result, and gives the layer and the scope's report."""
     layer, graph = program(lambda src, dst, edge: src.x), graph_of(matrix)
@@ -51,7 +57,7 @@ def test_scratch_is_counted_and_removed(plan, features, tmp_path):
     assert plan_of(layer) == plan
     assert most / 2 <= report["peak_bytes"]["nvme"] <= most
     assert report["live_bytes"]["nvme"] == 0
-    assert not [path for path in (tmp_path / "spill").rglob("[0-9]*") if path.is_file()]
+    assert not file_sizes(tmp_path / "spill")
 
 
 @pytest.mark.parametrize("plan", [SHUFFLE, PANELS])
@@ -70,6 +76,27 @@ def test_a_failed_read_leaves_no_scratch(plan, tmp_path):
             layer(graph_of(SCATTERED), {"x": x}, {}).realize()
         del error
         assert sum(scope.memory_report()["live_bytes"].values()) == 0
+
+
+def test_panels_make_way_for_the_result_as_they_are_joined(features, tmp_path, monkeypatch):
+    monkeypatch.setattr(segments, "_SHORTEST_SEGMENT", 1000)
+    tune(strategy=PANELS)
+    layer, graph = program(lambda src, dst, edge: src.x), graph_of(SCATTERED)
+    monkeypatch.setenv("TIGA_NUM_THREADS", "1")
+    budget = {"memory": {"ram": BUDGET}, "eviction": "lru", "spill_dir": tmp_path}
+    with tg.execution(**budget) as scope:
+        found, peak = layer(graph, {"x": tg.open_array(features)}, {}, prefetch=False), [0]
+        write = Block.write
+
+        def watched(block, start, values):
+            write(block, start, values)
+            peak[0] = max(peak[0], sum(file_sizes(tmp_path))) if block.shape[1:] else 0
+
+        monkeypatch.setattr(Block, "write", watched)
+        found.realize()
+    assert np.array_equal(found, SCATTERED @ np.load(features))
+    assert found.nbytes <= peak[0] < 1.2 * found.nbytes
+    assert scope.memory_report()["live_bytes"]["nvme"] == found.nbytes
 
 
 def test_a_source_that_a_page_repeats_is_moved_once(features, tmp_path):

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from tiga.compiler.kernel import DST, EDGE, PARAM, SRC
-from tiga.compiler.panels import Key, Part
-from tiga.dtypes import CPU
+from tiga.compiler.panels import Key
+from tiga.dtypes import CPU, NumpyDType, Shape
 from tiga.paging.outputs import Output
 from tiga.paging.passes.bound import BoundPass
 from tiga.paging.passes.drivers import DRIVERS
 from tiga.paging.passes.loop_cache import LoopCache
 from tiga.paging.passes.reports import PassReport
+from tiga.paging.passes.segments import Segments
 from tiga.paging.passes.sources.base import SourceStrategy
 from tiga.paging.passes.sources.resident import ResidentSources
 from tiga.paging.planning.draft import Draft
@@ -86,12 +88,12 @@ class StagedPass(BoundPass):
     ) -> dict[Key, RowSource]:
         """Returns what it wrote."""
         inputs = [values[key] for key in stage.reads]
-        # A panel that is read whole first can be written over, which is quicker than a new file.
-        free = {
-            (x.shape, x.dtype): x
-            for name, (key, x) in enumerate(zip(stage.reads, inputs, strict=True))
-            if isinstance(key, Part) and key in spent and name in stage.plan.copied
-        }
+        free: dict[tuple[Shape, NumpyDType], RowSource] = {}
+        for name, (key, x) in enumerate(zip(stage.reads, inputs, strict=True)):
+            if key in spent and isinstance(x, Segments):
+                x.is_spent = bound.relation is None  # the pages of a split row read it again
+                if bound.relation and name in stage.plan.copied:
+                    free[x.shape, x.dtype] = x  # writing over it is quicker than a new file
         arrays, outputs = stage.plan.workload.operands(DST, SRC, EDGE, PARAM), dict[Key, Output]()
         for key, x in zip(stage.writes, arrays[len(inputs) :], strict=True):
             form = (x.rows, *x.row_shape), x.dtype
@@ -116,8 +118,8 @@ class _Scratch(Output):
 
     def open(self, room: int | None = None, in_order: bool = True) -> RowSink:
         new = Block.on_disk if self.device is CPU else Block.create
-        block = self.replaces
-        if not isinstance(block, Block):
-            block = new(current_scope().memory, self.shape, self.dtype)
-        self.value = block
-        return block
+        segments = self.replaces
+        if not isinstance(segments, Segments):
+            segments = Segments(self.shape, self.dtype, partial(new, current_scope().memory))
+        self.value = segments
+        return segments

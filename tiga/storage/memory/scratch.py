@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tiga.dtypes import Array
+from tiga.storage.budgets import KiB
 from tiga.storage.files.direct import read_if_dropped
 from tiga.storage.files.handles import opened
 from tiga.storage.files.io import as_bytes, read_exactly, write_all
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
     from tiga.storage.memory.ledger import Reservation
 
 _PREFIX = "tiga-scratch-"
+# Linux caches a longer write in huge pages. A virtual machine hands those back to its host when
+# they are free, and touching them again makes the write five times as slow.
+_LONGEST_WRITE = 256 * KiB
 
 
 def cache_home() -> Path:
@@ -153,7 +157,9 @@ class ScratchFile:
     def _write(self, offset: int, values: Array) -> None:
         try:
             with opened(self.path, os.O_WRONLY | os.O_CREAT) as descriptor:
-                write_all(descriptor, offset, as_bytes(values), self.path)
+                data = as_bytes(values)
+                for at in range(0, len(data), _LONGEST_WRITE):
+                    write_all(descriptor, offset + at, data[at : at + _LONGEST_WRITE], self.path)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 error.strerror = f"{error.strerror}; point spill_dir or TIGA_SPILL_DIR elsewhere"

@@ -13,6 +13,7 @@ from tiga.paging.passes.drivers.page_order import PageOrder
 from tiga.paging.passes.drivers.paged import Paged
 from tiga.paging.passes.page_loader import PageLoader, Taken
 from tiga.paging.passes.reports import Stopwatch
+from tiga.paging.passes.segments import Segments
 from tiga.paging.planning.draft import Draft, Offer, fewest_pages
 from tiga.paging.planning.plan import PageSize
 from tiga.paging.planning.planner import Strategy
@@ -61,7 +62,7 @@ class SideBySide(Paged):
         (threads, scratches, _), order = self.plan.allowance, PageOrder()
         watches = [Stopwatch() for _ in range(self.plan.size.slots)]
         written = [stream.store for stream in pages.writes if stream.is_buffered]
-        in_order = not all(isinstance(sink, Block) for sink in written)  # as users' files need
+        in_order = not all(isinstance(sink, Block | Segments) for sink in written)  # users' files
 
         def work(taken: Taken, number: int, slot: int) -> None:
             _, page = pages.load(taken)

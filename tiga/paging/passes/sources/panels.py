@@ -23,7 +23,7 @@ from tiga.paging.planning.planner import (
     plan_with,
     sources_shortfall,
 )
-from tiga.paging.planning.workload import Location, Operand, Paging, Place, Room, Workload
+from tiga.paging.planning.workload import Location, Name, Operand, Paging, Place, Room, Workload
 from tiga.storage.budgets import UNLIMITED, KiB
 
 _MOST_PANELS = 128  # the kernels that cut and join have an argument for each
@@ -115,18 +115,14 @@ def _stages(
 def _summed_up(workload: Workload, stages: Sequence[Stage]) -> PassPlan:
     """The plan of the whole pass. Its pages are those of the first panel."""
     panel = next(stage.plan for stage in stages if stage.plan.workload.graph)
-    results = nbytes = footprint = scratch = 0
-    kept = set[int | str]()
+    results = nbytes = footprint = 0
+    kept = set[Name]()
     for plan, reads, writes in stages:
         nbytes = max(nbytes, results + plan.nbytes)
         footprint = max(footprint, results + plan.footprint)
         results += plan.result_bytes
-        keys = (*reads, *writes)
-        for x in plan.workload.operands(DST, SRC, EDGE, PARAM):
-            if isinstance(key := keys[int(x.name)], Part):
-                scratch += x.nbytes * x.is_result
-            elif x.is_result and x.name in plan.in_memory:
-                kept.add(key)
+        numbered = enumerate(writes, len(reads))
+        kept.update(key for n, key in numbered if n in plan.in_memory and isinstance(key, int))
     is_band = panel.layout is Layout.BAND
     cost = sum(_cost_of(x.plan.workload, is_band) + _cost_of_transfers(x.plan) for x in stages)
     sources = sum(x.nbytes for x in workload.operands(SRC))
@@ -139,9 +135,21 @@ def _summed_up(workload: Workload, stages: Sequence[Stage]) -> PassPlan:
         result_bytes=results,
         footprint=footprint,
         source_bytes=sources + cost - _cost_of(workload, is_band),
-        scratch_bytes=scratch,
+        scratch_bytes=_most_scratch(stages),
         stages=tuple(stages),
     )
+
+
+def _most_scratch(stages: Sequence[Stage]) -> int:
+    last_reader = {key: stage for stage in stages for key in stage.reads}
+    parts, most = dict[Key, int](), 0
+    for stage in stages:
+        results = stage.plan.workload.operands(DST, SRC, EDGE, PARAM)[len(stage.reads) :]
+        written = zip(stage.writes, results, strict=True)
+        parts.update((key, x.nbytes) for key, x in written if isinstance(key, Part))
+        most = max(most, sum(parts.values()))
+        parts = {key: nbytes for key, nbytes in parts.items() if last_reader.get(key) is not stage}
+    return most
 
 
 def _cost_of(workload: Workload, is_band: bool) -> int:
