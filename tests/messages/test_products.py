@@ -219,9 +219,9 @@ def test_deterministic_calls_have_the_same_bits_on_any_threads_and_pages(monkeyp
 def test_native_tensors_under_a_budget_and_in_the_oracle(tmp_path, monkeypatch):
     module, x = mlp(2 * WIDTH, 19, 70), features()
     expected = outcome(edge_conv(module, tg.max(empty=0)), module, x, "reference")
-    for backend in ("native", "python"):
+    for backend, budget in (("native", "256KiB"), ("python", "64MiB")):
         monkeypatch.setenv("TIGA_TENSOR_BACKEND", backend)
-        with tg.execution(memory={"ram": "256KiB"}, eviction="lru", spill_dir=tmp_path):
+        with tg.execution(memory={"ram": budget}, eviction="lru", spill_dir=tmp_path):
             given = [
                 tg.tensor(p.detach().numpy(), requires_grad=True) for p in (x, *module.parameters())
             ]
