@@ -195,7 +195,10 @@ class FrontierPass:
         sweeps = (search.open_edges + search.nodes) / (search.edges + search.nodes)
         search.open_edges = 0  # the pull counts them
         self._on_all_threads("pull", reader)
-        if not self._out and self._reverse.is_due(sweeps):
+        if self._out:
+            return
+        self._reverse.count_sweeps(sweeps)
+        if self._reverse.is_due():
             self._readers.close()  # a sort needs their memory
             self._open(self._reverse.if_worthwhile())
 

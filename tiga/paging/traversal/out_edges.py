@@ -45,39 +45,43 @@ class OutEdges:
 
     Work can do without them by sweeping the in-edges. They are worthwhile once such sweeps have
     cost as much as they would: a graph of small diameter is then not sorted for one search, and
-    no graph is swept for long. Whoever stored a transpose has asked for them already.
+    no graph is swept for long.
     """
 
     def __init__(self, edges: Edges, is_symmetric: bool) -> None:
-        self._edges, self._relation = edges, edges.relation
-        self._keys = tuple(map(_identity, edges.fields))
+        relation = self._relation = edges.relation
+        self._edges, self._keys = edges, tuple(map(_identity, edges.fields))
         self._table_room = shares.GATHERED_TABLE(current_scope().memory.available())
         if is_symmetric:
-            _symmetric.put(self._relation, True, ())
+            _symmetric.put(relation, True, ())
+        # Whoever stored a transpose has asked for them. Only a costly first time can wait.
+        is_stored = bool(relation.mirror) and has_transpose(relation, with_order=True)
+        is_cheap = all(x.nbytes <= self._table_room for x in edges.fields)
+        self._is_wanted = is_stored and (is_cheap or bool(_swept.get(relation)))
 
-    def is_due(self, sweeps: float = 0) -> bool:
-        """Count more sweeps. Whether `if_worthwhile` now has something to try."""
-        _swept.put(self._relation, swept := (_swept.get(self._relation) or 0) + sweeps)
+    def count_sweeps(self, sweeps: float) -> None:
+        _swept.put(self._relation, (_swept.get(self._relation) or 0) + sweeps)
+
+    def is_due(self) -> bool:
+        """Whether `if_worthwhile` has something to give or to try."""
+        swept = _swept.get(self._relation) or 0
         is_symmetric = _symmetric.get(self._relation, self._keys)
         is_check_due = is_symmetric is None and swept >= _SYMMETRY_CHECK
-        is_stored = bool(self._relation.mirror) and has_transpose(self._relation, with_order=True)
-        return is_symmetric or is_check_due or is_stored or swept >= self._cost()
+        return is_symmetric or is_check_due or self._is_wanted or swept >= self._cost()
 
     def if_worthwhile(self) -> Edges | None:
-        if not self.is_due():
-            return None
-        is_symmetric = _symmetric.get(self._relation, self._keys)
-        if is_symmetric is None and self._cost():
-            _symmetric.put(self._relation, is_symmetric := _is_symmetric(self._edges), self._keys)
-        if is_symmetric:
+        if self.is_due() and self._are_the_in_edges():
             return self._edges
         return self._transposed() if self.is_due() else None
 
     def get(self) -> Edges:
-        self.is_due(self._cost())
-        edges = self.if_worthwhile()
-        assert edges
-        return edges
+        return self._edges if self._are_the_in_edges() else self._transposed()
+
+    def _are_the_in_edges(self) -> bool:
+        """It is checked only if the other way to get them has work to do."""
+        if not self._cost():
+            return bool(_symmetric.get(self._relation, self._keys))
+        return _symmetric.of(self._relation, lambda: _is_symmetric(self._edges), self._keys)
 
     def _cost(self) -> int:
         known = _reordered.get(self._relation) or {}

@@ -52,9 +52,13 @@ def _comparable(distances):
     return np.where(distances < 2**62, distances, -1)
 
 
-def ours(algorithm, is_first, workload):
-    repeated = None if is_first else algorithm.contender(workload)
-    return lambda: partial(_comparable, (repeated or algorithm.contender(workload))())
+def comparable(contender, workload):
+    run = contender(workload)
+    return lambda: partial(_comparable, run())
+
+
+def afresh(algorithm, workload):
+    return lambda: algorithm.contender(workload)()
 
 
 def scipy_bfs(workload):
@@ -93,10 +97,16 @@ def rows(algorithm, peer, floor, goal, suffix="", **options):
     name = algorithm.name + suffix
     repeated = algorithm.row("SciPy", peer, floor, goal, name, **options)
     first = plain.row("SciPy", peer, None, None, f"{name}-first", **options)
+    needs = partial(_both, algorithm, plain)
     return [
-        replace(repeated, ours=partial(ours, algorithm, False)),
-        replace(first, ours=partial(ours, plain, True), needs=partial(_both, algorithm, plain)),
+        replace(repeated, ours=partial(comparable, repeated.ours)),
+        replace(first, ours=partial(comparable, partial(afresh, plain)), needs=needs),
     ]
+
+
+def quarter_row(algorithm):
+    row = algorithm.quarter_row()
+    return replace(row, ours=partial(comparable, row.ours), peer=partial(comparable, row.peer))
 
 
 def _both(algorithm, plain, workload):
@@ -116,5 +126,5 @@ ROWS = [
     *rows(BFS, scipy_bfs, 2, 5),
     *rows(SSSP, scipy_dijkstra, 1.5, 3),
     *rows(SCC, scipy_components, 0.7, 1.5),
-    *(algorithm.quarter_row() for algorithm in ALGORITHMS),
+    *map(quarter_row, ALGORITHMS),
 ]
