@@ -21,6 +21,8 @@ from tiga.storage.rows import RowSource, spans
 _BYTE = np.dtype(np.uint8)
 _SHORTEST_SECTOR = 2 * KiB  # a shorter read takes no less time
 _LINE_OF_PYTHON = 32 * KiB  # the same for a source that only Python can read
+# A frontier in a road map is in thousands of places, so a small cache keeps parts of sectors.
+_ENOUGH_LINES, _SHORTEST_LINE = 2048, 512
 _WIDE_ROW = 64  # bytes, from which a row is worth a slot of its own
 _SLOT_BYTES, _HINT_BYTES = 16, 4
 _HINTS_PER_SLOT = 8  # at most; lines that share a hint push each other out
@@ -93,7 +95,10 @@ class Lines:
         self._checked = place.checked
         self.known: int | None = None
         self.sector, known = _sectors(place.checked, shares.SECTOR_CHECKSUMS(room))
-        longest = self.sector if place.file else max(_LINE_OF_PYTHON, source.grain)
+        if place.file:
+            longest = min(self.sector, max(room // _ENOUGH_LINES, _SHORTEST_LINE))
+        else:
+            longest = max(_LINE_OF_PYTHON, source.grain)
         longest = min(longest, shares.CACHE_LINE(room // readers))
         line_rows = 1 if row_bytes >= _WIDE_ROW else power_of_two(longest // row_bytes)
         self.line_bytes, lines = line_rows * row_bytes, -(-rows // line_rows)
