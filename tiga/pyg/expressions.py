@@ -275,7 +275,8 @@ def in_given_order(edges: Edges, rows: Tensor) -> Tensor:
     inverse = indexing.segment_sum(
         arange(edges.count, device=CPU).node, edges.order.node, edges.count
     )
-    return rows.gather(wrap(inverse).to(rows.device))
+    index = wrap(inverse)  # `to` would sort now, and a loader never needs it
+    return rows.gather(index if rows.device is CPU else index.to(rows.device))
 
 
 def filled(

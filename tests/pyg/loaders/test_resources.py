@@ -9,6 +9,7 @@ import torch
 
 import tiga as tg
 import tiga.pyg
+from tests.pyg.loaders.cases import plain
 from tiga.pyg import NeighborLoader
 
 NODES, WIDTH, BUDGET = 1 << 16, 128, 4 << 20
@@ -75,6 +76,14 @@ def test_any_ending_stops_the_threads_and_frees_the_buffers(store, ending):
             with pytest.raises(ZeroDivisionError) as _traceback_is_kept:
                 train()
         assert not loader_threads() and scope.memory_report()["live_bytes"]["ram"] == 0
+
+
+def test_edge_attributes_are_never_sorted_back(tmp_path):
+    tiga.pyg.save(plain(), tmp_path / "g.gfg")
+    with tg.execution(memory={"ram": BUDGET}) as scope:
+        data = tiga.pyg.load(tmp_path / "g.gfg")
+        list(NeighborLoader(data, [2], batch_size=20))
+    assert "sorting" not in scope.explain()
 
 
 def test_damage_is_raised_in_the_loop(tmp_path):
