@@ -145,6 +145,15 @@ def test_louvain_on_wiki_vote(public_data, tmp_path):
     assert min(find_communities(graph, seed=seed)[1] for seed in range(3)) > 0.42
 
 
+def test_neighbours_in_one_batch_do_not_keep_swapping(monkeypatch):
+    monkeypatch.setattr("tiga.algorithms.communities.louvain._WORK_OF_TRIES", 0)
+    sweeps = []
+    modularity = find_communities(tg.Graph.stencil((150, 150)), progress=lambda: sweeps.append(1))[
+        1
+    ]
+    assert modularity > 0.92 and len(sweeps) < 45
+
+
 def test_a_symmetric_graph_whose_weights_are_not(tmp_path):
     graph = tg.import_edges(nx.cycle_graph(4), tmp_path / "g.gfg")
     edges = graph.to_scipy().tocoo()

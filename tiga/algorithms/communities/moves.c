@@ -8,6 +8,8 @@
 
 #include "tiga/algorithms/communities/level.h"
 
+#define STEADY (7.0 / 8) /* the least ratio between a total before a batch and during it */
+
 typedef struct {
   int64_t target;                 /* the row's own community if it stays */
   double weight;                  /* of all its edges */
@@ -73,14 +75,14 @@ static inline void choose(const state_t *state, const page_t *page, int64_t thre
   close_tally(state->tallies, page, &tally);
 }
 
-/* Earlier moves of the batch may have taken away what this one was for: half of the target has
-   left, or the row's own community has doubled. Without that test, pairs would only swap. */
+/* Earlier moves of the batch may have taken away what this one was for: the target has shrunk,
+   or the row's own community has grown. Without that test, neighbours would swap for ever. */
 static inline void make(const state_t *state, int64_t row, const move_t *move) {
   int32_t own = state->community[row];
   if (move->target == own) return;
   double *from = &state->totals[own], *to = &state->totals[move->target];
   double gain = move->pull - expected(state, move->weight) * (*to - *from + move->weight);
-  if (gain <= 0 || 2 * *to <= move->target_total || *from >= 2 * move->own_total) return;
+  if (gain <= 0 || *to < move->target_total * STEADY || *from * STEADY > move->own_total) return;
   *from -= move->weight;
   *to += move->weight;
   state->community[row] = move->target;
