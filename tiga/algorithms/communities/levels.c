@@ -39,7 +39,7 @@ int64_t add_inside(const page_t *page, const level_t *level, const int32_t *comm
   return 0;
 }
 
-/* A hash of the weighted edges less one of their reverses: 0 over all pages of a symmetric graph. */
+/* The edges' hashes less those of their reverses: 0 over all pages, if weights are symmetric. */
 int64_t asymmetry(const page_t *page) {
   uint64_t sum = 0;
   FOR_EACH_ROW(page, row, edges)
@@ -82,21 +82,4 @@ int64_t list_pairs(const page_t *page, const level_t *level, const int32_t *comm
     }
   }
   return count;
-}
-
-/* Makes one edge of equal sorted keys. `keys` gets its row. Returns the number of edges. */
-int64_t merge_pairs(int64_t *keys, double *weights, int64_t count, int64_t shift,
-                    int32_t *columns) {
-  int64_t last = -1, last_key = -1;
-  double sum = 0;
-  for (int64_t i = 0; i < count; i++) {
-    int is_new = keys[i] != last_key;
-    last += is_new;
-    last_key = keys[i];
-    sum = weights[i] + (is_new ? 0 : sum);
-    keys[last] = last_key >> shift;
-    columns[last] = last_key - (keys[last] << shift);
-    weights[last] = sum;
-  }
-  return last + 1;
 }

@@ -15,7 +15,7 @@ from tiga.graphs.arguments import elements
 from tiga.graphs.graph import Graph
 from tiga.graphs.sweeping import (
     Adjacency,
-    AdjacencyBuilder,
+    EdgeSum,
     NodeJob,
     Sweep,
     in_edges,
@@ -23,12 +23,8 @@ from tiga.graphs.sweeping import (
     simple_undirected,
 )
 from tiga.kernels.toolchain import routine
-from tiga.paging.sorting.external import Sorter
-from tiga.paging.topology.degrees import DegreeCounter
 from tiga.progress import progress_bar
 from tiga.storage import shares
-from tiga.storage.memory.scope import current_scope
-from tiga.storage.rows import spans
 from tiga.tensors.tensor import Tensor
 
 _SOURCE = Path(__file__).with_suffix(".c")
@@ -93,32 +89,18 @@ class Level:
             return Level(self.graph, [edges], self.total, has_loops=True), job.tensor(community)
 
     def _edges_between(self, job: NodeJob, community: Array, count: int) -> Adjacency:
-        builder, shift = AdjacencyBuilder(weighted=True), count.bit_length()
         sweep = job.sweep(*self.sides, keep=False, room=shares.CONTRACTED_PAGES(job.spare))
-        size = max(sweep.max_edges, 1)
-        keys, weights = job.array(np.int64, size), job.array(np.float64, size)
-        room, columns = shares.CONTRACTING_SORT(job.spare), keys.view(np.int32)
-        memory, payload = current_scope().memory, [((), weights.dtype)]
+        keys, weights = (job.array(each, sweep.max_edges) for each in (np.int64, np.float64))
+        list_pairs = routine(_SOURCE, "list_pairs")
         with (
-            Sorter(memory, room, payload, "louvain", self.edges) as sorter,
+            EdgeSum(count, shares.CONTRACTING_SORT(job.spare), "louvain", self.edges) as pairs,
             progress_bar("merging communities", unit=" edges", unit_scale=True) as advance,
         ):
-            list_pairs = routine(_SOURCE, "list_pairs")
             for page in sweep:
-                listed = list_pairs(page.header, self.header, community, shift, keys, weights)
-                sorter.add(keys[:listed], weights[:listed])
+                listed = list_pairs(page.header, self.header, community, pairs.shift, keys, weights)
+                pairs.add(keys[:listed], weights[:listed])
                 advance(page.num_edges)
-            # A pair that straddles two chunks stays two edges, which changes no sum.
-            degrees = DegreeCounter(count, builder.add_degrees)
-            for chunk in sorter.sorted():
-                for begin, end in spans(len(chunk[0]), len(columns)):
-                    rows, sums = (each[begin:end] for each in chunk)
-                    merged = routine(_SOURCE, "merge_pairs")(rows, sums, len(rows), shift, columns)
-                    degrees.add(rows[:merged])
-                    builder.add_edges(columns[:merged], sums[:merged])
-                    advance(len(rows))
-            degrees.finish()
-        return builder.finish()
+            return pairs.finish(keys.view(np.int32), advance)
 
 
 def first_level(graph: Graph, weight: Any) -> Level:

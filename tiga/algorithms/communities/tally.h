@@ -35,7 +35,8 @@ static inline tally_t open_tally(tallies_t *all, const page_t *page, int64_t thr
   int64_t edges = 1;
   for (int side = 0; side < page->sides; side++) edges += edges_of(page, side, row).count;
   tally_t tally = all->tables;
-  if (page->resumes || page->suspends || (2 * edges > tally.slots && all->num_labels > tally.slots)) {
+  int fits = 2 * edges <= tally.slots || all->num_labels <= tally.slots;
+  if (page->resumes || page->suspends || !fits) {
     while (__atomic_exchange_n(&all->is_locked, 1, __ATOMIC_ACQUIRE)) sched_yield();
     return all->shared;
   }

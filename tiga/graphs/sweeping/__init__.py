@@ -6,11 +6,13 @@ from tiga.graphs.sweeping.page import Page
 from tiga.graphs.sweeping.ranked import Ranked, by_degree
 from tiga.graphs.sweeping.scattered import ScatteredRows
 from tiga.graphs.sweeping.simple import simple_undirected
+from tiga.graphs.sweeping.summing import EdgeSum
 from tiga.graphs.sweeping.sweep import Sweep
 
 __all__ = [
     "Adjacency",
     "AdjacencyBuilder",
+    "EdgeSum",
     "NodeJob",
     "Page",
     "Ranked",
