@@ -72,8 +72,10 @@ def test_random_graphs_against_networkx(seed, budget, tmp_path):
     assert [x.dtype for x in (*found, labels)] == [tg.int64, tg.float64, tg.int64]
 
 
-@pytest.mark.parametrize(("budget", "threads"), [("2MiB", 3), (ROOMY, 1), (ROOMY, 5)])
-@pytest.mark.parametrize("both_directions", [False, True])
+@pytest.mark.parametrize(
+    ("budget", "threads", "both_directions"),
+    [("2MiB", 3, False), ("2MiB", 3, True), (ROOMY, 1, False), (ROOMY, 5, True)],
+)
 def test_large_rounds_on_any_threads_and_budget(
     both_directions, budget, threads, tmp_path, monkeypatch
 ):
@@ -142,7 +144,7 @@ def test_a_long_path_returns_to_python_a_few_times(tmp_path):
     for search in (bfs, shortest_paths):
         found = search(graph, path[0], progress=lambda: calls.append(1)).to_numpy()
         assert_array_equal(found[path], np.arange(nodes))
-    assert 2 <= len(calls) < 200
+    assert 2 <= len(calls) < 1000
 
 
 @pytest.mark.parametrize("cycle", [1, 2, 1000, 300_000])

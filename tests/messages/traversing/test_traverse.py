@@ -290,3 +290,11 @@ def test_edges_that_were_read_whole_stay_until_the_room_is_needed(tmp_path):
         tg.empty(2_000_000)
         assert bytes_read_by_a_search() > graph.store.columns.nbytes
     assert run.memory_report()["live_bytes"]["ram"] == 0
+
+
+def test_without_disk_for_the_out_edges_it_goes_on_pulling(tmp_path):
+    src, dst = (ends.repeat(5000) for ends in path_graph(100))
+    graph = stored(tmp_path, src, dst, 100)
+    with tg.execution(memory={"ram": "64MiB", "nvme": "1KiB"}):
+        assert tg.algorithms.bfs(graph, 0).tolist() == list(range(100))
+    assert not has_transpose(graph.relation, with_order=False)

@@ -100,7 +100,8 @@ def _frontier(graph: Graph, frontier: Any) -> Tensor | Array:
 def _is_maximum(reducer: reducers.Reducer | None) -> bool:
     if reducer is None:
         return False
-    if not isinstance(reducer, reducers.MinReducer | reducers.MaxReducer) or reducer.empty:
+    extremes = reducers.MinReducer, reducers.MaxReducer
+    if not isinstance(reducer, extremes) or reducer.empty is not None:
         raise TypeError("a traversal keeps the better of two values: pass tg.min() or tg.max()")
     return isinstance(reducer, reducers.MaxReducer)
 

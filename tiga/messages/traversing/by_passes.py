@@ -95,7 +95,8 @@ def _mask(request: Request) -> Tensor:
     if isinstance(rows, Tensor):
         return rows
     if len(rows) == 1:
-        return arange(owned.start, owned.stop, device=device) == rows.item()
+        is_it: Tensor = arange(owned.start, owned.stop, device=device) == rows.item()
+        return is_it
     mine = from_numpy(np.unique(rows[(rows >= owned.start) & (rows < owned.stop)]) - owned.start)
     mask: Tensor = ones(len(mine), device=device).segment_sum(mine.to(device), len(owned)) > 0
     return mask

@@ -147,7 +147,7 @@ class FrontierPass:
         if out is None:
             return
         search.next_review = 2 * search.rows_read + _FIRST_REVIEW if out.may_load else _NEVER
-        # A large round goes through the bitmaps, so it should have as many edges as they words.
+        # A large round goes through the bitmaps, so it should have an edge for each word.
         least = _SMALL_ROUND if out.is_in_memory else _SMALL_PAGED_ROUND
         search.small_round = max(least, search.waiting_words * self._copies)
         search.sweep_rows = _NEVER if out.fits else search.waiting_words
@@ -173,7 +173,7 @@ class FrontierPass:
         pushing = search.frontier_edges * (_LEVEL_PUSH_COST if search.is_level else _PUSH_COST)
         pulling = search.open_edges + search.nodes
         if pushing > pulling or not (search.was_pulled and self._out.may_load):
-            return pushing > pulling
+            return bool(pushing > pulling)
         # The last levels of a search are scattered, and would read most of the out-edges.
         # Pulls may put that off, until they have cost as much.
         reading = min(search.frontier_count * self._out.edges.relation.columns.grain, self._credit)

@@ -58,21 +58,29 @@ class OutEdges:
         is_stored = bool(relation.mirror) and has_transpose(relation, with_order=True)
         is_cheap = all(x.nbytes <= self._table_room for x in edges.fields)
         self._is_wanted = is_stored and (is_cheap or bool(_swept.get(relation)))
+        self._is_affordable = True
 
     def count_sweeps(self, sweeps: float) -> None:
         _swept.put(self._relation, (_swept.get(self._relation) or 0) + sweeps)
 
     def is_due(self) -> bool:
         """Whether `if_worthwhile` has something to give or to try."""
+        if not self._is_affordable:
+            return False
         swept = _swept.get(self._relation) or 0
         is_symmetric = _symmetric.get(self._relation, self._keys)
         is_check_due = is_symmetric is None and swept >= _SYMMETRY_CHECK
         return is_symmetric or is_check_due or self._is_wanted or swept >= self._cost()
 
     def if_worthwhile(self) -> Edges | None:
-        if self.is_due() and self._are_the_in_edges():
-            return self._edges
-        return self._transposed() if self.is_due() else None
+        """None too if the budgets have no room to build them, since sweeps need none."""
+        try:
+            if self.is_due() and self._are_the_in_edges():
+                return self._edges
+            return self._transposed() if self.is_due() else None
+        except MemoryError:
+            self._is_affordable = False
+            return None
 
     def get(self) -> Edges:
         return self._edges if self._are_the_in_edges() else self._transposed()
