@@ -110,6 +110,18 @@ def test_kernels_over_a_store(graph, reducer, width, budget, tmp_path):
         assert_allclose(found[row], reduce(messages[offsets[row] : offsets[row + 1]], 0), 1e-4)
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("strategy", ["shuffled sources", "column panels"])
+def test_sources_that_do_not_fit(graph, strategy, dtype):
+    offsets, columns = graph.store.offsets.whole(), graph.store.columns.whole().astype(dtype)
+    call = tg.Graph.from_csr(offsets.astype(dtype), columns), {"x": values(graph.num_src, 5)}, {}
+    expected = Gather(tg.sum())(*call).to_numpy()
+    tune(strategy=strategy, widest_panel=2)
+    with tg.execution(memory={"ram": "256KiB"}):
+        assert_array_equal((layer := Gather(tg.sum()))(*call).to_numpy(), expected)
+    assert f"plan: {strategy}" in layer.explain()
+
+
 def test_cached_tiles_side_by_side(graph, monkeypatch):
     tune(cache_bytes=1024, cache_block=512, scatter_sample=64)
     tune(shortest_tile_read=1000, largest_page=1000)

@@ -49,9 +49,8 @@ class StagedPass(BoundPass):
     ) -> None:
         self.plan, self.tier, self.relation = plan, tier, relation
         self._passes = [self._bind(stage.plan) for stage in plan.stages]
-        builds = [each.report.build for each in self._passes]
         build = next(each.report.build for each in self._passes if each.relation)
-        if compile_ms := sum(each.compile_ms for each in builds):
+        if compile_ms := sum(each.report.build.compile_ms for each in self._passes):
             build = replace(build, compile_ms=compile_ms, cache_hit=False)
         self.report = report or PassReport(plan, build)
         self.report.plan = plan
@@ -91,12 +90,12 @@ class StagedPass(BoundPass):
         free: dict[tuple[Shape, NumpyDType], RowSource] = {}
         for name, (key, x) in enumerate(zip(stage.reads, inputs, strict=True)):
             if key in spent and isinstance(x, Segments):
-                x.is_spent = bound.relation is None  # the pages of a split row read it again
+                x.is_spent = bound.relation is None  # with edges, a split row is read again
                 if bound.relation and name in stage.plan.copied:
                     free[x.shape, x.dtype] = x  # writing over it is quicker than a new file
         arrays, outputs = stage.plan.workload.operands(DST, SRC, EDGE, PARAM), dict[Key, Output]()
-        for key, x in zip(stage.writes, arrays[len(inputs) :], strict=True):
-            form = (x.rows, *x.row_shape), x.dtype
+        for key, result in zip(stage.writes, arrays[len(inputs) :], strict=True):
+            form = (result.rows, *result.row_shape), result.dtype
             outputs[key] = results.get(key) or _Scratch(
                 *form, device=self.tier.device, replaces=free.pop(form, None)
             )

@@ -52,8 +52,9 @@ def bag_by_similarity(workload):
     import torch
 
     given, x = Inputs(workload), torch.from_numpy(np.load(workload.features(WIDTH)))
-    pairs = list(zip(given.columns.split(4096), given.rows().split(4096), strict=True))
-    return lambda: given.bag(x, torch.cat([(x[src] * x[dst]).sum(-1) for src, dst in pairs]))
+    arrays = given.offsets, given.columns, torch.zeros(workload.edges)
+    edges = torch.sparse_csr_tensor(*arrays, (workload.nodes,) * 2, check_invariants=False)
+    return lambda: given.bag(x, torch.sparse.sampled_addmm(edges, x, x.T).values())
 
 
 def forward_and_backward(workload, size, program=WeightedSum, deterministic=False):

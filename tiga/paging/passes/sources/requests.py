@@ -34,7 +34,8 @@ class Requests:
 
     def counts(self) -> Array:
         """Of each block's requests so far."""
-        return self._full_lists * self._capacity + self._lengths
+        counts: Array = self._full_lists * self._capacity + self._lengths
+        return counts
 
     def add(self, columns: Array, seen: Array) -> None:
         """Those of one page."""
