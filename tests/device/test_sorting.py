@@ -86,11 +86,12 @@ def test_a_first_backward_pass_downloads_no_edges(dtype, downloads):
 def test_segments_and_weighted_degrees(downloads):
     (src, dst), values = coordinates(), torch.rand(EDGES, dtype=torch.float64)
     sums = native(values).segment_sum(tg.from_torch(*there(dst)), ROWS).realize()
+    graph = tg.Graph.from_coo(*there(src, dst), num_src=SOURCES)
+    degrees = graph.out_degree(native(values)).realize()
     assert max(downloads) <= 2
     np.testing.assert_allclose(get(sums), np.bincount(dst, values, ROWS))
-    graph = tg.Graph.from_coo(*there(src, dst), num_src=SOURCES)
-    expected = np.bincount(csr_of(src, dst, ROWS)[1], values, SOURCES)
-    np.testing.assert_allclose(get(graph.out_degree(native(values))), expected)
+    columns = csr_of(src, dst, ROWS)[1]
+    np.testing.assert_allclose(get(degrees), np.bincount(columns, values, SOURCES))
 
 
 @pytest.mark.parametrize("bad", [-1, ROWS])

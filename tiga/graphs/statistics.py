@@ -16,10 +16,12 @@ from tiga.kernels.toolchain import routine
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.topology import tile_cache
 from tiga.paging.topology.degrees import DegreeCounter
+from tiga.paging.topology.device_copies import copy_on
 from tiga.paging.topology.device_sorting import in_degrees_on, out_degrees_on
 from tiga.paging.topology.pages import degree_chunks
 from tiga.paging.topology.relations import INT64, Checked, Derived, Relation
 from tiga.storage import shares
+from tiga.storage.device.memory import device_tier
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import Appender, RowSource, spans
@@ -103,7 +105,9 @@ def out_weights(relation: Relation, weights: Tensor) -> Tensor:
     memory, weights = current_scope().memory, adopt(weights, "weights")
     if weights.shape != (shape := (relation.num_edges,)):
         raise ValueError(f"weights has shape {weights.shape}, but needs {shape}: one for each edge")
-    columns = Checked(relation, "columns", relation.columns.dtype)
+    columns: RowSource = Checked(relation, "columns", relation.columns.dtype)
+    if weights.device is not CPU:
+        columns = copy_on(relation, "columns", device_tier(weights.device))
     fits = 8 * relation.num_src <= shares.DEGREE_COUNTS(memory.available())
     if weights.requires_grad or weights.device is not CPU or not fits:
         sources = from_source(columns, device=weights.device)
