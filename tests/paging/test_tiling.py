@@ -25,10 +25,10 @@ def small_cache(monkeypatch):
 
 @pytest.fixture(scope="module")
 def matrix():
-    """With empty rows at both ends, and a row that no stripe can hold."""
+    """With empty rows at both ends, a stripe without edges, and a row that no stripe can hold."""
     random = np.random.default_rng(0)
     degrees = random.integers(0, 20, NODES)
-    degrees[:5] = degrees[-5:] = 0
+    degrees[:5] = degrees[2000:2700] = degrees[-5:] = 0
     degrees[700] = 30_000
     columns = random.integers(NODES, size=degrees.sum())
     return csr_array((np.ones(len(columns)), columns, np.r_[0, degrees.cumsum()]), (NODES, NODES))
@@ -85,7 +85,8 @@ def test_pagerank_builds_them_first_and_counts_degrees_from_them(
         np.testing.assert_allclose(tg.algorithms.pagerank(graph, iterations=2), ranks, 1e-5)
         np.testing.assert_array_equal(graph.out_degree(), degrees)
         stripes = tile_cache.existing(graph.relation).stripes
-        assert all(stripe.packed.resident != stored for stripe in stripes)
+        assert all(x.packed.resident != stored for x in stripes if x.extent.edges)
+        assert not all(x.extent.edges for x in stripes)
         call(program := Blend(), graph, *np.ones((2, NODES), np.float32))
     assert "side by side" in program.explain()
 

@@ -13,8 +13,7 @@ _MOST_LINES = 16  # of one row; the hardware fetches those after them
 _LINES_IN_FLIGHT = 128
 _FEWEST_EDGES_AHEAD = 8
 _STREAM_BYTES_AHEAD = 2048
-_ENTRIES_PER_SWEEP = 4  # a cached tile has about twice as many for each line of its sources
-_PACKED_AHEAD = 32  # entries; few, since their states are no further than the last cache
+_ENTRIES_PER_SWEEP = 3  # a cached tile usually has more for each line of its sources
 ROWS_PER_SAMPLE = 1024
 PACKED_TOGETHER = 8
 
@@ -45,9 +44,9 @@ def packed_prefetches(kernel: Kernel, entries: int) -> Iterator[str]:
         row = f"(mask + 1 + (before + first + {entry}) * sweep)"
         for name, nbytes in _sources(kernel):
             yield f"PREFETCH({name}, {row} * {nbytes}, TO_L2);"
-    for entry in range(_PACKED_AHEAD, _PACKED_AHEAD + entries):
+    for entry in range(ENTRIES_AHEAD - entries, ENTRIES_AHEAD):
         for name, row, nbytes in _rows_of_a_tile(kernel, f"first + {entry}"):
-            yield from (f"PREFETCH({name}, {row} * {nbytes} + {x}, TO_L1);" for x in _lines(nbytes))
+            yield from (f"PREFETCH({name}, {row} * {nbytes} + {x}, TO_L2);" for x in _lines(nbytes))
 
 
 def prefetches(kernel: Kernel, layout: Layout, column_ahead: str) -> Iterator[str]:

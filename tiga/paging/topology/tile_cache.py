@@ -98,7 +98,7 @@ def _build_if_worthwhile(
     building, fewest = _building_cost(relation), _FEWEST_EDGES_PER_LINE * lines
     row_bytes = building.row + building.edge * degree * _HEADROOM
     fitting = (shares.TILE_BUILDER(room) - building.fixed) / row_bytes
-    shared_out = max(relation.num_edges / thread_count() / _STRIPES_PER_THREAD, 2 * fewest)
+    shared_out = max(relation.num_edges / thread_count() / _STRIPES_PER_THREAD, 4 * fewest)
     useful = min(_MOST_EDGES_PER_LINE * lines, _MOST_EDGES, shared_out) / degree
     rows = int(min(fitting, useful, most_rows, _MOST_ROWS, relation.num_dst))
     if rows * degree < fewest or not _is_scattered(relation, width, limits):

@@ -71,7 +71,7 @@ class TiledSources(ResidentSources):
                 return None
         elif stripe + PACKED_BYTES > draft.left:
             raise NoRoomError(stripe, "a stripe of tiles")
-        # As many edges as fit: longer reads keep a disk busier, and cost less CPU.
+        # Longer reads keep a disk busier, and cost less CPU.
         wanted = max(shares.PIECE_OF_TILES(draft.left), tuning.shortest_tile_read)
         piece = min(room // slots - stripe, wanted, tuning.largest_page)
         if piece > HUGE_PAGE:  # a disk fills whole ones several times as fast
