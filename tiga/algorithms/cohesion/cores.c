@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "tiga/paging/caching/cursor.h"
+#include "tiga/paging/traversal/edges.h"
 
 enum { GROUP = 64 };                       /* nodes whose degrees are searched together */
 enum { BATCH = 2048 };                     /* neighbours that are lowered together */
@@ -92,12 +92,10 @@ static inline int shows(const Cursor *cursor, int64_t row) {
   return row >= cursor->begin && row < cursor->end;
 }
 
-/* A row's place is fetched first, and its edges when that has arrived. GCC would drop the call as
-   having no effect, unless it is inlined. */
-__attribute__((always_inline)) static inline void prefetch_rows(const int32_t *queued,
-                                                                Cursor *offsets, Cursor *columns) {
+/* A row's place is fetched first, and its edges when that has arrived. */
+PREFETCHER void prefetch_rows(const int32_t *queued, Cursor *offsets, Cursor *columns) {
   int32_t far = queued[2 * ROWS_AHEAD], near = queued[ROWS_AHEAD];
-  if (shows(offsets, far)) __builtin_prefetch(cursor_at(offsets, far));
+  prefetch_row(offsets, far);
   if (shows(offsets, near) && shows(columns, cursor_integer(offsets, near))) {
     const int32_t *row = cursor_at(columns, cursor_integer(offsets, near));
     __builtin_prefetch(row);
@@ -106,10 +104,10 @@ __attribute__((always_inline)) static inline void prefetch_rows(const int32_t *q
 }
 
 /* Removes the nodes from `begin` to `end` in the queue; if `is_shared`, while other threads remove
-   others. Returns the number of their edges, or -1 if those could not be read. */
-int64_t remove_nodes(peeling_t *peeling, Cursor **cursors, int64_t begin, int64_t end,
+   others. Returns the number of their edges, or UNREADABLE. */
+int64_t remove_nodes(peeling_t *peeling, const Edges *rows, int64_t begin, int64_t end,
                      int64_t is_shared) {
-  Cursor *offsets = cursors[0], *columns = cursors[1];
+  Cursor *offsets = rows->offsets, *columns = rows->columns;
   const int32_t *queue = peeling->queue;
   int64_t edges = 0;
   batch_t batch;
@@ -118,25 +116,26 @@ int64_t remove_nodes(peeling_t *peeling, Cursor **cursors, int64_t begin, int64_
     if (at + 2 * ROWS_AHEAD < end) prefetch_rows(&queue[at], offsets, columns);
     int64_t edge = cursor_integer(offsets, queue[at]);
     int64_t last = cursor_integer(offsets, queue[at] + 1);
-    if (edge < 0 || last < edge) return -1;
+    if (edge < 0 || last < edge) return UNREADABLE;
     for (edges += last - edge; edge < last;) {
       const int32_t *neighbours = cursor_at(columns, edge);
-      if (!neighbours) return -1;
+      if (!neighbours) return UNREADABLE;
       int64_t count = lesser(lesser(last, columns->end) - edge, BATCH - batch.count);
       memcpy(batch.nodes + batch.count, neighbours, count * sizeof *neighbours);
       edge += count;
-      if ((batch.count += count) == BATCH && !lower_all(peeling, &batch, is_shared)) return -1;
+      if ((batch.count += count) == BATCH && !lower_all(peeling, &batch, is_shared))
+        return UNREADABLE;
     }
   }
-  return lower_all(peeling, &batch, is_shared) ? edges : -1;
+  return lower_all(peeling, &batch, is_shared) ? edges : UNREADABLE;
 }
 
 /* Removes nodes until the queue is empty or has `wide` of them, or `steps` are done. */
-int64_t remove_few(peeling_t *peeling, Cursor **cursors, int64_t wide, int64_t steps) {
+int64_t remove_few(peeling_t *peeling, const Edges *rows, int64_t wide, int64_t steps) {
   for (int64_t queued; (queued = peeling->tail - peeling->head) && queued < wide && steps > 0;) {
     peeling->head += queued;
-    int64_t edges = remove_nodes(peeling, cursors, peeling->head - queued, peeling->head, 0);
-    if (edges < 0) return -1;
+    int64_t edges = remove_nodes(peeling, rows, peeling->head - queued, peeling->head, 0);
+    if (edges < 0) return edges;
     steps -= queued * ROW_STEPS + edges;
   }
   return 0;

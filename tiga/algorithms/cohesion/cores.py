@@ -15,9 +15,10 @@ from tiga.algorithms.checks import Progress, node_count
 from tiga.borrowed import uninterrupted
 from tiga.dtypes import Array, int64
 from tiga.graphs.graph import Graph
-from tiga.graphs.sweeping import Adjacency, NodeJob, ScatteredRows, by_degree, simple_undirected
+from tiga.graphs.sweeping import Adjacency, NodeJob, by_degree, simple_undirected
 from tiga.kernels.threads import run_tasks
 from tiga.kernels.toolchain import routine
+from tiga.storage import shares
 from tiga.storage.memory.pool import addresses_of
 from tiga.storage.rows import spans
 from tiga.tensors.tensor import Tensor
@@ -39,7 +40,7 @@ def core_number(graph: Graph, *, progress: Progress = None) -> Tensor:
     nodes = node_count(graph, "core_number")
     with NodeJob(graph, "core_number", node_bytes=8, other_bytes=nodes // _GROUP + 1) as job:
         most_edges = graph.relation.num_edges * (1 if graph.attributes.symmetric else 2)
-        if ScatteredRows.fit(job, most_edges):
+        if 8 * nodes + 4 * most_edges <= shares.WHOLE_ROWS(job.spare):
             edges, ranks = simple_undirected(graph), None
         else:
             edges, ranks, *_ = by_degree(graph, both_ways=True)
@@ -67,7 +68,7 @@ class _Peeling(ctypes.Structure):
         self._job, self._address = job, ctypes.addressof(self)
         self._degrees, self._queue = job.degrees(edges), job.array(np.int32)
         self._is_gone = job.zeros(np.uint8, job.nodes // _GROUP + 1)
-        self._rows = ScatteredRows(job, edges)
+        self._reader = job.reader(edges, job.threads)
         super().__init__(*addresses_of([self._degrees, self._queue]), job.nodes, -1)
 
     def begin_level(self) -> None:
@@ -82,26 +83,28 @@ class _Peeling(ctypes.Structure):
 
     def remove_some(self) -> None:
         """A long queue is sorted and shared. A short one, as on a path, is followed in C."""
-        rows, wide = self._rows, max(_SPAN // (self.level + 8), 2)  # a row has `level` or more
+        reader, wide = self._reader, max(_SPAN // (self.level + 8), 2)  # a row has `level` or more
         if self.tail - self.head < wide:
             remove_few = routine(_SOURCE, "remove_few")
-            rows.check(remove_few(self._address, rows.cursors[0], wide, _LONGEST_CALL))
+            reader.check(remove_few(self._address, reader.cursors[0], wide, _LONGEST_CALL))
             return
         first, self.head = self.head, min(self.tail, self.head + _LONGEST_ROUND)
         self._queue[first : self.head].sort()  # into the order of the rows
         parts = [(first + a, first + b) for a, b in spans(self.head - first, wide // 2)]
-        is_worth_sharing = self._job.threads >= _FEWEST_THREADS or not rows.in_memory
+        is_worth_sharing = self._job.threads >= _FEWEST_THREADS or not reader.is_in_memory
         threads = self._job.threads if is_worth_sharing else 1
+        statuses = [0] * len(parts)
 
         def remove(part: int, thread: int) -> None:
-            arguments = rows.cursors[thread], *parts[part], threads > 1
-            rows.check(routine(_SOURCE, "remove_nodes")(self._address, *arguments))
+            arguments = reader.cursors[thread], *parts[part], threads > 1
+            statuses[part] = routine(_SOURCE, "remove_nodes")(self._address, *arguments)
 
         run_tasks(remove, len(parts), threads)
+        reader.check(min(statuses))
 
     def finish(self) -> Array:
         """The core numbers. All other memory goes back."""
-        self._rows.close()
+        self._reader.__exit__(None, None, None)
         self._job.free(self._queue, self._is_gone)
         del self._queue, self._is_gone
         return self._degrees

@@ -4,7 +4,6 @@ from tiga.graphs.sweeping.adjacency import Adjacency, AdjacencyBuilder, in_edges
 from tiga.graphs.sweeping.job import NodeJob
 from tiga.graphs.sweeping.page import Page
 from tiga.graphs.sweeping.ranked import Ranked, by_degree
-from tiga.graphs.sweeping.scattered import ScatteredRows
 from tiga.graphs.sweeping.simple import simple_undirected
 from tiga.graphs.sweeping.summing import EdgeSum
 from tiga.graphs.sweeping.sweep import Sweep
@@ -16,7 +15,6 @@ __all__ = [
     "NodeJob",
     "Page",
     "Ranked",
-    "ScatteredRows",
     "Sweep",
     "by_degree",
     "in_edges",

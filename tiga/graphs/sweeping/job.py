@@ -17,6 +17,7 @@ from tiga.kernels.threads import thread_count
 from tiga.paging.sorting.external import Sorter
 from tiga.paging.sorting.radix import Column
 from tiga.paging.topology.pages import degree_chunks
+from tiga.paging.traversal.edge_reader import EdgeReader, Edges
 from tiga.storage import shares
 from tiga.storage.budgets import UNLIMITED, KiB, MiB, format_bytes
 from tiga.storage.memory.blocks import Block
@@ -162,6 +163,13 @@ class NodeJob:
         """A `Sweep` in `room` bytes: by default all that is spare."""
         room = self.spare if room is None else room
         return self.enter_context(Sweep(sides, self.threads, room, **options))
+
+    def reader(self, edges: Adjacency, threads: int) -> EdgeReader:
+        """For a routine that visits rows in an order of its own. It takes all that is spare."""
+        room = shares.TRAVERSED_EDGES(self.spare)
+        reader = self.enter_context(EdgeReader(Edges(edges.relation), threads, room))
+        reader.load()
+        return reader
 
     def sorter(
         self,

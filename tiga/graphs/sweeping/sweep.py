@@ -187,7 +187,7 @@ class Sweep:
                 nbytes = len(span) * np.dtype(dtype).itemsize
                 out, memory = memory[:nbytes].view(dtype), memory[nbytes + -nbytes % 8 :]
                 values = out if source.dtype == dtype else np.empty(len(span), source.dtype)
-                read_in_parts(source, span.start, values, self._threads)
+                _read_in_parts(source, span.start, values, self._threads)
             if check:
                 check(values, span.start)
             if source.dtype != dtype:
@@ -209,7 +209,7 @@ class Sweep:
         return Page(extent, sides, self._threads)
 
 
-def read_in_parts(source: RowSource, start: int, out: Array, threads: int) -> None:
+def _read_in_parts(source: RowSource, start: int, out: Array, threads: int) -> None:
     """Fill a vector. A long one is read on all threads, and Ctrl-C is heard meanwhile."""
 
     def read(begin: int, end: int) -> None:
