@@ -52,3 +52,12 @@ def test_searches_and_strong_components(card):
         found, expected = run(graph.to("cuda")), run(graph)
         assert found.device != expected.device
         np.testing.assert_array_equal(found, expected)
+
+
+def test_communities_and_degrees_of_a_graph_on_the_device(card):
+    ring = tg.Graph.from_coo(np.array([3, 0, 1, 2]), np.arange(4)).to("cuda")
+    weights = tg.tensor([9.0, 1.0, 9.0, 1.0], device="cuda")
+    labels = tg.algorithms.louvain(ring, weight=weights)
+    assert (labels.device, labels.tolist()) == (ring.device, [0, 1, 1, 0])
+    assert tg.algorithms.label_propagation(ring, iterations=1).tolist() == [1, 0, 1, 0]
+    assert tg.algorithms.degree(ring, weight=weights).tolist() == [10] * 4

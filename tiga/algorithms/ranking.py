@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from tiga.algorithms.checks import Progress, node_count, total
-from tiga.algorithms.weights import edge_weights, node_distribution
+from tiga.algorithms.weights import SAFE_SUM, edge_weights, node_distribution
 from tiga.borrowed import uninterrupted
 from tiga.dtypes import DType, as_dtype, float32, float64
 from tiga.graphs.graph import Graph
@@ -17,7 +17,6 @@ from tiga.tensors.functions import where
 from tiga.tensors.tensor import Tensor
 
 _STEPS_WITHOUT_A_BOUND = 200
-_SAFE_WEIGHT = 1e300  # a rank over a sum of weights between this and its inverse is a float64
 
 
 class Spread(MessagePassing):
@@ -123,10 +122,10 @@ def _divisor(degree: Any) -> Any:
 
 def _weighted_degree(graph: Graph, weights: Tensor) -> Tensor:
     degree = graph.out_degree(weights).checkpoint()
-    if total(graph, (degree > _SAFE_WEIGHT) | (_divisor(degree) < 1 / _SAFE_WEIGHT)).item():
+    if total(graph, (degree > SAFE_SUM) | (_divisor(degree) < 1 / SAFE_SUM)).item():
         raise ValueError(
-            f"the weights out of a node add up to more than {_SAFE_WEIGHT} or to less than "
-            f"{1 / _SAFE_WEIGHT:g}, too far for float64; scale them towards 1"
+            f"the weights out of a node add up to more than {SAFE_SUM} or to less than "
+            f"{1 / SAFE_SUM:g}, too far for float64; scale them towards 1"
         )
     return degree
 
