@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -63,13 +64,12 @@ class WeightTree:
                 self.branches.write(start + begin, values(begin, end))
             self.branches.write(start + count, np.zeros(sizes[level] * _WIDTH - count))
 
-        def sums(begin: int, end: int) -> Array:
+        def sums(first: int, begin: int, end: int) -> Array:
             return np.asarray(self.branches.rows(first + begin, first + end, below).sum(1))
 
         write(0, weights.size, leaves)
         for level in range(1, len(sizes)):
-            first = int(self._levels[level - 1])
-            write(level, sizes[level - 1], sums)
+            write(level, sizes[level - 1], partial(sums, int(self._levels[level - 1])))
 
     def _checked(self, weights: Array) -> Array:
         wrong = weights[~((weights >= 0) & (weights <= _LARGEST))]

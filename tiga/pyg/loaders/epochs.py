@@ -140,27 +140,23 @@ class Epoch:
         work.callback(scope.drain)
         work.reserve(shares.KEPT_BY_MALLOC(scope.memory.available()))
         self._caches = caches = work.enter_context(closing(Caches(self._arrays(), work)))
-        rooms = [share(caches.spare) for share in (shares.SAMPLES, shares.BATCHES)]
-        work.reserve(sum(rooms))
+        samples, batches = shares.SAMPLES(caches.spare), shares.BATCHES(caches.spare)
+        work.reserve(samples + batches)
         workers = min(workers, caches.readers)
 
         @contextmanager
         def reading() -> Iterator[None]:
             """A model's large jobs wait for this one, and may then use the caches' room."""
-            with Job(scope, rooms[0] // 8, _WHAT), scope.memory.workspace(_WHAT) as pins:
+            with Job(scope, samples // 8, _WHAT), scope.memory.workspace(_WHAT) as pins:
                 caches.pin(pins, workers)
                 yield
 
         turn = work.enter_context(closing(Turn(reading)))
         threads = work.enter_context(ThreadPoolExecutor(workers, "tiga-loader"))
-        groups = (
-            (rooms[0], rooms[1] // 2)
-            if caches.paged
-            else [min(rooms[0] // 2, _GROUP_IN_MEMORY)] * 2
-        )
-        return [
-            Prefetcher(threads, turn, depth, *sizes) for sizes in zip(rooms, groups, strict=True)
-        ]
+        prefetcher = partial(Prefetcher, threads, turn, depth)
+        if caches.paged:  # one large group of samples sweeps the graph less than two small ones
+            return [prefetcher(samples, samples), prefetcher(batches, batches // 2)]
+        return [prefetcher(room, min(room // 2, _GROUP_IN_MEMORY)) for room in (samples, batches)]
 
     def _arrays(self) -> list[RowSource]:
         samplers = [each.sampler for each in self._typed.edge_types.values()]
