@@ -190,6 +190,13 @@ def test_graphs_without_edges(algorithm, nodes):
     assert algorithm(graph).tolist() == list(range(nodes))
 
 
+def test_the_weight_of_loops_does_not_matter(tmp_path):
+    graph = tg.import_edges(nx.karate_club_graph(), tmp_path / "g.gfg").with_self_loops()
+    edges = graph.to_scipy().tocoo()
+    light, heavy = (np.where(edges.row == edges.col, loop, 0.1) for loop in (0, 1e308))
+    assert louvain(graph, weight=light).tolist() == louvain(graph, weight=heavy).tolist()
+
+
 def test_weights_that_are_all_zero():
     assert louvain(tg.Graph.dense(3), weight=np.zeros(9)).tolist() == [0, 1, 2]
 

@@ -87,6 +87,7 @@ def test_the_food_web(public_data, tmp_path):
         ({"weight": np.full(8, 1e-320)}, ValueError, "scale them"),
         ({"weight": np.ones(7)}, ValueError, r"needs \(8,\): one for each edge"),
         ({"weight": np.ones(8, complex)}, ValueError, "real numbers"),
+        ({"iterations": 2.5}, ValueError, "iterations must be an integer"),
         ({"weight": "cost"}, ValueError, "no edge field 'cost'"),
         ({"personalization": [0.0] * 4}, ValueError, "zero for every node"),
         ({"personalization": {}}, ValueError, "zero for every node"),

@@ -195,6 +195,12 @@ def test_a_store_without_ids_or_weights(tiga):
     assert "weight" in tiga("run sssp g.gfg --source 0", 1).err
 
 
+def test_a_distance_beyond_float64(tiga):
+    Path("e.txt").write_text("1 2 1e308\n2 3 1e308\n")
+    tiga("import e.txt g.gfg")
+    assert "float64" in tiga("run sssp g.gfg --source 1", 1).err
+
+
 def test_a_negative_weight(tiga):
     write_store("g.gfg", fields={("edge", "weight"): np.full(6, -1.0)})
     assert "negative" in tiga("run sssp g.gfg --source 0", 1).err

@@ -10,6 +10,7 @@ from tiga.algorithms.checks import Progress, node_count, total
 from tiga.algorithms.weights import SAFE_SUM, edge_weights, node_distribution
 from tiga.borrowed import uninterrupted
 from tiga.dtypes import DType, as_dtype, float32, float64
+from tiga.graphs.arguments import count
 from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
 from tiga.tensors.creation import full
@@ -68,6 +69,7 @@ def pagerank(
         return full(0, 0, dtype=dtype)
     if steps is None:
         steps = _enough_steps(damping, tolerance)
+    steps = count(steps, "iterations")
     enough = tolerance if iterations is None else 0
     rank, change = _iterate(graph, damping, steps, enough, weight, personalization, dtype, progress)
     if iterations is None and not change < tolerance:

@@ -16,7 +16,16 @@ from tiga.cli.arguments import Parser, UsageError
 from tiga.cli.terminal import complain, explain
 from tiga.kernels.toolchain import CompilerError
 
-_EXPECTED = (OSError, ValueError, LookupError, TypeError, MemoryError, ImportError, CompilerError)
+_EXPECTED = (
+    OSError,
+    ValueError,
+    LookupError,
+    TypeError,
+    OverflowError,
+    MemoryError,
+    ImportError,
+    CompilerError,
+)
 _KILLED_BY = 128  # shells report death by a signal as this plus its number
 
 

@@ -1,8 +1,6 @@
 /* Sums over a level's edges, and the pairs of communities that become the next level's edges.
    Each routine takes a whole page, on one thread. */
 
-#include <string.h>
-
 #include "tiga/algorithms/communities/level.h"
 
 #define FOR_EACH_ROW(page, row, edges)                                             \
@@ -37,19 +35,6 @@ int64_t add_inside(const page_t *page, const level_t *level, const int32_t *comm
       sum += (community[edges.columns[i]] == community[row]) * weight_of(level, row, edges, i);
   *inside = sum;
   return 0;
-}
-
-/* The edges' hashes less those of their reverses: 0 over all pages, if weights are symmetric. */
-int64_t asymmetry(const page_t *page) {
-  uint64_t sum = 0;
-  FOR_EACH_ROW(page, row, edges)
-    for (int64_t i = 0; i < edges.count; i++) {
-      uint64_t column = edges.columns[i], weight;
-      memcpy(&weight, &edges.weights[i], sizeof weight);
-      weight = mixed(weight);
-      sum += mixed((row << 32 | column) ^ weight) - mixed((column << 32 | row) ^ weight);
-    }
-  return sum;
 }
 
 /* From each community's first row to 0, 1, 2 and so on. Returns their number. */

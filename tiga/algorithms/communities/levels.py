@@ -109,18 +109,12 @@ def first_level(graph: Graph, weight: Any) -> Level:
         edges = simple_undirected(graph)
         return Level(graph, [edges], edges.relation.num_edges)
     weights = edge_weights(graph, weight, "louvain", whole=True)
-    level = Level(graph, [in_edges(graph, weights)])
-    if not (graph.attributes.symmetric and _has_symmetric_weights(level)):
-        level.sides.append(out_edges(graph, weight if isinstance(weight, str) else weights))
+    inward = in_edges(graph, weights)
+    outward = out_edges(graph, weight if isinstance(weight, str) else weights)
+    level = Level(graph, [inward] if outward.relation is inward.relation else [inward, outward])
     with level.job() as job:
         together, total = job.zeros(np.int32), np.zeros(1)
         level.add_totals(job.sweep(*level.sides, keep=False), together, total)
     if total[0] and not 1 / SAFE_SUM <= total[0] <= SAFE_SUM:
         raise ValueError(f"the weights add up to {total[0]:g}; scale them towards 1")
     return replace(level, total=float(total[0]))
-
-
-def _has_symmetric_weights(level: Level) -> bool:
-    with level.job() as job:
-        pages = job.sweep(*level.sides, keep=False)
-        return not sum(routine(_SOURCE, "asymmetry")(page.header) for page in pages) % 2**64

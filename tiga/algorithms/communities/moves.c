@@ -29,6 +29,13 @@ typedef struct {
   uint64_t seed, skips_half;
 } state_t;
 
+/* The finalizer of SplitMix64, which maps no two numbers to one. */
+static inline uint64_t mixed(uint64_t bits) {
+  bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9u;
+  bits = (bits ^ bits >> 27) * 0x94D049BB133111EBu;
+  return bits ^ bits >> 31;
+}
+
 /* The weight that chance would put between a row and each unit of a community's total. */
 static inline double expected(const state_t *state, double weight) {
   return *state->resolution * (weight / state->level->total);
@@ -45,8 +52,7 @@ static inline int64_t preference(double gain, int32_t label, uint32_t salt) {
 /* Empties the tally. */
 static inline move_t best_move(const state_t *state, tally_t *tally, int64_t row, uint32_t salt) {
   const double *totals = state->totals;
-  double weight = tally->sum - tally->loops * !state->level->has_loops;
-  double price = expected(state, weight), to_own = -tally->loops;
+  double weight = tally->sum, price = expected(state, weight), to_own = 0;
   int32_t own = state->community[row];
   entry_t target = {own, 0};
   int64_t best = INT64_MIN;
@@ -70,7 +76,7 @@ static inline void choose(const state_t *state, const page_t *page, int64_t thre
   move->target = state->community[row];
   if (salt & state->skips_half) return;
   tally_t tally = open_tally(state->tallies, page, thread, row);
-  add_row(&tally, page, row, state->community, state->level->ceiling);
+  add_row(&tally, page, row, state->community, state->level->ceiling, state->level->has_loops);
   if (!page->suspends && tally.count) *move = best_move(state, &tally, row, salt >> 32);
   close_tally(state->tallies, page, &tally);
 }

@@ -24,7 +24,7 @@ int64_t relabel(page_t *page, int64_t thread, tallies_t *tallies, const int32_t 
   for (span_t span; take_rows(page, &span);)
     for (int64_t row = span.begin; row < span.end; row++) {
       tally_t tally = open_tally(tallies, page, thread, row);
-      add_row(&tally, page, row, labels, 0);
+      add_row(&tally, page, row, labels, 0, 0);
       if (!page->suspends) {
         next[row] = most_frequent(&tally, labels[row]);
         changed += next[row] != labels[row];

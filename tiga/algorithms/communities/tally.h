@@ -13,7 +13,7 @@ typedef struct {
   int32_t *labels;   /* of the slots; null where a label is its own slot */
   int32_t *used;     /* the slots that are not free, unless they are more than `most_used` */
   int64_t slots, most_used, is_shared, count;
-  double sum, loops; /* the weight of all edges, and that of weighted loops */
+  double sum; /* of the weights of all its edges */
 } tally_t;
 
 typedef struct {
@@ -53,7 +53,7 @@ static inline tally_t open_tally(tallies_t *all, const page_t *page, int64_t thr
 static inline void close_tally(tallies_t *all, const page_t *page, const tally_t *tally) {
   if (!tally->is_shared) return;
   all->shared = *tally;
-  if (!page->suspends) all->shared.count = all->shared.sum = all->shared.loops = 0;
+  if (!page->suspends) all->shared.count = all->shared.sum = 0;
   __atomic_store_n(&all->is_locked, 0, __ATOMIC_RELEASE);
 }
 
@@ -77,7 +77,7 @@ static inline double rounded(double weight, double ceiling) { return weight + ce
 
 /* Adds at most BLOCK edges. Their labels are fetched first, so that the cache misses overlap. */
 static inline void add_block(tally_t *tally, edges_t edges, int64_t row, const int32_t *label_of,
-                             double ceiling) {
+                             double ceiling, int sums_loops) {
   int32_t labels[BLOCK], any = 0, all = -1;
   for (int i = 0; i < edges.count; i++) {
     labels[i] = label_of[edges.columns[i]];
@@ -91,21 +91,21 @@ static inline void add_block(tally_t *tally, edges_t edges, int64_t row, const i
   }
   for (int i = 0; i < edges.count; i++) {
     double weight = rounded(edges.weights[i], ceiling);
-    if (weight > 0) add(tally, labels[i], weight);
-    if (edges.columns[i] == row) tally->loops += weight;
-    tally->sum += weight;
+    int is_loop = edges.columns[i] == row;
+    if (weight > 0 && !is_loop) add(tally, labels[i], weight);
+    if (sums_loops || !is_loop) tally->sum += weight;
   }
 }
 
-/* Adds the row's edges in this page. */
+/* Adds the row's edges in this page. A loop with a weight counts for no label. */
 static inline void add_row(tally_t *tally, const page_t *page, int64_t row, const int32_t *label_of,
-                           double ceiling) {
+                           double ceiling, int sums_loops) {
   for (int side = 0; side < page->sides; side++) {
     edges_t edges = edges_of(page, side, row);
     for (int64_t first = 0; first < edges.count; first += BLOCK) {
       int64_t count = edges.count - first < BLOCK ? edges.count - first : BLOCK;
       edges_t block = {count, edges.columns + first, edges.weights ? edges.weights + first : 0};
-      add_block(tally, block, row, label_of, ceiling);
+      add_block(tally, block, row, label_of, ceiling, sums_loops);
     }
   }
 }

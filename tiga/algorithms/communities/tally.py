@@ -30,8 +30,8 @@ def tallies(job: NodeJob, num_labels: int, dtype: DTypeLike) -> Array:
     return np.array(
         [
             num_labels,
-            *(*addresses_of(tables), slots, slots, False, 0, 0, 0),
-            *(*addresses_of(shared), num_labels, most_used, True, 0, 0, 0),
+            *(*addresses_of(tables), slots, slots, False, 0, 0),
+            *(*addresses_of(shared), num_labels, most_used, True, 0, 0),
             False,
         ],
         np.int64,
