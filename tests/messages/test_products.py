@@ -138,6 +138,28 @@ def test_factors_and_further_terms_move_with_a_product_behind_the_sum():
     assert not any(products_by_pass(layer))
 
 
+@pytest.mark.parametrize("stop", ["detach", "no_grad"])
+def test_the_weights_of_a_frozen_layers_messages_keep_their_gradient(stop, monkeypatch):
+    monkeypatch.setenv("TIGA_TENSOR_BACKEND", "python")
+    module, gain = mlp(WIDTH, 33), normal(33, seed=2, dtype=torch.float32)
+
+    def edge(src, dst, edge):
+        with torch.set_grad_enabled(stop == "detach"):
+            y = module(src.x * dst.x) * gain * edge.w[:, None]
+        return (y.detach() if stop == "detach" else y) * edge.w[:, None] + gain
+
+    x, w = features(), normal(EDGES, seed=1, dtype=torch.float32)
+    layer, inputs = program(edge), [w, gain, x, *module.parameters()]
+    actual, expected = (
+        torch.autograd.grad(
+            call(GRAPH, ndata={"x": x}, edge={"w": w}).sum(), inputs, materialize_grads=True
+        )
+        for call in (layer, layer.reference)
+    )
+    torch.testing.assert_close(actual, expected, **CLOSE)
+    assert not any(products_by_pass(layer))
+
+
 def test_a_sum_does_not_overflow_before_its_product():
     module, x = mlp(WIDTH, 70), torch.full((NODES, WIDTH), 1e19)
     module[0].weight.data *= 1e-6

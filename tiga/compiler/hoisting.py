@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from tiga.compiler.ir import ARGUMENT, TRACED_ROWS, Node, Nodes, ordered, row_axes, substitute
@@ -261,6 +261,7 @@ class _Linear:
     """Follows a message back through linear operations, to its products."""
 
     costs: _Costs
+    shared: Callable[[Node], Node] = lambda x: x  # is applied to matrices, biases and their like
 
     def moved(self, x: Node, scale: Scale, depth: int) -> Summed | None:
         """The sum of `scale(x)`, if a product moves behind it."""
@@ -268,10 +269,11 @@ class _Linear:
             return None
         if _is_product(x) and self._pays(x):
             vectors, matrix = x.args
-            inner = self.moved(vectors, scale, depth - 1) or _as_it_is(vectors, scale)
-            return inner.then(lambda total: matmul(total, matrix))
-        if x.op is detach and (only := self.moved(x.args[0], scale, depth - 1)):
-            return only.then(detach)
+            inner = self.moved(vectors, scale, depth - 1) or self._as_it_is(vectors, scale)
+            return inner.then(lambda total: matmul(total, self.shared(matrix)))
+        if x.op is detach:  # the factors in `scale` come after it, and keep their gradients
+            detached = replace(self, shared=detach)
+            return detached.moved(x.args[0], lambda y: scale(detach(y)), depth - 1)
         if x.op in (add, sub):
             return self._of_both(x, scale, depth - 1)
         if x.op in (mul, div):
@@ -290,7 +292,8 @@ class _Linear:
         found = [self.moved(each, scale, depth) for each in x.args]
         if not any(found):
             return None
-        left, right = (its or _as_it_is(arg, scale) for its, arg in zip(found, x.args, strict=True))
+        pairs = zip(found, x.args, strict=True)
+        left, right = (its or self._as_it_is(arg, scale) for its, arg in pairs)
         op, terms = add if x.op is add else sub, left.terms + right.terms
         both = Summed(terms, lambda sums: op(left.finish(sums), right.finish(sums)))
         return both if len(terms) <= _MOST_SUMS else None
@@ -302,17 +305,17 @@ class _Linear:
             return self.moved(x, lambda y: scale(op(y, factor.attr)), depth)
         if _is_shared(factor):
             inner = self.moved(x, scale, depth)
-            return inner and inner.then(lambda total: op(total, factor))
+            return inner and inner.then(lambda total: op(total, self.shared(factor)))
         if factor.op is broadcast and factor.args[0].shape[1] == 1:  # one number for each edge
             return self.moved(x, lambda y: scale(op(y, factor.args[0])), depth)
         return None
 
-
-def _as_it_is(x: Node, scale: Scale) -> Summed:
-    """The sum of `scale(x)`, in double precision."""
-    if not _is_shared(x):
-        return Summed([scale(cast(x, FLOAT64))])
-    return Summed([scale(constant(1, (TRACED_ROWS, 1), FLOAT64))]).then(lambda count: mul(count, x))
+    def _as_it_is(self, x: Node, scale: Scale) -> Summed:
+        """The sum of `scale(x)`, in double precision."""
+        if not _is_shared(x):
+            return Summed([scale(cast(x, FLOAT64))])
+        factors = Summed([scale(constant(1, (TRACED_ROWS, 1), FLOAT64))])
+        return factors.then(lambda total: mul(total, self.shared(x)))
 
 
 def _is_shared(x: Node) -> bool:
