@@ -75,6 +75,22 @@ def test_nothing_moves_to_nodes_that_outnumber_the_edges():
     assert products_by_pass(layer) == [1]
 
 
+@pytest.mark.parametrize("sizes", [(5000, 50), (50, 2500)], ids=["sources", "destinations"])
+def test_nothing_moves_to_nodes_where_it_could_not_be_stored(sizes):
+    ends = [torch.arange(12_000) % size for size in sizes]
+    graph = tg.Graph.from_coo(*ends, num_src=sizes[0], num_dst=sizes[1])
+    module, (x, y) = mlp(64, 64), (normal(n, 64, dtype=torch.float32).detach() for n in sizes)
+    layer = program(
+        lambda src, dst, edge: module(src.x).sin() if len(x) > len(y) else module(src.x * dst.y),
+        node=lambda dst, total: total.amax(1),
+    )
+    call = {"graph": graph, "src": {"x": x}, "dst": {"y": y}}
+    for disk, products in (("64MiB", [0]), (0, [1])):
+        with tg.execution(memory={"ram": "1MiB", "nvme": disk}), torch.no_grad():
+            torch.testing.assert_close(layer(**call), layer.reference(**call), **CLOSE)
+        assert products_by_pass(layer) == products
+
+
 def test_differences_keep_their_digits():
     """Far from the origin, the products of the two endpoints agree in all of float32's."""
     module, exact = mlp(WIDTH, 19, 70), mlp(WIDTH, 19, 70, dtype=torch.float64)

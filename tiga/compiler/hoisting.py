@@ -3,8 +3,7 @@
     cat[dst.x, src.x - dst.x] @ W   becomes   dst.x @ W[:d] + (src.x @ W[d:] - dst.x @ W[d:])
     a row's sum of (h @ W + b)      becomes   (its sum of h) @ W + (its count) * b
 
-Both work on traced values, before a kernel is made of them. What they decide depends on the size
-of the graph and on nothing else, so a deterministic call has the same bits under any budget.
+Both work on traced values, before a kernel is made of them. `Costs` decides which products move.
 """
 
 from __future__ import annotations
@@ -36,6 +35,7 @@ from tiga.compiler.rowwise import each_row, placeholder
 
 _LEAST_SAVING = 64  # multiply-adds for each edge
 _TERMS_PER_BYTE = 4  # multiply-adds that take as long as one more byte in a gathered row
+_TRANSPOSE_BYTES = 8  # for each edge
 _DEEPEST_SEARCH = 14  # linear operations between a product and the sum
 _MOST_SUMS = 8  # that one sum may become
 
@@ -72,15 +72,20 @@ class _Roles(dict[Node, frozenset[str]]):
         return self[root]
 
 
-class _Costs:
-    """Which products are cheaper on the nodes."""
+class Costs:
+    """Which products are cheaper on the nodes, and store at most `room` bytes there."""
 
-    def __init__(self, counts: Counts) -> None:
-        self._counts, self.roles = counts, _Roles()
+    def __init__(self, counts: Counts, room: int) -> None:
+        self._counts, self._room, self.roles = counts, room, _Roles()
 
     def pays(self, matrix: Node, role: str, wider: int) -> bool:
         """Whether to multiply on the nodes of `role`, if their rows become so many bytes wider."""
         edges, nodes = self._counts.num_edges, getattr(self._counts, f"num_{role}")
+        stored = nodes * sum(matrix.shape) * matrix.dtype.itemsize
+        if role == SRC and matrix.requires_grad:  # on the edges, its gradient takes no transpose
+            stored += edges * _TRANSPOSE_BYTES
+        if stored > self._room:
+            return False
         saved = matrix.size * (edges - nodes * matrix.dtype.itemsize // FLOAT32.itemsize)
         return bool(saved >= edges * (_LEAST_SAVING + _TERMS_PER_BYTE * max(wider, 0)) > 0)
 
@@ -101,11 +106,10 @@ def with_products_on_nodes(
     roots: Sequence[Node],
     fields: dict[Node, Node],
     traversal: Traversal,
-    counts: Counts,
+    costs: Costs,
     on_rows: OnRows,
 ) -> Nodes:
     """`roots`, reading their products of one endpoint from new fields, which `fields` gains."""
-    costs = _Costs(counts)
     roots = _with_split_products(roots, costs)
     reached = ordered(roots, lambda node: not node.traced or bool(costs.endpoint_of(node)))
     ends = {node: role for node in reached if (role := costs.endpoint_of(node))}
@@ -129,7 +133,7 @@ def with_products_on_nodes(
     return substitute(roots, new)
 
 
-def _with_split_products(roots: Sequence[Node], costs: _Costs) -> Nodes:
+def _with_split_products(roots: Sequence[Node], costs: Costs) -> Nodes:
     new: dict[Node, Node] = {}
     for node in _traced(roots):
         args = tuple(new.get(arg, arg) for arg in node.args)
@@ -138,7 +142,7 @@ def _with_split_products(roots: Sequence[Node], costs: _Costs) -> Nodes:
     return tuple(new.get(root, root) for root in roots)
 
 
-def _split(x: Node, matrix: Node, costs: _Costs) -> Node | None:
+def _split(x: Node, matrix: Node, costs: Costs) -> Node | None:
     """`x @ matrix` as a sum, if some of its terms pay on the nodes."""
     groups: dict[Hashable, list[tuple[Node, Node]]] = defaultdict(list)
     for part, rows in _parts(x, matrix):
@@ -170,7 +174,7 @@ def _joined(parts: Sequence[tuple[Node, Node]]) -> Node:
     return matmul(concat(vectors, 1), concat(matrices, 0))
 
 
-def _from_endpoints(product: Node, costs: _Costs) -> Node | None:
+def _from_endpoints(product: Node, costs: Costs) -> Node | None:
     """The product in terms of those that pay on the nodes, if it can be had so."""
     if costs.endpoint_of(product):
         return product
@@ -241,12 +245,12 @@ Scale = Callable[[Node], Node]
 """Applies to a value the factors of an edge that lie between it and the sum."""
 
 
-def summed_first(value: Node, counts: Counts) -> Summed:
+def summed_first(value: Node, costs: Costs) -> Summed:
     """The sum of `value`, with the products that it is linear in moved behind that sum.
 
     The new sums are in double precision: they may overflow or cancel where the message does not.
     """
-    linear = _Linear(_Costs(counts)).moved(value, lambda x: x, _DEEPEST_SEARCH)
+    linear = _Linear(costs).moved(value, lambda x: x, _DEEPEST_SEARCH)
     if linear is None:
         return Summed([value])
 
@@ -260,7 +264,7 @@ def summed_first(value: Node, counts: Counts) -> Summed:
 class _Linear:
     """Follows a message back through linear operations, to its products."""
 
-    costs: _Costs
+    costs: Costs
     shared: Callable[[Node], Node] = lambda x: x  # is applied to matrices, biases and their like
 
     def moved(self, x: Node, scale: Scale, depth: int) -> Summed | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tiga.compiler.hoisting import Summed, has_products, summed_first, with_products_on_nodes
+from tiga.compiler.hoisting import Costs, Summed, has_products, summed_first, with_products_on_nodes
 from tiga.compiler.ir import TRACED_ROWS, Node, Nodes, argument, ordered
 from tiga.compiler.kernel import DST, EDGE, SRC, Fold, Kernel, LaunchSizes, Pruning
 from tiga.compiler.message import Counts, Pass, Topology, Traversal, message
@@ -25,7 +25,11 @@ from tiga.messages.binding import Binding, Fields, Named
 from tiga.messages.folding import Lifted
 from tiga.messages.kernel_cache import Made, cached_kernel
 from tiga.messages.reducers import OnlineSoftmaxReducer, PlainReducer, Reducer
+from tiga.paging.passes.survey import disk_room
 from tiga.paging.topology.relations import runs
+from tiga.storage import shares
+from tiga.storage.budgets import UNLIMITED
+from tiga.storage.memory.scope import current_scope
 from tiga.tensors.operands import parts_of
 from tiga.tensors.tensor import Tensor, as_node, is_operand, wrap
 from tiga.tensors.tracing import Trace, UntraceableError
@@ -90,7 +94,8 @@ def capture_edges(binding: Binding, trace: Trace, traversal: Traversal) -> Captu
         if not results:
             raise TypeError("the function must return a tensor, or a tuple of at least one")
         if has_products(results):
-            results = [*_with_products_on_nodes(results, trace.fields, binding.graph, traversal)]
+            costs = _costs(binding.graph, traversal)
+            results = [*_with_products_on_nodes(results, trace.fields, traversal, costs)]
         roots = _as_edge_values(results, trace.fields, traversal, None, trace.launch_sizes)
     return Captured(roots, isinstance(returned, tuple | list), roots[0].args[0])
 
@@ -99,17 +104,17 @@ def _with_fewer_products(
     lifted: Lifted, fields: dict[Node, Node], graph: Graph, traversal: Traversal
 ) -> tuple[Lifted, Callable[[Iterator[Node]], Iterator[Tensor]] | None]:
     """What is left for the edges and, if need be, what turns its states into those of `lifted`."""
+    costs = _costs(graph, traversal)
     if not lifted.reductions:
-        nodes = _with_products_on_nodes(lifted.nodes, fields, graph, traversal)
+        nodes = _with_products_on_nodes(lifted.nodes, fields, traversal, costs)
         new: dict[object, Node] = dict(zip(lifted.nodes, nodes, strict=True))
         return replace(lifted, parts=[new.get(part, part) for part in lifted.parts]), None
-    counts = Counts.of(_whole(graph, traversal))
     folds = [
-        (reduce, summed_first(part, counts) if reduce is sum_ else Summed([part]))
+        (reduce, summed_first(part, costs) if reduce is sum_ else Summed([part]))
         for reduce, part in zip(lifted.reductions, lifted.nodes, strict=True)
     ]
     reductions, terms = zip(*((reduce, x) for reduce, its in folds for x in its.terms), strict=True)
-    terms = _with_products_on_nodes(terms, fields, graph, traversal)
+    terms = _with_products_on_nodes(terms, fields, traversal, costs)
     extremes = [x for reduce, x in zip(reductions, terms, strict=True) if reduce is not sum_]
     counts_ties = has_products([x for x in extremes if x.requires_grad])  # a pass is dear then
 
@@ -122,11 +127,19 @@ def _with_fewer_products(
     return replace(lifted, parts=[*terms], reductions=reductions, counts_ties=counts_ties), finished
 
 
-def _with_products_on_nodes(
-    roots: Sequence[Node], fields: dict[Node, Node], graph: Graph, traversal: Traversal
-) -> Nodes:
+def _costs(graph: Graph, traversal: Traversal) -> Costs:
+    """A deterministic call rounds alike under any budget, and all ranks take the same steps."""
     counts = Counts.of(_whole(graph, traversal))
-    return with_products_on_nodes(roots, fields, traversal, counts, partial(_on_rows, traversal))
+    if traversal.deterministic or isinstance(graph, LocalGraph):
+        return Costs(counts, UNLIMITED)
+    room = max(shares.RESULT(current_scope().memory.available()), disk_room())
+    return Costs(counts, shares.PRODUCT_ON_NODES(room))
+
+
+def _with_products_on_nodes(
+    roots: Sequence[Node], fields: dict[Node, Node], traversal: Traversal, costs: Costs
+) -> Nodes:
+    return with_products_on_nodes(roots, fields, traversal, costs, partial(_on_rows, traversal))
 
 
 def _on_rows(

@@ -26,6 +26,7 @@ RESULT = Share(1 / 2)  # a larger one goes to disk, and leaves room for the work
 RESULT_BESIDE_STRIPE = Share(1 / 16)  # what it takes from a stripe means more passes over sources
 EDGE_SCRATCH = Share(1 / 2, MiB)  # the engine's own edge values are read once, in order
 REUSED_VALUE = Share(1 / 4)  # a value in use again returns to memory if several such would fit
+PRODUCT_ON_NODES = Share(1 / 4)  # of RAM or disk: one layer, beside others and their gradients
 LAYOUT = Share(1 / 8)  # each array of a transpose or of tiles, beside a graph that is in memory
 LAYOUT_OF_FILE = Share(1 / 8, MiB)  # beside a graph on disk, only one too small to be worth a file
 NODE_TABLE = Share(1 / 2)  # an array with an entry for each node, which is updated at random
