@@ -12,8 +12,8 @@ from scipy.sparse import csgraph
 import tiga as tg
 from tests.graphs import test_sampling as sampling_tests
 from tests.graphs.importing.support import assert_has_edges
-from tests.paging import test_row_cache as row_cache_tests
 from tests.messages.traversing.support import page_small_graphs
+from tests.paging import test_row_cache as row_cache_tests
 from tests.paging.support import tune
 from tests.robustness.fuzzers import fuzz
 from tests.robustness.programs import Gather, Weighted
