@@ -114,7 +114,8 @@ class Readers:
         self._turn = threading.Lock()  # so that the source's scratch is needed only once
         work.reserve(source.read_scratch)
         self.shared = shared = _Source(0, place.size, place.first, 0, -1, sector)
-        shared.known = known
+        # Another thread may have restored the source, which then has no blocks to check.
+        shared.known = known if place.checked else None
         self._file = self._open(work)
         files = [_reopened(self._file, work) for _ in range(min(count, _MOST_DESCRIPTORS))]
         self.files = [files[number % len(files)] for number in range(count)]
