@@ -12,6 +12,7 @@ from tests.storage.stores import flip_bit, write_store
 from tests.storage.test_row_sources import SOURCES, VALUES, npy
 from tiga.kernels.threads import run_tasks
 from tiga.kernels.toolchain import routine
+from tiga.paging.caching.lines import CacheMemory
 from tiga.paging.caching.row_cache import RowCache
 from tiga.storage.budgets import KiB, MiB
 from tiga.storage.files.handles import opened
@@ -105,6 +106,28 @@ def test_any_shape_budget_and_threads(seed, tmp_path):
         count = min(20_000 if budget > MiB else 2000, 2 * len(values))
         check_random_use(source, values[skipped:], rng, room, int(threads), count)
     assert scope.memory.ram.used == 0
+
+
+@pytest.mark.parametrize("make", FILES)
+def test_the_python_back_end_takes_rows_without_c(make, tmp_path, monkeypatch):
+    monkeypatch.setenv("TIGA_TENSOR_BACKEND", "python")
+    monkeypatch.delattr("tiga.paging.caching.row_cache.routine")
+    rng = np.random.default_rng(0)
+    values = random_values(rng, 30_000, 3, "i4")
+    source = make(tmp_path, values)
+    with ram_budget(256 * KiB):
+        for count in (1, 10, 5000):
+            index = rng.integers(len(values), size=count, dtype="i4")
+            assert_array_equal(RowCache(source, KiB).take(index), values[index], strict=True)
+
+
+def test_a_source_that_another_thread_restores_as_a_take_begins(tmp_path, monkeypatch):
+    values = random_values(np.random.default_rng(0), 5000, 16, "i4")
+    memory, stored = current_scope().memory, in_store(tmp_path, values)
+    block, lines = Block(memory, values.shape, values.dtype, stored=stored), CacheMemory.lines
+    monkeypatch.setattr(CacheMemory, "lines", lambda *args: (lines(*args), block.restore())[0])
+    index = np.array([4000, 7, 2000])
+    assert_array_equal(RowCache(block, 100 * KiB).take(index), values[index])
 
 
 def test_threads_that_fight_for_a_few_slots(tmp_path):

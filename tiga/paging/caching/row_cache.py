@@ -11,10 +11,12 @@ import numpy as np
 
 from tiga.compiler.ops.indexing import check_bounds
 from tiga.dtypes import Array
+from tiga.kernels.backends import chosen_backend
+from tiga.kernels.oracle import OracleRunner
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
 from tiga.paging.caching.lines import CacheMemory, filled_by
-from tiga.paging.caching.reader import LARGEST_BUFFER, Readers, place_of
+from tiga.paging.caching.reader import LARGEST_BUFFER, Readers, place_of, window_and_gap
 from tiga.storage import shares
 from tiga.storage.budgets import KiB, MiB
 from tiga.storage.files.io import traffic
@@ -26,6 +28,7 @@ from tiga.storage.rows import RowSource, spans
 _SOURCE = Path(__file__).with_suffix(".c")
 _VISITOR_BYTES = 192
 REQUEST_BYTES = 16  # a key and a target
+_NUMPY_REQUEST_BYTES = 40  # a row, its place, and the temporaries that cut them into reads
 _TASK_ROWS, _TASK_BYTES = 4096, 4 * MiB
 _FEWEST_ROWS = 256  # misses that are worth a thread
 _HIT_BYTES = 128 * KiB  # at least: narrow hits take less time than the call
@@ -80,6 +83,10 @@ class RowCache:
             assert out.flags.c_contiguous and out.nbytes == len(index) * source.row_bytes
         if not count * source.row_bytes:
             return
+        if chosen_backend() is OracleRunner:
+            for index, out in zip(indices, outs, strict=True):
+                self._take_in_numpy(index, out.reshape(len(index), *source.shape[1:]))
+            return
         step = task_rows(source)
         threads = min(
             threads or thread_count(), -(-count // min(step, _FEWEST_ROWS)), self._most_threads()
@@ -102,6 +109,23 @@ class RowCache:
             cursors = self._cursors(count, work)
             yield cursors
             cursors.check()
+
+    def _take_in_numpy(self, index: Array, out: Array) -> None:
+        """For the back end that needs no compiler. It joins reads as C does, but keeps no rows."""
+        source, row_bytes = self.source, self.source.row_bytes
+        window, gap = window_and_gap(source, self._buffer_bytes(1))
+        each = _NUMPY_REQUEST_BYTES + row_bytes
+        affordable = shares.MISSED_ROWS(self._memory.available()) // each
+        step = max(min(task_rows(source), len(index), affordable), 1)
+        scratch = step * each + window + row_bytes + source.read_scratch
+        with self._memory.reserve(scratch, "taking rows"):
+            for begin, end in spans(len(index), step):
+                places = begin + index[begin:end].argsort()
+                starts = index[places].astype(np.int64) * row_bytes
+                is_far = (np.diff(starts) - row_bytes > gap) | (np.diff(starts // window) != 0)
+                for run in np.split(places, np.flatnonzero(is_far) + 1):
+                    first, last = int(index[run[0]]), int(index[run[-1]])
+                    out[run] = source.rows(first, last + 1)[index[run] - first]
 
     def _most_threads(self) -> int:
         """Each needs a buffer for a row, and what only Python can read is read by one at a time."""
