@@ -116,8 +116,7 @@ UNSORTED_EDGES = Share(1 / 16, 12 * MiB)  # pages on their way to a sort; their 
 LONE_SORT = Share(7 / 8)  # that sort, since all else has its buffers by then
 BLOCK_OF_LISTS = Share(2 / 3)  # each block of a triangle count reads all the later lists again
 LATER_LISTS = Share(3 / 4, 18 * MiB)  # their pages, in what the block leaves
-WHOLE_ROWS = Share(3 / 4)  # rows that are visited in any order are read at once up to this size
-CACHED_OFFSETS = Share(1 / 4)  # beyond it they pass through two caches: this, and one of columns
+WHOLE_ROWS = Share(3 / 4)  # larger rows are laid out by degree before they are peeled
 
 # Random access.
 

@@ -104,7 +104,7 @@ class _Peeling(ctypes.Structure):
 
     def finish(self) -> Array:
         """The core numbers. All other memory goes back."""
-        self._reader.__exit__(None, None, None)
+        self._reader.close()
         self._job.free(self._queue, self._is_gone)
         del self._queue, self._is_gone
         return self._degrees

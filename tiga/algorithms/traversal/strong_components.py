@@ -15,8 +15,8 @@ from tiga.algorithms.checks import Progress, node_count
 from tiga.borrowed import uninterrupted
 from tiga.dtypes import Array, int64
 from tiga.graphs.graph import Graph
-from tiga.graphs.sweeping import NodeJob
-from tiga.graphs.sweeping.searching import largest_hub, random_access, random_access_bytes, reach
+from tiga.graphs.sweeping import NodeJob, in_edges
+from tiga.graphs.sweeping.searching import largest_hub, reach, reader_bytes
 from tiga.kernels.toolchain import routine
 from tiga.tensors.tensor import Tensor
 
@@ -29,7 +29,7 @@ _DEEPEST_SEARCH = 24  # rounds; without out-edges, each may be a sweep
 def strongly_connected_components(graph: Graph, *, progress: Progress = None) -> Tensor:
     """The smallest row of each row's component, in which every node has a path to every other."""
     node_count(graph, name := "strongly_connected_components")
-    with NodeJob(graph, name, node_bytes=12, other_bytes=random_access_bytes(graph)) as job:
+    with NodeJob(graph, name, node_bytes=12, other_bytes=reader_bytes(graph)) as job:
         marks = job.zeros(np.int32)  # a row's label as ~label, once it has one
         if job.nodes:
             _label_the_giant(job, graph, marks, progress)
@@ -50,10 +50,12 @@ def _label_the_giant(job: NodeJob, graph: Graph, marks: Array, progress: Progres
 def _label_the_rest(job: NodeJob, graph: Graph, marks: Array, progress: Progress) -> None:
     stacks, edges_done = job.array(np.int32), job.array(np.uint32)
     tarjan, search = routine(_SOURCE, "tarjan"), np.zeros(4, np.int64)
-    with random_access(graph) as run:
-        while status := run(tarjan, search, job.nodes, marks, stacks, edges_done):
-            if status == _TOO_MANY_EDGES:
-                raise ValueError("a node has 2**32 in-edges or more; simplify() drops duplicates")
-            if progress:
-                progress()
+    reader = job.reader(in_edges(graph), threads=1)
+    while status := tarjan(reader.cursors[0], search, job.nodes, marks, stacks, edges_done):
+        reader.check(status)
+        if status == _TOO_MANY_EDGES:
+            raise ValueError("a node has 2**32 in-edges or more; simplify() drops duplicates")
+        if progress:
+            progress()
+    reader.close()
     job.free(stacks, edges_done)

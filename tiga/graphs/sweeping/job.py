@@ -165,8 +165,8 @@ class NodeJob:
         return self.enter_context(Sweep(sides, self.threads, room, **options))
 
     def reader(self, edges: Adjacency, threads: int) -> EdgeReader:
-        """For a routine that visits rows in an order of its own. It takes all that is spare."""
-        room = shares.TRAVERSED_EDGES(self.spare)
+        """For a routine that visits rows in any order. It takes all that the arrays have left."""
+        room = shares.TRAVERSED_EDGES(self._memory.available())
         reader = self.enter_context(EdgeReader(Edges(edges.relation), threads, room))
         reader.load()
         return reader

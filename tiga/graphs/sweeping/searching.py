@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 
 import numpy as np
 
@@ -13,9 +13,8 @@ from tiga.dtypes import Array, bool_
 from tiga.graphs.graph import Graph
 from tiga.kernels.c.sending import Order, Rule
 from tiga.paging.topology.pages import degree_chunks
-from tiga.paging.traversal.edge_reader import EdgeReader, Edges
+from tiga.paging.traversal.edge_reader import Edges
 from tiga.paging.traversal.frontier_pass import FrontierPass
-from tiga.storage import shares
 from tiga.storage.memory.scope import current_scope
 
 _REACHING = Rule(
@@ -54,20 +53,6 @@ def reach(
     return search.run(reached, np.array([row]), rounds, progress)
 
 
-def random_access_bytes(graph: Graph) -> int:
-    """What a job should set aside for `random_access`, which takes all that is available."""
+def reader_bytes(graph: Graph) -> int:
+    """What a job should set aside for `reader`, to read at full speed."""
     return Edges(graph.relation).room_to_read()
-
-
-@contextmanager
-def random_access(graph: Graph) -> Iterator[Callable[..., int]]:
-    """Gives `run(function, *arguments)`, which passes the in-edges first, as in edges.h."""
-    room = shares.TRAVERSED_EDGES(current_scope().memory.available())
-    with EdgeReader(Edges(graph.relation), 1, room) as reader:
-        reader.load()
-
-        def run(function: Callable[..., int], *arguments: object) -> int:
-            reader.check(status := function(reader.cursors[0], *arguments))
-            return status
-
-        yield run

@@ -68,6 +68,9 @@ class EdgeReader:
     def __exit__(self, *exception: Any) -> None:
         self._stack.__exit__(*exception)
 
+    def close(self) -> None:
+        self._stack.close()
+
     @property
     def is_in_memory(self) -> bool:
         return not self._paged_bytes
