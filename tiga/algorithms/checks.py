@@ -4,24 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from numbers import Integral
-from typing import TYPE_CHECKING, cast
 
 from tiga.graphs.graph import Graph
-from tiga.graphs.sweeping.job import node_count as node_count
+from tiga.graphs.sweeping.nodes import node_count as node_count
+from tiga.graphs.sweeping.nodes import owned_range
 from tiga.tensors.creation import arange
 from tiga.tensors.tensor import Tensor
-
-if TYPE_CHECKING:
-    from tiga.graphs.placed import PlacedGraph
 
 Progress = Callable[[], object] | None
 
 
 def own_rows(graph: Graph, algorithm: str) -> Tensor:
     """The numbers of the rows that this process computes: all, unless the graph is placed."""
-    nodes = node_count(graph, algorithm)
-    span = cast("PlacedGraph", graph).owned_range() if graph.is_distributed else (0, nodes)
-    return arange(*span, device=graph.device)
+    node_count(graph, algorithm)
+    owned = owned_range(graph)
+    return arange(owned.start, owned.stop, device=graph.device)
 
 
 def total(graph: Graph, values: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tiga.algorithms.checks import Progress, node_count
-from tiga.algorithms.weights import edge_weights
+from tiga.algorithms.weights import checked_weights
 from tiga.dtypes import float64
 from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
@@ -32,7 +32,7 @@ def degree(
         direction = "in" if graph.attributes.symmetric else "both"
     if direction not in DIRECTIONS:
         raise ValueError(f"direction is 'in', 'out' or 'both', not {direction!r}")
-    weights = None if weight is None else edge_weights(graph, weight, "degree")
+    weights = None if weight is None else checked_weights(graph, weight, "degree")
     parts: list[Tensor] = []
     if direction != "out":
         parts.append(

@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from tiga.algorithms.checks import Progress, node_count, total
-from tiga.algorithms.weights import SAFE_SUM, edge_weights, node_distribution
+from tiga.algorithms.weights import SAFE_SUM, checked_weights, node_distribution
 from tiga.borrowed import uninterrupted
 from tiga.dtypes import DType, as_dtype, float32, float64
 from tiga.graphs.arguments import count
@@ -98,7 +98,7 @@ def _iterate(
             graph.expect_passes(as_dtype(dtype).dtype.itemsize)
         spread, degree = Spread(), graph.out_degree().astype(dtype).checkpoint()
     else:
-        edge["weight"] = edge_weights(graph, weight, "pagerank")
+        edge["weight"] = checked_weights(graph, weight, "pagerank")
         spread, degree = WeightedSpread(), _weighted_degree(graph, edge["weight"])
     dst["degree"] = degree
     # Only what a node sends along each edge is kept, since its rank follows from that.

@@ -4,33 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import numpy as np
 
 from tiga.algorithms.checks import total
 from tiga.dtypes import float64
 from tiga.graphs.graph import Graph
+from tiga.graphs.sweeping.nodes import owned_range
 from tiga.storage.rows import RowSource
 from tiga.tensors.creation import adopt, from_numpy, from_source, full
 from tiga.tensors.tensor import Tensor
-
-if TYPE_CHECKING:
-    from tiga.graphs.placed import PlacedGraph
-
 
 SAFE_SUM = 1e300
 """Dividing by a sum of weights between this and its inverse neither overflows nor underflows."""
 
 
-def edge_weights(
+def checked_weights(
     graph: Graph, weight: Any, algorithm: str, *, allow_infinite: bool = False, whole: bool = False
 ) -> Tensor:
     """The edge field of that name, or the array, once no value in it is negative or NaN.
 
     With `whole`, it has all edges of a placed graph.
     """
-    edges = range(graph.relation.num_edges) if whole else _owned(graph, "edge")
+    edges = range(graph.relation.num_edges) if whole else owned_range(graph, "edge")
     if isinstance(weight, str):
         rows = _edge_field(graph, weight)
         weight = from_source(rows) if whole else graph.fields("edge")[weight]
@@ -45,7 +42,7 @@ def node_distribution(graph: Graph, weights: Any, name: str) -> Tensor:
     """Weights for all rows, or a mapping from some ids to theirs, as float64 that sums to 1."""
     if isinstance(weights, Mapping):
         weights = _by_row(graph, weights)
-    values = _vector(graph, weights, name, len(_owned(graph, "dst")), "node")
+    values = _vector(graph, weights, name, len(owned_range(graph)), "node")
     _check_least(graph, values, name)
     if not (largest := _finite_largest(graph, values, name)):
         raise ValueError(f"{name} is zero for every node; give at least one a positive weight")
@@ -63,14 +60,8 @@ def _edge_field(graph: Graph, name: str) -> RowSource:
     return fields[name]
 
 
-def _owned(graph: Graph, role: str) -> range:
-    if graph.is_distributed:
-        return range(*cast("PlacedGraph", graph).owned_range(role=role))
-    return range(graph.relation.num_edges if role == "edge" else graph.num_dst)
-
-
 def _by_row(graph: Graph, weights: Mapping[Any, Any]) -> Tensor:
-    rows, owned = graph.rows_of(list(weights)), _owned(graph, "dst")
+    rows, owned = graph.rows_of(list(weights)), owned_range(graph)
     is_mine = (rows >= owned.start) & (rows < owned.stop)
     values = from_numpy(np.array(list(weights.values()), np.float64)[is_mine])
     return values.segment_sum(from_numpy(rows[is_mine] - owned.start), len(owned))

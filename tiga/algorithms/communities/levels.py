@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tiga.algorithms.weights import SAFE_SUM, edge_weights
+from tiga.algorithms.weights import SAFE_SUM, checked_weights
 from tiga.dtypes import Array
 from tiga.graphs.arguments import elements
 from tiga.graphs.graph import Graph
@@ -108,7 +108,7 @@ def first_level(graph: Graph, weight: Any) -> Level:
     if weight is None:
         edges = simple_undirected(graph)
         return Level(graph, [edges], edges.relation.num_edges)
-    weights = edge_weights(graph, weight, "louvain", whole=True)
+    weights = checked_weights(graph, weight, "louvain", whole=True)
     inward = in_edges(graph, weights)
     outward = out_edges(graph, weight if isinstance(weight, str) else weights)
     level = Level(graph, [inward] if outward.relation is inward.relation else [inward, outward])

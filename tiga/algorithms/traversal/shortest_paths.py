@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from tiga.algorithms.checks import Progress, checked_row, own_rows, total
-from tiga.algorithms.weights import edge_weights
+from tiga.algorithms.weights import checked_weights
 from tiga.borrowed import uninterrupted
 from tiga.dtypes import float64
 from tiga.graphs.graph import Graph
@@ -33,7 +33,7 @@ def shortest_paths(
     graph, with the owned edges.
     """
     rows, source = own_rows(graph, "shortest_paths"), checked_row(graph, source)
-    edge = {"weight": edge_weights(graph, weight, "shortest_paths", allow_infinite=True)}
+    edge = {"weight": checked_weights(graph, weight, "shortest_paths", allow_infinite=True)}
     start = where(rows == source, 0, full((), math.inf, dtype=float64))
     distance = traverse(
         relax, graph, start, source, order="best-first", edge=edge, progress=progress

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from tiga.dtypes import Array, Shape
 from tiga.graphs.graph import Graph
 from tiga.graphs.sweeping.adjacency import Adjacency
+from tiga.graphs.sweeping.nodes import node_count, owned_range
 from tiga.graphs.sweeping.sweep import Sweep
 from tiga.kernels.threads import thread_count
 from tiga.paging.sorting.external import Sorter
@@ -28,28 +29,12 @@ from tiga.storage.strided import page_bytes
 from tiga.tensors.creation import from_source
 from tiga.tensors.tensor import Tensor
 
-if TYPE_CHECKING:
-    from tiga.graphs.placed import PlacedGraph
-
 T = TypeVar("T")
 
 MOST_NODES = 2**31 - 1  # so that a row, and a count of rows, is an int32
 _LEAST_WORK = 24 * KiB  # for pages and sorts, besides a byte a node and what reads allocate
 _SORT_READS = 7  # sorts take their shares first, and what they leave must hold two reads
 _CHUNK_BYTES = 40  # for each element
-
-
-def node_count(graph: Graph, algorithm: str) -> int:
-    if not isinstance(graph, Graph):
-        raise TypeError(
-            f"{algorithm} takes a tg.Graph, not {type(graph).__name__}; tg.load opens a store"
-        )
-    if graph.num_src != graph.num_dst:
-        raise ValueError(
-            f"{algorithm} needs one set of nodes, but the graph has {graph.num_src} sources "
-            f"and {graph.num_dst} destinations"
-        )
-    return graph.num_dst
 
 
 class NodeJob:
@@ -156,8 +141,8 @@ class NodeJob:
         block = self._release(array) if order is None else self._reordered(array, order)
         if not graph.is_distributed:
             return from_source(block, device=graph.device)
-        begin, end = cast("PlacedGraph", graph).owned_range()
-        return from_source(Window(block, (end - begin,), begin), device=graph.device)
+        owned = owned_range(graph)
+        return from_source(Window(block, (len(owned),), owned.start), device=graph.device)
 
     def sweep(self, *sides: Adjacency, room: int | None = None, **options: Any) -> Sweep:
         """A `Sweep` in `room` bytes: by default all that is spare."""

@@ -11,13 +11,13 @@ import numpy as np
 from tiga.borrowed import uninterrupted
 from tiga.dtypes import Array, category
 from tiga.graphs.graph import Graph
-from tiga.graphs.sweeping.job import node_count
+from tiga.graphs.sweeping.nodes import node_count, owned_range
 from tiga.kernels.c.sending import Order
 from tiga.messages import reducers
 from tiga.messages.binding import Named
 from tiga.messages.traversing.by_frontier import by_frontier
 from tiga.messages.traversing.by_passes import by_passes
-from tiga.messages.traversing.request import Request, owned_rows
+from tiga.messages.traversing.request import Request
 from tiga.tensors.creation import adopt
 from tiga.tensors.tensor import Tensor
 
@@ -67,7 +67,7 @@ def traverse(
 
 def _node_vector(graph: Graph, value: Any, name: str) -> Tensor:
     vector = adopt(value, name)
-    if vector.shape != (shape := (len(owned_rows(graph)),)):
+    if vector.shape != (shape := (len(owned_range(graph)),)):
         raise ValueError(f"{name} has shape {vector.shape}, but needs {shape}: one for each node")
     return vector.detach() if vector.device == graph.device else vector.detach().to(graph.device)
 

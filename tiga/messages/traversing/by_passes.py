@@ -13,11 +13,12 @@ from tiga.compiler.ops.lookups import NO_FAULT, Guard
 from tiga.compiler.ops.reductions import identity_of
 from tiga.compiler.ops.views import extend
 from tiga.dtypes import category
+from tiga.graphs.sweeping.nodes import owned_range
 from tiga.kernels.c.sending import Order
 from tiga.messages import reducers
 from tiga.messages.binding import Fields
 from tiga.messages.passing import MessagePassing
-from tiga.messages.traversing.request import Request, owned_rows
+from tiga.messages.traversing.request import Request
 from tiga.paging.execution.realize import realize
 from tiga.paging.traversal.frontier_pass import NOT_A_NUMBER
 from tiga.tensors.creation import adopt, arange, from_numpy, full, ones
@@ -91,7 +92,7 @@ def _faulting_only(is_sent: Node, message: Node) -> Node:
 
 
 def _mask(request: Request) -> Tensor:
-    rows, owned, device = request.frontier, owned_rows(request.graph), request.graph.device
+    rows, owned, device = request.frontier, owned_range(request.graph), request.graph.device
     if isinstance(rows, Tensor):
         return rows
     if len(rows) == 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,15 +15,6 @@ from tiga.messages.binding import Named
 from tiga.tensors.creation import full
 from tiga.tensors.tensor import Tensor, as_node, is_operand, wrap
 from tiga.tensors.tracing import UntraceableError, active_trace
-
-if TYPE_CHECKING:
-    from tiga.graphs.placed import PlacedGraph
-
-
-def owned_rows(graph: Graph) -> range:
-    if graph.is_distributed:
-        return range(*cast("PlacedGraph", graph).owned_range())
-    return range(graph.num_dst)
 
 
 @dataclass(frozen=True)
