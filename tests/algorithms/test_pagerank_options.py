@@ -88,6 +88,7 @@ def test_the_food_web(public_data, tmp_path):
         ({"weight": np.ones(7)}, ValueError, r"needs \(8,\): one for each edge"),
         ({"weight": np.ones(8, complex)}, ValueError, "real numbers"),
         ({"iterations": 2.5}, ValueError, "iterations must be an integer"),
+        ({"personalization": {0, 1}}, TypeError, "dict.fromkeys"),
         ({"weight": "cost"}, ValueError, "no edge field 'cost'"),
         ({"personalization": [0.0] * 4}, ValueError, "zero for every node"),
         ({"personalization": {}}, ValueError, "zero for every node"),

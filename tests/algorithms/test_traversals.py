@@ -214,3 +214,20 @@ def test_invalid_csr(offsets, columns, run):
     graph = tg.Graph.from_csr(np.array(offsets), np.array(columns), num_src=3)
     with pytest.raises(ValueError, match="not valid CSR"):
         run(graph)
+
+
+def test_the_source_may_be_what_rows_of_or_argmax_gives(tmp_path):
+    chunk = np.array(["ada", "bo"]), np.array(["bo", "cy"]), {"weight": np.ones(2)}
+    graph = tg.import_edges([chunk], tmp_path / "g.gfg", relabel=True)
+    busiest = tg.algorithms.degree(graph).argmax()
+    for source in (graph.rows_of("bo"), graph.rows_of(["bo"]), busiest):
+        assert bfs(graph, source).tolist()[1:] == [0, 1]
+        assert shortest_paths(graph, source).tolist() == [np.inf, 0, 1]
+    for source in (np.array([0, 1]), np.array(1.0), np.array(True)):
+        with pytest.raises(TypeError, match="source is a row number"):
+            bfs(graph, source)
+
+
+def test_another_library_s_graph_is_named():
+    with pytest.raises(TypeError, match=r"takes a tg\.Graph, not networkx\.Graph"):
+        bfs(nx.path_graph(3), 0)

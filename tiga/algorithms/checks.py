@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from numbers import Integral
+from typing import Any
 
 from tiga.graphs.graph import Graph
 from tiga.graphs.sweeping.nodes import node_count as node_count
@@ -26,11 +27,13 @@ def total(graph: Graph, values: Tensor) -> Tensor:
     return graph.all_reduce(values.sum())
 
 
-def checked_row(graph: Graph, source: object) -> int:
-    if isinstance(source, bool) or not isinstance(source, Integral):
+def checked_row(graph: Graph, source: Any) -> int:
+    """An integer, or an array of one, as `rows_of` and `argmax` give."""
+    row = source.item() if getattr(source, "shape", None) in ((), (1,)) else source
+    if isinstance(row, bool) or not isinstance(row, Integral):
         raise TypeError(
             f"source is a row number, not {source!r}; graph.rows_of gives the row of an id"
         )
-    if not 0 <= int(source) < graph.num_dst:
-        raise IndexError(f"source {source} is outside the graph's {graph.num_dst} rows")
-    return int(source)
+    if not 0 <= int(row) < graph.num_dst:
+        raise IndexError(f"source {row} is outside the graph's {graph.num_dst} rows")
+    return int(row)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,8 @@ def node_distribution(graph: Graph, weights: Any, name: str) -> Tensor:
     """Weights for all rows, or a mapping from some ids to theirs, as float64 that sums to 1."""
     if isinstance(weights, Mapping):
         weights = _by_row(graph, weights)
+    elif isinstance(weights, Set | str):
+        raise TypeError(f"{name} needs a weight for each id, as from dict.fromkeys(ids, 1)")
     values = _vector(graph, weights, name, len(owned_range(graph)), "node")
     _check_least(graph, values, name)
     if not (largest := _finite_largest(graph, values, name)):

@@ -222,6 +222,8 @@ def test_ctrl_c_ends_a_cycle_that_keeps_improving():
         ({"values": np.zeros(4, np.complex64)}, TypeError, "no order"),
         ({"frontier": [0, 4]}, IndexError, "row 4 of the frontier"),
         ({"frontier": -1}, IndexError, "row -1 of the frontier"),
+        ({"frontier": {0, 4}}, IndexError, "row 4 of the frontier"),
+        ({"frontier": None}, TypeError, "holds None"),
         ({"frontier": ["a"]}, TypeError, "rows_of"),
         ({"frontier": [True, False]}, ValueError, r"mask has shape \(2,\)"),
         ({"reducer": tg.sum()}, TypeError, r"tg.min\(\) or tg.max\(\)"),

@@ -12,8 +12,11 @@ if TYPE_CHECKING:
 
 def node_count(graph: Graph, algorithm: str) -> int:
     if not isinstance(graph, Graph):
+        package = type(graph).__module__.partition(".")[0]  # other libraries have a Graph too
+        name = f"{package}.{type(graph).__name__}".removeprefix("builtins.")
         raise TypeError(
-            f"{algorithm} takes a tg.Graph, not {type(graph).__name__}; tg.load opens a store"
+            f"{algorithm} takes a tg.Graph, not {name}; tg.import_edges makes a store, and "
+            "tg.load opens one"
         )
     if graph.num_src != graph.num_dst:
         raise ValueError(

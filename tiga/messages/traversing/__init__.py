@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from numbers import Integral
 from typing import Any
 
@@ -80,6 +80,7 @@ def _values(graph: Graph, values: Any) -> Tensor:
 
 
 def _frontier(graph: Graph, frontier: Any) -> Tensor | Array:
+    frontier = list(frontier) if isinstance(frontier, Set) else frontier
     is_mask = str(getattr(frontier, "dtype", "")).endswith("bool")
     if not is_mask:
         frontier = np.asarray(adopt(frontier, "frontier") if hasattr(frontier, "to") else frontier)
@@ -88,7 +89,7 @@ def _frontier(graph: Graph, frontier: Any) -> Tensor | Array:
     rows: Array = frontier.reshape(-1)
     if rows.size and rows.dtype.kind not in "iu":
         raise TypeError(
-            f"frontier has row numbers or is a mask of bool, but holds {rows[0].item()!r}; "
+            f"frontier has row numbers or is a mask of bool, but holds {rows.item(0)!r}; "
             "graph.rows_of gives the rows of ids"
         )
     for row in (rows.min(), rows.max()) if rows.size else ():
