@@ -1,5 +1,7 @@
 """BFS, shortest paths and strong components, against NetworkX and SciPy."""
 
+import os
+
 import networkx as nx
 import numpy as np
 import pytest
@@ -231,3 +233,15 @@ def test_the_source_may_be_what_rows_of_or_argmax_gives(tmp_path):
 def test_another_library_s_graph_is_named():
     with pytest.raises(TypeError, match=r"takes a tg\.Graph, not networkx\.Graph"):
         bfs(nx.path_graph(3), 0)
+
+
+def test_a_graph_does_not_keep_every_file_of_weights_open(tmp_path):
+    def open_files_after(numbers):
+        for number in numbers:
+            np.save(path := tmp_path / f"{number}.npy", np.full(99, number, np.float64))
+            assert shortest_paths(graph, 0, weight=tg.open_array(path)).max().item() == 99 * number
+        return len(os.listdir("/dev/fd"))
+
+    graph = tg.Graph.from_coo(np.arange(99), np.arange(1, 100), num_src=100)
+    before = open_files_after(range(5))
+    assert open_files_after(range(5, 15)) <= before

@@ -8,6 +8,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Hashable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ _FIELDS_KEPT = 4  # a caller may pass other weights each time
 _EDGES_AT_ONCE = 1 << 22
 _SYMMETRY = Path(__file__).with_name("symmetry.c")
 
-_symmetric = Derived[bool]()
+_symmetric = Derived[dict[Hashable, bool]]()  # by the fields that were compared too
 _reordered = Derived[dict[Hashable, RowSource]]()
 _swept = Derived[float]()
 
@@ -52,8 +53,9 @@ class OutEdges:
         relation = self._relation = edges.relation
         self._edges, self._keys = edges, tuple(map(_identity, edges.fields))
         self._table_room = shares.GATHERED_TABLE(current_scope().memory.available())
+        self._symmetric = _symmetric.of(relation, dict)
         if is_symmetric:
-            _symmetric.put(relation, True, ())
+            self._symmetric[()] = True
         # Whoever stored a transpose has asked for them. Only a costly first time can wait.
         is_stored = bool(relation.mirror) and has_transpose(relation, with_order=True)
         is_cheap = all(x.nbytes <= self._table_room for x in edges.fields)
@@ -68,7 +70,7 @@ class OutEdges:
         if not self._is_affordable:
             return False
         swept = _swept.get(self._relation) or 0
-        is_symmetric = _symmetric.get(self._relation, self._keys)
+        is_symmetric = self._symmetric.get(self._keys)
         is_check_due = is_symmetric is None and swept >= _SYMMETRY_CHECK
         return is_symmetric or is_check_due or self._is_wanted or swept >= self._cost()
 
@@ -87,9 +89,11 @@ class OutEdges:
 
     def _are_the_in_edges(self) -> bool:
         """It is checked only if the other way to get them has work to do."""
-        if not self._cost():
-            return bool(_symmetric.get(self._relation, self._keys))
-        return _symmetric.of(self._relation, lambda: _is_symmetric(self._edges), self._keys)
+        is_symmetric = self._symmetric.get(self._keys)
+        if is_symmetric is None and self._cost():
+            self._symmetric[self._keys] = is_symmetric = _is_symmetric(self._edges)
+            _keep_latest(self._symmetric, _FIELDS_KEPT)
+        return bool(is_symmetric)
 
     def _cost(self) -> int:
         known = _reordered.get(self._relation) or {}
@@ -105,9 +109,14 @@ class OutEdges:
         for key, field in zip(self._keys, self._edges.fields, strict=True):
             kept = known.pop(key, None)  # so that it returns as the most recent
             fields.append(known.setdefault(key, kept or _in_order_of(mirror, field)))
-        for key in list(known)[: -max(_FIELDS_KEPT, len(fields))]:
-            known.pop(key, None)
+        _keep_latest(known, max(_FIELDS_KEPT, len(fields)))
         return Edges(mirror, fields, has_fixed_fields=True)
+
+
+def _keep_latest(known: dict[Hashable, Any], count: int) -> None:
+    """A key may hold a file open."""
+    for key in list(known)[:-count]:
+        known.pop(key, None)
 
 
 def _identity(field: RowSource) -> Hashable:
