@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 
 import networkx as nx
 import numpy as np
@@ -227,3 +228,12 @@ def test_each_rank_gets_its_rows(algorithm, weighted, tmp_path):
 def test_bad_arguments(run, message):
     with pytest.raises(ValueError, match=message):
         run(tg.Graph.regular(4, 2))
+
+
+def test_the_named_budget_is_enough_for_weights_that_are_in_a_file(tmp_path):
+    on_disk = stored(messy_edges(300, 9000), 300, tmp_path)
+    graph = tg.Graph.from_csr(*(each.to_numpy() for each in on_disk.resolve_csr()), num_src=300)
+    run = partial(louvain, weight=on_disk.fields("edge")["weight"])
+    expected = louvain(on_disk, weight="weight").tolist()
+    with tg.execution(memory={"ram": least_budget(run, graph)}):
+        assert run(graph).tolist() == expected

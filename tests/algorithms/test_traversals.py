@@ -1,6 +1,6 @@
 """BFS, shortest paths and strong components, against NetworkX and SciPy."""
 
-import os
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -240,7 +240,7 @@ def test_a_graph_does_not_keep_every_file_of_weights_open(tmp_path):
         for number in numbers:
             np.save(path := tmp_path / f"{number}.npy", np.full(99, number, np.float64))
             assert shortest_paths(graph, 0, weight=tg.open_array(path)).max().item() == 99 * number
-        return len(os.listdir("/dev/fd"))
+        return len(list(Path("/dev/fd").iterdir()))
 
     graph = tg.Graph.from_coo(np.arange(99), np.arange(1, 100), num_src=100)
     before = open_files_after(range(5))

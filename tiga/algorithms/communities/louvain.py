@@ -51,7 +51,8 @@ def find_communities(
     nodes, random = node_count(graph, "louvain"), Random(count(seed, "seed"))
     if not 0 <= resolution < math.inf:
         raise ValueError(f"resolution must be a finite number of at least 0, not {resolution!r}")
-    with NodeJob(graph, "louvain", other_bytes=moving_bytes(nodes)) as job:
+    weighted = weight is not None
+    with NodeJob(graph, "louvain", other_bytes=moving_bytes(nodes), weighted=weighted) as job:
         level = first_level(graph, weight)
         if not level.total:
             return job.result(level.load(job, arange(nodes, dtype=int32))).astype(int64), 0.0

@@ -21,6 +21,7 @@ from tiga.paging.topology.pages import degree_chunks
 from tiga.paging.traversal.edge_reader import EdgeReader, Edges
 from tiga.storage import shares
 from tiga.storage.budgets import UNLIMITED, KiB, MiB, format_bytes
+from tiga.storage.files.checksums import READ_SCRATCH
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.jobs import Job
 from tiga.storage.memory.scope import current_scope
@@ -53,6 +54,7 @@ class NodeJob:
         node_bytes: int = 0,
         thread_bytes: int = 0,
         other_bytes: int = 0,
+        weighted: bool = False,
         is_step: bool = False,
     ) -> None:
         self.nodes = node_count(graph, algorithm)
@@ -63,6 +65,7 @@ class NodeJob:
         self._graph, self._algorithm, self._thread_bytes = graph, algorithm, thread_bytes
         self._promised = self.nodes * node_bytes + thread_bytes + other_bytes
         self._is_step = is_step
+        self._weight_reads = READ_SCRATCH * weighted  # they may be in a file, whatever the graph
         self._blocks: dict[int, Block] = {}  # by the id of their arrays
         self._stack = ExitStack()
 
@@ -71,7 +74,9 @@ class NodeJob:
         if relation.num_src != relation.num_dst:
             raise ValueError(f"{self._algorithm} takes the placed graph, not one rank's part")
         self._memory = scope.memory
-        reads = max(relation.offsets.read_scratch, relation.columns.read_scratch)
+        reads = max(
+            relation.offsets.read_scratch, relation.columns.read_scratch, self._weight_reads
+        )
         needed = _LEAST_WORK + max(self._promised + self.nodes + 2 * reads, _SORT_READS * reads)
         with ExitStack() as stack:
             stack.enter_context(Job(scope, needed + relation.columns.nbytes, self._algorithm))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from xxhash import xxh3_64
 
 BLOCK_BYTES = 128 * KiB
-_SCRATCH = 32 * KiB
+READ_SCRATCH = 32 * KiB
 _STEP = MiB  # read this much, then hash it while it is still in the cache
 _MOST_CHECKSUMS = 2048  # read at once
 _SHORTEST_LONG_READ = 3  # blocks
@@ -98,7 +98,7 @@ class CheckedBytes:
         self.file, self.origin, self._checksums = file, origin, checksums
         self.block_bytes, self.table = block_bytes, table
         self.size = file.size - origin
-        self.read_scratch = min(self.size, _SCRATCH)
+        self.read_scratch = min(self.size, READ_SCRATCH)
         self.grain = min(self.size, block_bytes, _STEP)
         # A huge block holds many pages, and hashing all of it for each would be quadratic.
         self._passed_huge_blocks: set[int] = set()
@@ -167,7 +167,7 @@ class CheckedBytes:
 
 
 def hash_range(state: xxh3_64, file: OpenFile, begin: int, end: int) -> None:
-    scratch = memoryview(bytearray(min(end - begin, _SCRATCH)))
-    for low, high in spans(end - begin, _SCRATCH):
+    scratch = memoryview(bytearray(min(end - begin, READ_SCRATCH)))
+    for low, high in spans(end - begin, READ_SCRATCH):
         file.read_unguarded(begin + low, scratch[: high - low])
         state.update(scratch[: high - low])
