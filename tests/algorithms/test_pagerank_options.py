@@ -100,3 +100,11 @@ def test_the_food_web(public_data, tmp_path):
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         pagerank(tg.Graph.regular(4, 2), **options)
+
+
+@pytest.mark.parametrize("direction", ["in", "out", "both"])
+def test_weights_may_change_once_the_degrees_are_returned(direction):
+    cycle, weights = tg.Graph.from_coo(np.array([1, 0]), np.array([0, 1])), np.full(2, 3.0)
+    degrees = tg.algorithms.degree(cycle, direction=direction, weight=weights)
+    weights[:] = 0
+    assert degrees.tolist() == [6 if direction == "both" else 3] * 2

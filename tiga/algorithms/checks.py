@@ -27,6 +27,13 @@ def total(graph: Graph, values: Tensor) -> Tensor:
     return graph.all_reduce(values.sum())
 
 
+def computed(values: Tensor) -> Tensor:
+    """Computed now, so that the caller's arrays may change. It goes to disk if it must."""
+    values = values.checkpoint()
+    values.sum().item()
+    return values
+
+
 def checked_row(graph: Graph, source: Any) -> int:
     """An integer, or an array of one, as `rows_of` and `argmax` give."""
     row = source.item() if getattr(source, "shape", None) in ((), (1,)) else source

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from tiga.algorithms.checks import Progress, node_count
+from tiga.algorithms.checks import Progress, computed, node_count
 from tiga.algorithms.weights import checked_weights
+from tiga.borrowed import uninterrupted
 from tiga.dtypes import float64
 from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
@@ -19,6 +20,7 @@ class Weigh(MessagePassing):
         return edge.weight.astype(float64)
 
 
+@uninterrupted
 def degree(
     graph: Graph, *, direction: str | None = None, weight: Any = None, progress: Progress = None
 ) -> Tensor:
@@ -40,6 +42,7 @@ def degree(
         )
     if direction != "in":
         parts.append(graph.out_degree(weights))
+    degrees = computed(sum(parts[1:], parts[0]))
     if progress:
         progress()
-    return sum(parts[1:], parts[0])
+    return degrees

@@ -6,7 +6,7 @@ import math
 import warnings
 from typing import Any
 
-from tiga.algorithms.checks import Progress, node_count, total
+from tiga.algorithms.checks import Progress, computed, node_count, total
 from tiga.algorithms.weights import SAFE_SUM, checked_weights, node_distribution
 from tiga.borrowed import uninterrupted
 from tiga.dtypes import DType, as_dtype, float32, float64
@@ -113,9 +113,7 @@ def _iterate(
             progress()
         if change < tolerance:
             break
-    rank = (share * _divisor(degree)).astype(dtype).checkpoint()
-    rank.sum().item()  # computes it now; unlike `realize`, this lets it go to disk if it must
-    return rank, change
+    return computed((share * _divisor(degree)).astype(dtype)), change
 
 
 def _divisor(degree: Any) -> Any:
