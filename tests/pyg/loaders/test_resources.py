@@ -1,5 +1,6 @@
 """What a loader reads and holds, and that it gives everything back."""
 
+import gc
 import threading
 
 import numpy as np
@@ -11,6 +12,7 @@ import tiga as tg
 import tiga.pyg
 from tests.pyg.loaders.cases import plain
 from tiga.pyg import NeighborLoader
+from tiga.pyg.loaders.epochs import Epoch
 
 NODES, WIDTH, BUDGET = 1 << 16, 128, 4 << 20
 
@@ -75,6 +77,33 @@ def test_any_ending_stops_the_threads_and_frees_the_buffers(store, ending):
         else:
             with pytest.raises(ZeroDivisionError) as _traceback_is_kept:
                 train()
+        assert not loader_threads() and scope.memory_report()["live_bytes"]["ram"] == 0
+
+
+def test_an_iterator_in_a_cycle_may_be_collected_by_its_own_worker(store, monkeypatch):
+    is_reached, is_dropped, is_collected = (threading.Event() for _ in range(3))
+    gather = Epoch._gather
+
+    def collecting(epoch, fields, batches):
+        if batches[0].number == 1 and fields is epoch._wide:
+            is_reached.set()
+            is_dropped.wait()
+            gc.collect()
+            is_collected.set()
+        return gather(epoch, fields, batches)
+
+    monkeypatch.setattr(Epoch, "_gather", collecting)
+    monkeypatch.setenv("TIGA_NUM_THREADS", "2")
+    with tg.execution(memory={"ram": BUDGET}) as scope:
+        cycle = [iter(NeighborLoader(tiga.pyg.load(store), [3], batch_size=9))]
+        cycle.append(cycle)
+        next(cycle[0])
+        assert is_reached.wait(60)
+        del cycle
+        is_dropped.set()
+        assert is_collected.wait(60)
+        for thread in loader_threads():
+            thread.join()
         assert not loader_threads() and scope.memory_report()["live_bytes"]["ram"] == 0
 
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import threading
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -76,6 +79,10 @@ class Loader(DataLoader[int]):
     def check_worker_number_rationality(self) -> None:
         """Workers are threads, and never more than there are cores."""
 
+    def enable_cpu_affinity(self, loader_cores: Any = None) -> AbstractContextManager[None]:
+        """It has no effect: PyG's places worker processes."""
+        return nullcontext()
+
     def __len__(self) -> int:
         return super().__len__() if self._has_sampler else len(self._schedule(is_iterating=False))
 
@@ -135,6 +142,14 @@ class _Iterator:
 
     def __init__(self, loader: Loader, batches: Generator[Any]) -> None:
         self._loader, self._batches, self._scope = loader, batches, current_scope()
+        # The collector of cycles may run on any thread, and inside any lock, so it must not wait
+        # for the workers. It calls this before `__del__`; dropping the last reference does not.
+        self._if_in_cycle = weakref.finalize(self, _close_on_new_thread, batches)
+        self._if_in_cycle.atexit = False
+
+    def __del__(self) -> None:
+        if self._if_in_cycle.detach():
+            self._batches.close()
 
     def __iter__(self) -> Self:
         return self
@@ -153,3 +168,7 @@ class _Iterator:
             raise
         is_pinned = self._loader.pin_memory and torch.accelerator.is_available()
         return batch.pin_memory() if is_pinned else batch
+
+
+def _close_on_new_thread(batches: Generator[Any]) -> None:
+    threading.Thread(target=batches.close, name="tiga-loader-closing").start()
