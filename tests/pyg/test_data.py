@@ -57,6 +57,18 @@ def test_what_cannot_be_saved_is_named(tmp_path):
         tiga.pyg.save(Data(edge_index=edges(), num_nodes=5), tmp_path / "h.gfg")
 
 
+def test_fields_keep_their_roles_with_as_many_nodes_as_edges(tmp_path, oracle):
+    ring = tg.Graph.from_csr(np.arange(5), np.array([3, 0, 1, 2]))
+    fields = {"node": {"knowledge": np.arange(4)}, "edge": {"weight": np.arange(4.0) + 10}}
+    tg.save(ring, tmp_path / "g.gfg", fields=fields)
+    data = copy.copy(tiga.pyg.load(tmp_path / "g.gfg"))
+    (batch,) = tiga.pyg.NeighborLoader(data, [1], [2], weight_attr="weight")
+    assert batch.knowledge.tolist() == [2, 1] and batch.weight.tolist() == [12]
+    tiga.pyg.save(data, tmp_path / "again.gfg")
+    again = tg.load(tmp_path / "again.gfg")
+    assert all(again.fields(role).keys() == fields[role].keys() for role in fields)
+
+
 def test_any_store_loads(tmp_path, oracle):
     graph = tg.Graph.from_csr(np.array([0, 2, 3]), np.array([2, 0, 1]))
     fields = {"src": {"x": np.arange(3.0)}, "dst": {"x": np.ones(2)}, "edge": {"w": np.arange(3)}}
@@ -79,6 +91,7 @@ def test_any_store_loads(tmp_path, oracle):
         lambda d: gnn.conv.gcn_conv.gcn_norm(d.edge_index, d.edge_weight, NODES),
         lambda d: [utils.degree(row, NODES) for row in d.edge_index],
         lambda d: [d.edge_index.flip(0)[:, d.edge_type == 1], d.edge_index[:, d.edge_type == 7]],
+        lambda d: [d.edge_index[:, key] for key in (slice(2, 9, 3), 4, torch.tensor([7, 0, 7]))],
         lambda d: [(d.x[d.edge_index[0]] * d.x[d.edge_index[1]]).sum(-1).sort().values],
     ],
 )
@@ -94,12 +107,12 @@ def test_pygs_helpers_take_the_handle(both, helper, oracle):
         torch.unique,
         lambda x: x + 1,
         lambda x: x == 1,
-        lambda x: x[:, :5],
+        lambda x: x[..., None],
         lambda x: x.zero_(),
     ],
 )
 def test_the_handle_raises_on_what_it_does_not_know(both, unknown, oracle):
-    with pytest.raises(TypeError, match="not supported on edge_index"):
+    with pytest.raises(TypeError, match=r"not supported on edge_index.*into memory"):
         unknown(both[1].edge_index)
 
 

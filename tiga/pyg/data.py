@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch_geometric.data import Data
+from torch_geometric.data.storage import GlobalStorage
 
 from tiga.dtypes import CPU
 from tiga.graphs import persistence
@@ -56,12 +57,30 @@ def save(data: Data, path: StrPath, *, overwrite: bool = False) -> None:
 
 
 def _role(data: Data, name: str, value: object, edges: int) -> str | None:
-    """Where there are as many nodes as edges, the name decides, as it does in PyG."""
+    """Where there are as many nodes as edges, PyG decides."""
     if not isinstance(value, torch.Tensor) or not value.ndim or data.__cat_dim__(name, value):
         return None
-    if len(value) == edges and ("edge" in name or edges != data.num_nodes):
+    if len(value) == edges and (edges != data.num_nodes or data.is_edge_attr(name)):
         return "edge"
     return "node" if len(value) == data.num_nodes else None
+
+
+class _StorageWithRoles(GlobalStorage):  # type: ignore[misc]
+    """With as many nodes as edges, PyG would guess from a field's name which it belongs to."""
+
+    _roles: dict[str, str]
+
+    def is_node_attr(self, key: str) -> bool:
+        role = self._role_in_tie(key)
+        return role != "edge" if role else super().is_node_attr(key)
+
+    def is_edge_attr(self, key: str) -> bool:
+        role = self._role_in_tie(key)
+        return role == "edge" if role else super().is_edge_attr(key)
+
+    def _role_in_tie(self, key: str) -> str | None:
+        is_tie = getattr(self[key], "shape", ())[:1] == (self.num_nodes,) == (self.num_edges,)
+        return self._roles.get(key) if is_tie else None
 
 
 def load(path: StrPath, *, device: DeviceLike = None) -> Data:
@@ -71,6 +90,9 @@ def load(path: StrPath, *, device: DeviceLike = None) -> Data:
     """
     graph = Graph.open(path, device=device)
     data, edges = Data(), Edges.of(graph)
+    roles: dict[str, str] = {}
+    if graph.num_dst == edges.count:
+        vars(data)["_store"] = _StorageWithRoles(_parent=data, _roles=roles)
     like = from_source(graph.relation.offsets, device=graph.device).as_torch()
     data.edge_index = EdgeHandle.of(edges, like.device)
     if graph.num_src == graph.num_dst:
@@ -87,5 +109,6 @@ def load(path: StrPath, *, device: DeviceLike = None) -> Data:
             expressions.note_sorted(tensor, edges, rows)
         else:
             tensor = rows.as_torch()
-        data[name if uses[name] == 1 else f"{role}_{name}"] = tensor
+        key = name if uses[name] == 1 else f"{role}_{name}"
+        data[key], roles[key] = tensor, role
     return data

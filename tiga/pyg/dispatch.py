@@ -26,6 +26,7 @@ from tiga.pyg.tensors import (
     RefusalError,
     Symbolic,
     refusal,
+    running_layer,
     tag_of,
 )
 from tiga.tensors.tensor import Tensor
@@ -78,7 +79,9 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Options) -> Any:
         except (TypeError, ValueError, AttributeError):
             pass  # it is not a function of one edge, or Torch is about to say what is wrong
     if has_index and name not in _READING:
-        raise refusal(f"{name} is not supported on edge_index, whose edges stay in Tiga's pages")
+        cause = f"{name} is not supported on edge_index, whose edges stay in Tiga's pages"
+        advice = "; torch.tensor(edge_index.numpy()) reads them into memory"
+        raise refusal(cause + advice * (running_layer.get() is None))
     changed = elements(target).clone() if isinstance(target, EdgeValue) else None
 
     def real(x: Symbolic) -> torch.Tensor:

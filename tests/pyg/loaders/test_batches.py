@@ -9,8 +9,9 @@ import pytest
 import torch
 from scipy.stats import chisquare
 from torch.testing import assert_close
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.nn import GraphSAGE
+from torch_geometric.transforms import RandomLinkSplit
 from torch_geometric.utils import subgraph
 
 import tiga as tg
@@ -181,6 +182,34 @@ def test_changes_to_the_data_reach_the_next_batch(data):
 def test_a_loader_can_be_sent_to_another_process():
     loader = pickle.loads(pickle.dumps(cases.loader(tiga.pyg, "labels")))
     assert_same_batches(loader, cases.expected("labels"))
+
+
+def test_a_store_with_two_sets_of_nodes_needs_a_hetero_data(tmp_path):
+    fields = {"src": {"x": np.arange(5.0)}, "dst": {"y": np.arange(2)}}
+    graph = tg.Graph.from_csr(np.array([0, 1, 3]), np.array([0, 1, 4]))
+    tg.save(graph, tmp_path / "g.gfg", fields=fields)
+    data, typed = tiga.pyg.load(tmp_path / "g.gfg"), HeteroData()
+    with pytest.raises(ValueError, match=r"5 sources and 2 targets.*HeteroData"):
+        NeighborLoader(data, [-1])
+    typed["user"].x, typed["item"].y = data.x, data.y
+    typed["user"].num_nodes, typed["item"].num_nodes = 5, 2
+    typed["user", "item"].edge_index = data.edge_index
+    (batch,) = NeighborLoader(typed, [-1], ("item", [1]))
+    assert batch["user"].x.tolist() == [1, 4] and batch["item"].y.tolist() == [1]
+
+
+def test_links_that_a_script_picks_from_a_store(store):
+    data, whole = tiga.pyg.load(store), plain()
+    loader = LinkNeighborLoader(data, [1], data.edge_index[:, 5:20], batch_size=15)
+    with loader.enable_cpu_affinity():
+        (batch,) = loader
+    assert_close(batch.n_id[batch.edge_label_index], whole.edge_index[:, 5:20])
+    data.edge_index = torch.tensor(data.edge_index.numpy())
+    _, split, _ = RandomLinkSplit()(data)
+    (batch,) = LinkNeighborLoader(split, [2], split.edge_label_index, batch_size=whole.num_edges)
+    assert_close(batch.n_id[batch.edge_label_index], split.edge_label_index)
+    assert_close(batch.n_id[batch.edge_index], split.edge_index[:, batch.e_id])
+    assert_close(batch.x, whole.x[batch.n_id])
 
 
 def test_no_seeds_and_no_edges():

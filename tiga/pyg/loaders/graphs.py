@@ -21,6 +21,7 @@ from tiga.pyg import expressions
 from tiga.pyg.conversion import handle_of
 from tiga.pyg.edges import Edges, stored
 from tiga.pyg.loaders.fields import source_of
+from tiga.pyg.tensors import EdgeHandle
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource
@@ -158,7 +159,15 @@ def _edges_of(store: Any) -> Edges:
     if "edge_index" not in store:
         other = next((f", in place of {x}" for x in ("adj_t", "adj") if x in store), "")
         raise ValueError(f"a loader needs data with an edge_index{other}")
-    return handle_of(store.edge_index).edges
+    edges = handle_of(store.edge_index).edges
+    sources, targets = edges.relation.num_src, edges.relation.num_dst
+    is_stored = isinstance(store.edge_index, EdgeHandle)
+    if is_stored and sources != targets and store._key is None and "num_nodes" not in store:
+        raise ValueError(
+            f"the graph has {sources} sources and {targets} targets, but a Data has one set of "
+            "nodes; put its edge_index and its fields in a HeteroData"
+        )
+    return edges
 
 
 def checked_times(times: RowSource, name: str) -> RowSource:

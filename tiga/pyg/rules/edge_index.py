@@ -11,7 +11,7 @@ import torch
 from tiga.pyg import expressions as ex
 from tiga.pyg.dispatch import elements, first_axis, is_all, is_end, is_row, on_edges, rule
 from tiga.pyg.edges import SOURCE, TARGET, Edges, stored
-from tiga.pyg.tensors import EdgeHandle, EdgeValue, Symbolic, tag_of
+from tiga.pyg.tensors import EdgeHandle, EdgeValue, Symbolic, running_layer, tag_of
 from tiga.tensors.creation import from_source, from_torch
 
 
@@ -24,9 +24,13 @@ def _part_of_handle(x: Any, key: Any) -> Any:
         return ex.end_of(x.edges, (SOURCE, TARGET)[key], x.device)
     if isinstance(key, list) and key == [TARGET, SOURCE]:
         return x.flip(0)
-    if isinstance(key, tuple) and len(key) == 2 and is_all(key[0]) and _is_mask(key[1], x.edges):
+    if not (isinstance(key, tuple) and len(key) == 2 and is_all(key[0])):
+        return None
+    if _is_mask(key[1], x.edges):
         return EdgeHandle.of(_selection(x.edges, key[1]), x.device)
-    return None
+    # A script picks links to train on in this way. A layer would go on to use them as a graph.
+    is_choice = running_layer.get() is None and not isinstance(key[1], Symbolic | bool | None)
+    return torch.stack([elements(row)[key[1]] for row in x]) if is_choice else None
 
 
 @rule("unbind")
