@@ -34,12 +34,14 @@ assert sorted(inputs(loader)) == everything[rank:17:2]
 assert inputs(LinkNeighborLoader(data, [1], batch_size=50)) == list(range(rank, data.num_edges, 2))
 assert inputs(NeighborLoader(data, [1], batch_size=7, distributed=False)) == everything
 
-# One rank evaluates, with a loader that both have made, then with one of its own.
+# One rank evaluates, with a loader that both have made, one of its own, and one like an earlier.
+for _ in range(2):
+    assert inputs(NeighborLoader(data, [7], batch_size=9)) == everything[rank::2]
 ranks.PATIENCE, loader = 0.1, NeighborLoader(data, [3], batch_size=9)
 dist.barrier()
 assert len(loader) == 3
 if rank == 0:
-    for each in (loader, NeighborLoader(data, [4], batch_size=9)):
+    for each in (loader, *(NeighborLoader(data, [n], batch_size=9) for n in (4, 7))):
         with warnings.catch_warnings(record=True, action="always") as caught:
             assert inputs(each) == inputs(each) == everything
         assert len(caught) == 1 and "distributed=False" in str(caught[0].message)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -63,11 +64,16 @@ class Identity(NamedTuple):
         return f"{self.options}/{self.inputs}/{stage}/{last}"
 
 
+_times_shared = Counter[Identity]()
+"""That all ranks used a loader says nothing of the next one like it, so they meet again."""
+
+
 class Agreement:
     """Whether the ranks share one loader. A single process never asks for its identity."""
 
     def __init__(self) -> None:
-        self._verdicts: dict[str, bool] = {}
+        self._all_made: bool | None = None
+        self._all_use: bool | None = None
 
     def announce(self, identify: Callable[[], Identity]) -> None:
         """This rank has made the loader."""
@@ -78,10 +84,13 @@ class Agreement:
         """Until a loop starts, it is enough that all the ranks have made the loader."""
         if (place := place_in_job()).ranks == 1:
             return ALONE
-        for stage in ("made", "iterated") if is_iterating else ("made",):
-            if stage not in self._verdicts and all(self._verdicts.values()):
-                self._verdicts[stage] = _meet(identify(), stage, place)
-        return place if all(self._verdicts.values()) else ALONE
+        if self._all_made is None:
+            self._all_made = _meet(identify(), "made", place)
+        if self._all_made and is_iterating and self._all_use is None:
+            loader = identify()
+            self._all_use = _meet(loader, f"used {_times_shared[loader]}", place)
+            _times_shared[loader] += self._all_use
+        return place if self._all_made and self._all_use is not False else ALONE
 
 
 def _meet(loader: Identity, stage: str, place: Place) -> bool:
