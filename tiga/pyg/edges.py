@@ -194,7 +194,8 @@ def _known(order: Tensor | None, _: Edges) -> Tensor | None:
 
 
 def stored(value: Tensor) -> RowSource:
-    realize([node := value.node])
+    """It is Tiga's own value, so it may go to disk under any eviction policy."""
+    realize([node := value.node], hold=False)
     source: RowSource = value_of(node)
     return source
 
