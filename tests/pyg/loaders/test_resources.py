@@ -11,7 +11,7 @@ import torch
 import tiga as tg
 import tiga.pyg
 from tests.pyg.loaders.cases import plain
-from tiga.pyg import NeighborLoader
+from tiga.pyg import LinkNeighborLoader, NeighborLoader
 from tiga.pyg.loaders.epochs import Epoch
 
 NODES, WIDTH, BUDGET = 1 << 16, 128, 4 << 20
@@ -105,6 +105,18 @@ def test_an_iterator_in_a_cycle_may_be_collected_by_its_own_worker(store, monkey
         for thread in loader_threads():
             thread.join()
         assert not loader_threads() and scope.memory_report()["live_bytes"]["ram"] == 0
+
+
+def test_links_that_are_larger_than_the_budget_need_no_eviction_policy(store):
+    ends, data = tiga.pyg.load(store).edge_index.numpy(), tiga.pyg.load(store)
+    with tg.execution(memory={"ram": "1MiB"}):
+        batch = next(iter(LinkNeighborLoader(data, [1], batch_size=9)))
+    assert (batch.n_id[batch.edge_label_index].numpy() == ends[:, :9]).all()
+
+
+def test_features_on_disk_have_no_memory_to_share(store):
+    with pytest.raises(TypeError, match="leave out share_memory_"):
+        tiga.pyg.load(store).share_memory_("x")
 
 
 def test_edge_attributes_are_never_sorted_back(tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 import torch
@@ -131,6 +131,13 @@ class PagedTensor(torch.Tensor):
         copy = self.detach().clone().requires_grad_(self.requires_grad)
         is_parameter = isinstance(self, torch.nn.Parameter)
         return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
+
+    def share_memory_(self) -> NoReturn:
+        """Torch's own would copy from a null pointer."""
+        raise TypeError(
+            "a paged tensor has no memory to share; leave out share_memory_(), and let each "
+            "process open the file itself"
+        )
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         raise BufferError("a paged tensor has no memory to share; pass its whole()")
