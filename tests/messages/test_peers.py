@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import tiga as tg
-from tests.messages.support import EDGES, assert_same, normal, plan_of, program
+from tests.messages.support import EDGES, SHUFFLE, assert_same, normal, plan_of, program
 
 SQUARE = ["empty rows", "no edges", "duplicates", "split row"]
 
@@ -87,7 +87,7 @@ def test_layers_equal_pyg(ours, edges, plan):
     conv, x = LAYERS[ours](pyg).double(), normal(nodes, 3)
     layer, result = ours(conv, x, edge_index)
     assert_same(result, conv(x, edge_index), [x, *conv.parameters()])
-    assert plan_of(layer) == plan
+    assert plan_of(layer) == plan or (plan == SHUFFLE and not len(src))  # nothing to shuffle
 
 
 def attend(graph, q, k, v, **options):

@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 import tiga as tg
 from tests.graphs.importing.support import assert_has_edges, edges_of
@@ -45,7 +46,8 @@ def test_a_kernel_reaches_sources_past_32_bits(tmp_path):
     sources = np.array([2**31 + 1, 2**32 + 1, 1])
     x[sources] = 1, 20, 300
     graph = tg.Graph.from_csr(np.array([0, 2, 3]), sources, num_src=len(x))
-    for field in (tg.from_numpy(x), tg.open_array(tmp_path / "x.npy")):
+    # A Torch tensor is used at once. A lazy call on an array would hash all 16 GiB twice.
+    for field in (torch.from_numpy(x), tg.open_array(tmp_path / "x.npy")):
         with tg.execution(memory={"ram": "64MiB"}):
             assert Gather()(graph=graph, src={"x": field}, dst={}).tolist() == [21, 300]
 

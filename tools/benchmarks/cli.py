@@ -96,7 +96,7 @@ def measure(rows, options, folder, threads):
     """Returns their results with the earlier ones of `--json`."""
     limits = {"memory": machine.memory_bandwidth(threads)}
     if any(row.limit == "disk" for row in rows):
-        limits["disk"] = machine.disk_bandwidth(folder)
+        limits["disk"] = machine.disk_bandwidth(folder, options.shrink)
     rates = ", ".join(f"{name} {rate / 1e9:.1f} GB/s" for name, rate in limits.items())
     print(f"{threads} threads; {rates}\n\n{report.HEADER}", flush=True)
     earlier = json.loads(options.json.read_text()) if options.json and options.json.exists() else []

@@ -23,11 +23,12 @@ def memory_bandwidth(threads):
     return max(_rate(np.max, parts, GiB) for _ in range(5))
 
 
-def disk_bandwidth(folder):
+def disk_bandwidth(folder, shrink):
     """Bytes a second, reading past the page cache with a few large requests in flight."""
     path, step, readers = folder / "bandwidth", 8 << 20, 4
+    size = max(2 * GiB >> shrink, readers * step)
     with path.open("wb") as file:
-        for _ in range(2 * GiB // step):
+        for _ in range(size // step):
             file.write(np.random.default_rng(0).bytes(1 << 16) * (step >> 16))
         file.flush()
         os.fsync(file.fileno())
@@ -35,11 +36,11 @@ def disk_bandwidth(folder):
 
     def read(reader):
         buffer = mmap.mmap(-1, step)
-        for offset in range(reader * step, 2 * GiB, readers * step):
+        for offset in range(reader * step, size, readers * step):
             os.preadv(descriptor, [buffer], offset)
 
     try:
-        return max(_rate(read, range(readers), 2 * GiB) for _ in range(2))
+        return max(_rate(read, range(readers), size) for _ in range(2))
     finally:
         os.close(descriptor)
         path.unlink()

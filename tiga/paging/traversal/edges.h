@@ -35,8 +35,14 @@ typedef struct {
 
 /* Whether the row's offsets are in order. One past the edges is noticed by `next_run`. */
 static inline int range_of(const Edges *edges, int64_t row, Range *range) {
-  range->first = cursor_integer(edges->offsets, row);
-  range->last = cursor_integer(edges->offsets, row + 1);
+  Cursor *offsets = edges->offsets;
+  if (row >= offsets->begin && row + 1 < offsets->end && offsets->row_bytes == 8) {
+    const int64_t *pair = (const int64_t *)offsets->data + (row - offsets->begin);
+    *range = (Range){pair[0], pair[1]};
+  } else {
+    range->first = cursor_integer(offsets, row);
+    range->last = cursor_integer(offsets, row + 1);
+  }
   return range->first >= 0 && range->first <= range->last;
 }
 
@@ -69,9 +75,9 @@ static inline uint64_t column_of(Run run, int64_t i) {
 /* gcc would otherwise find that these do nothing, and drop their calls. */
 #define PREFETCHER static inline __attribute__((always_inline))
 
+/* A row that the cursor does not show gives a useless address, which costs less than a test. */
 PREFETCHER void prefetch_row(const Cursor *cursor, int64_t row) {
-  if (row >= cursor->begin && row < cursor->end)
-    __builtin_prefetch(cursor->data + (row - cursor->begin) * cursor->row_bytes);
+  __builtin_prefetch((void *)((uintptr_t)cursor->data + (row - cursor->begin) * cursor->row_bytes));
 }
 
 /* Even a few edges often lie in two lines of the processor's cache. */

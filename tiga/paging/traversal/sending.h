@@ -37,15 +37,14 @@ INLINE int look_ahead(const Search *s, const Edges *out, Batch *batch, i64 at) {
 
 /* Adds the targets that change to `found`. Returns 0, or a fault. */
 INLINE i64 push_row(const Search *s, const Edges *out, char *scratch, i64 row, Range range,
-                    RowSet *found, int is_shared) {
-  const int level = is_level(s);
+                    RowSet *found, int is_shared, int level) {
   const value_t value = level ? 0 : load(&s->sent[row]);
   const void *fields[FIELDS + 1];
   for (Run run; range.first < range.last; range.first += run.count) {
     if (!(run = next_run(out, range, FIELDS, fields)).count) return UNREADABLE;
     for (i64 edge = 0; edge < run.count; edge++) {
       u64 target = column_of(run, edge);
-      if (target >= (u64)s->nodes) return UNREADABLE;
+      if (__builtin_expect(target >= (u64)s->nodes, 0)) return UNREADABLE;
       if (!level && edge + EDGES_AHEAD < run.count)
         prefetch_value(s->values, run, edge + EDGES_AHEAD);
       if (ORDER == BREADTH_FIRST && has(s->visited, target)) continue;
@@ -72,7 +71,9 @@ INLINE i64 push_rows(const Search *search, const Edges *out, char *scratch, Walk
       if (at < 0) continue;
       Range range = batch.ranges[at];
       if ((work += 1 + minimum_i64(range.last - range.first, s.edges)) > most) return work;
-      i64 fault = push_row(&s, out, scratch, batch.rows[at], range, found, is_shared);
+      i64 row = batch.rows[at]; /* two calls, so that the compiler makes a loop for each */
+      i64 fault = is_level(&s) ? push_row(&s, out, scratch, row, range, found, is_shared, 1)
+                               : push_row(&s, out, scratch, row, range, found, is_shared, 0);
       if (fault) return fault;
     }
   }
