@@ -175,8 +175,8 @@ ROWS = [
         duckdb_pagerank_step,
         22,
         1 << 26,
-        10,
         20,
+        30,
         partial(_pagerank_bytes, steps=1),
     ),
 ]

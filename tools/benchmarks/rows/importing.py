@@ -172,7 +172,7 @@ def _row(name, source, ours, peer, floor, goal, stored_bytes=4):
 
 ROWS = [
     _row("import", Workload.text, {"relabel": False}, duckdb_sort, 2, 3),
-    _row("import-relabel", Workload.text, {"by_id": True}, duckdb_sort, 0.7, 1),
+    _row("import-relabel", Workload.text, {"by_id": True}, duckdb_sort, 1.1, 1.5),
     _row(
         "import-text-ids", named_text, {}, partial(duckdb_join_and_sort, source=named_text), 1.2, 2
     ),

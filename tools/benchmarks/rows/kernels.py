@@ -202,28 +202,28 @@ ROWS = [
             our_weighted,
             bag_weighted,
             w,
-            1.2,
-            1.5,
+            4,
+            6,
             2,
             backward=True,
         )
         for w in (16, 64, 128)
     ),
-    _row("max", "torch.sparse", partial(our_weighted, program=WeightedMax), sparse_max, 64, 2.3, 3),
-    _row("gat", "PyG", our_attention, pyg_attention, 64, 2.5, 4, scale=18),
+    _row("max", "torch.sparse", partial(our_weighted, program=WeightedMax), sparse_max, 64, 2.4, 3),
+    _row("gat", "PyG", our_attention, pyg_attention, 64, 5.5, 7, scale=18),
     _row(
-        "gat-backward", "PyG", our_attention, pyg_attention, 64, 6, 10, 3, scale=18, backward=True
+        "gat-backward", "PyG", our_attention, pyg_attention, 64, 7.5, 10, 3, scale=18, backward=True
     ),
-    _row("gated-backward", "PyG", our_gated, pyg_gated, 64, 5, 15, 6, scale=18),
-    _row("paged", "Tiga in memory", paged_weighted, our_weighted, 64, 0.8, 0.95),
+    _row("gated-backward", "PyG", our_gated, pyg_gated, 64, 10, 15, 6, scale=18),
+    _row("paged", "Tiga in memory", paged_weighted, our_weighted, 64, 0.85, 0.95),
     Row(
         "fused-chain",
         "eager Torch",
         our_chain,
         torch_chain,
         edges=1 << 26,
-        floor=2,
-        goal=2,
+        floor=8,
+        goal=10,
         moved=lambda workload: 8 * workload.edges,
         needs=lambda workload: None,
         kinds=("uniform",),

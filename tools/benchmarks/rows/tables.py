@@ -98,9 +98,9 @@ ROWS = [
         "Tiga's import",
         our_subgraph,
         our_import,
-        floor=2,
-        goal=4,
+        floor=7,
+        goal=10,
         needs=_weighted_text,
     ),
-    Row("out-csv", "DuckDB", our_csv, duckdb_csv, scale=23, floor=0.7, goal=1, kinds=("uniform",)),
+    Row("out-csv", "DuckDB", our_csv, duckdb_csv, scale=23, floor=1.25, goal=2, kinds=("uniform",)),
 ]

@@ -144,12 +144,12 @@ def _rows(row, name, ours, scale, edges, floor, goal):
 
 
 ROWS = [
-    *_rows("sage-128MiB", "sage", partial(on_disk, "sage", "128MiB"), 19, 10_000_000, 0.8, 1.5),
-    *_rows("gat-128MiB", "gat", partial(on_disk, "gat", "128MiB"), 17, 2_500_000, 2, 5),
+    *_rows("sage-128MiB", "sage", partial(on_disk, "sage", "128MiB"), 19, 10_000_000, 1.1, 1.5),
+    *_rows("gat-128MiB", "gat", partial(on_disk, "gat", "128MiB"), 17, 2_500_000, 5.5, 8),
     *(
         row
-        for name in ("gcn", "sage", "gat")
-        for row in _rows(name, name, partial(converted, name), 17, 2_500_000, 1.2, 3)
+        for name, floor, goal in (("gcn", 1.8, 3), ("sage", 1.2, 3), ("gat", 5.5, 8))
+        for row in _rows(name, name, partial(converted, name), 17, 2_500_000, floor, goal)
     ),
 ]
 
