@@ -16,6 +16,11 @@ _ALIASES = {"host": "ram", "hbm": "device", "ssd": "nvme"}
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
 
+def power_of_two(most: int) -> int:
+    """The largest up to `most`, or 1."""
+    return 1 << max(most, 1).bit_length() - 1
+
+
 def parse_budget(value: int | str) -> int:
     """Bytes from an integer, an IEC string such as `"512 MiB"`, or `"auto"`."""
     if isinstance(value, str):

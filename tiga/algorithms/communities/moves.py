@@ -14,6 +14,7 @@ from tiga.algorithms.communities.tally import tallies, tally_bytes
 from tiga.dtypes import Array, int32
 from tiga.graphs.sweeping import Page
 from tiga.kernels.toolchain import routine
+from tiga.storage.budgets import power_of_two
 from tiga.storage.memory.pool import addresses_of
 from tiga.tensors.creation import arange
 from tiga.tensors.tensor import Tensor
@@ -79,7 +80,7 @@ class LocalMoving:
 def _batch_rows(nodes: int) -> int:
     """A power of two."""
     rows = min(nodes // _BATCHES, _LONGEST_BATCH)
-    return 1 << rows.bit_length() - 1 if rows >= _SHORTEST_BATCH else 1
+    return power_of_two(rows) if rows >= _SHORTEST_BATCH else 1
 
 
 def _move_rows(page: Page, state: Array, batch_rows: int) -> None:

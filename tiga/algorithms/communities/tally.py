@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 from tiga.dtypes import Array
 from tiga.graphs.sweeping import NodeJob
 from tiga.storage import shares
+from tiga.storage.budgets import power_of_two
 from tiga.storage.memory.pool import addresses_of
 
 _LISTED = 32  # once a row has one label in this many, visiting all of them is quick enough
@@ -24,7 +25,7 @@ def tallies(job: NodeJob, num_labels: int, dtype: DTypeLike) -> Array:
     most_used = num_labels // _LISTED
     shared = job.zeros(dtype, num_labels), None, job.array(np.int32, most_used)
     fitting = shares.TALLY_TABLES(job.spare) // job.threads // (np.dtype(dtype).itemsize + 8)
-    slots = 1 << max(min(fitting, 2 * num_labels, _MOST_SLOTS), 1).bit_length() - 1
+    slots = power_of_two(min(fitting, 2 * num_labels, _MOST_SLOTS))
     size = job.threads * slots
     tables = job.zeros(dtype, size), job.array(np.int32, size), job.array(np.int32, size)
     return np.array(

@@ -8,9 +8,9 @@ from itertools import accumulate
 import numpy as np
 
 from tiga.dtypes import Array
-from tiga.paging.caching.reader import place_of, power_of_two
+from tiga.paging.caching.reader import place_of
 from tiga.storage import shares
-from tiga.storage.budgets import KiB
+from tiga.storage.budgets import KiB, power_of_two
 from tiga.storage.files.checksums import CheckedBytes
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.buffers import BufferManager, Workspace

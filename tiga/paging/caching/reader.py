@@ -14,7 +14,7 @@ import numpy as np
 
 from tiga.dtypes import Array
 from tiga.paging.caching.streaming import stream_if_dropped
-from tiga.storage.budgets import KiB
+from tiga.storage.budgets import KiB, power_of_two
 from tiga.storage.files.checksums import CheckedBytes
 from tiga.storage.files.handles import FileRows, OpenFile, opened
 from tiga.storage.files.io import as_bytes
@@ -181,8 +181,3 @@ def _reopened(descriptor: int, work: Workspace) -> int:
         with suppress(OSError):
             return work.enter_context(opened(f"/proc/self/fd/{descriptor}", os.O_RDONLY))
     return descriptor
-
-
-def power_of_two(most: int) -> int:
-    """The largest up to `most`, or 1."""
-    return 1 << max(most, 1).bit_length() - 1

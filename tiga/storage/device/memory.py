@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 
 from tiga.dtypes import CPU, Array, Device, DeviceArray, NumpyDType, Shape, as_dtype
 from tiga.storage import shares
-from tiga.storage.budgets import MiB, format_bytes
+from tiga.storage.budgets import MiB, format_bytes, power_of_two
 from tiga.storage.device.accelerator import Event, accelerator
 from tiga.storage.memory.buffers import BufferManager, Tier, Workspace
 from tiga.storage.memory.ledger import Ledger, Reservation, lock
@@ -116,7 +116,7 @@ class Staging(NamedTuple):
         """For writing, and for reading on that many threads, with these bytes free in each tier."""
         slots = 2 * readers + _DOWNLOADS_AT_ONCE
         room = min(shares.STAGING(ram), pinned, slots * _LARGEST_SLOT)
-        return cls(slots, 1 << max(room // slots, _SMALLEST_SLOT).bit_length() - 1)
+        return cls(slots, power_of_two(max(room // slots, _SMALLEST_SLOT)))
 
 
 @dataclass

@@ -34,6 +34,7 @@ from tiga.paging.topology.pages import Extent
 from tiga.paging.topology.relations import INT32, INT64, Relation
 from tiga.progress import SHARE_ONLY, progress_bar
 from tiga.storage import shares
+from tiga.storage.budgets import power_of_two
 from tiga.storage.files.handles import OpenFile
 from tiga.storage.memory.scratch import ScratchFile
 from tiga.storage.rows import RowSource, front, spans
@@ -75,9 +76,9 @@ class Shuffle(SourceStrategy):
         batch = min(shares.SHUFFLE_TABLE(room) // INT32.itemsize, edges)
         table("requests", (max(batch, _SHORTEST_LIST),), INT32)
         entries = min(shares.SHUFFLE_TABLE(room) // (2 * INT64.itemsize), 2 * edges)
-        table("seen", (_power_of_two(entries), 2), INT64)
+        table("seen", (power_of_two(entries), 2), INT64)
         for x in map(workload.vector, ("offsets", "columns")):
-            length = _power_of_two(shares.SPAN_BUFFER(room) // x.row_bytes)
+            length = power_of_two(shares.SPAN_BUFFER(room) // x.row_bytes)
             table(("buffered", x.name), (length,), x.dtype, shared=True)
 
     @classmethod
@@ -227,10 +228,6 @@ def _buffered(relation: Relation, memory: PassMemory) -> Relation:
         if array.grain > OpenFile.grain and needed < 8 * len(buffer):
             arrays[name] = memory.stores[name] = Buffered(array, buffer)
     return replace(relation, **arrays)
-
-
-def _power_of_two(most: int) -> int:
-    return 1 << max(most, 1).bit_length() - 1
 
 
 def _new_file(memory: PassMemory) -> ScratchFile:
