@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tiga.storage.budgets import UNLIMITED, KiB, MiB
+from tiga.storage.budgets import UNLIMITED, GiB, KiB, MiB
 
 
 class Share(NamedTuple):
@@ -122,6 +122,7 @@ WHOLE_ROWS = Share(3 / 4)  # larger rows are laid out by degree before they are 
 
 ROW_CACHE = Share(7 / 8)  # the most that one takes, whatever its room; its readers need the rest
 SECTOR_CHECKSUMS = Share(1 / 4)  # of a cache; with less room, each covers a longer sector
+USE_COUNTS = Share(1 / 2)  # of a cache: a byte for each row, before it keeps the popular ones
 CACHE_LINE = Share(1 / 32, 64 * KiB)  # of a cache, for all its readers: each has a buffer for one
 READ_BUFFERS = Share(1 / 16)  # those of all its readers, which bound the longest read
 MISSED_ROWS = Share(1 / 4, 64 * MiB)  # the requests that are sorted together, for one sweep
@@ -130,10 +131,15 @@ GATHER_CACHE = Share(1 / 2)  # the rest is for a gather's pages, and for the ste
 # Sampling. The caches, the samples and the batches divide what the first two leave.
 
 KEPT_BY_MALLOC = Share(1 / 8, 12 * MiB)  # each of a loader's threads has a heap of its own
-SAMPLING_READS = Share(1 / 8)  # the buffers and sorted requests of reads; a model's small jobs
+SAMPLING_READS = Share(1 / 16)  # the buffers and sorted requests of reads; a model's small jobs
 SAMPLING_CACHES = Share(9 / 16)  # the most used rows of the graph and of its fields
 SAMPLES = Share(3 / 16, 256 * MiB)  # drawn batches; the more of them, the fewer sweeps of the graph
 BATCHES = Share(1 / 4, 512 * MiB)  # those that have their features too, or are getting them
+LONE_CACHES = Share(13 / 16)  # where drawing and gathering take turns, those of either
+SWEPT_CACHES = Share(1 / 4)  # those of a graph that does not fit: larger groups save more reads
+LONE_PREFETCH = Share(1, 512 * MiB)  # of what the caches leave then
+SPILLED_SAMPLES = Share(4, 4 * GiB)  # on disk; a round must outweigh filling the caches again
+SPILL_INDEX = Share(1 / 64, 16 * MiB)  # what stays in memory of those batches
 WHOLE_CACHE = Share(1 / 16)  # of the caches' room: an array this small is kept whole
 
 # Importing, reshaping and exporting.

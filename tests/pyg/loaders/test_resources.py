@@ -12,7 +12,7 @@ import tiga as tg
 import tiga.pyg
 from tests.pyg.loaders.cases import plain
 from tiga.pyg import LinkNeighborLoader, NeighborLoader
-from tiga.pyg.loaders.epochs import Epoch
+from tiga.pyg.loaders.batches import BatchMaker
 
 NODES, WIDTH, BUDGET = 1 << 16, 128, 4 << 20
 
@@ -45,6 +45,33 @@ def test_bytes_read_are_at_most_twelve_times_those_delivered(store):
     assert 0 < process.io_counters().read_chars - before <= 12 * delivered
 
 
+@pytest.mark.parametrize("disk", [0, 2 * BUDGET, 100 * BUDGET])
+def test_rounds_give_the_same_batches_within_any_disk_budget(store, disk):
+    def epoch(**scope):
+        torch.manual_seed(0)
+        seeds = [*range(5000), NODES - 1, *range(5000, 40_000, 2)]
+        with tg.execution(**scope) as scope:
+            loader = NeighborLoader(
+                tiga.pyg.load(store), [-1], seeds, batch_size=400, disjoint=True
+            )
+            parts = [(x.n_id, x.batch, x.e_id, x.edge_index, x.x[:, ::127].clone()) for x in loader]
+        return parts, scope.memory_report()["peak_bytes"]["nvme"]
+
+    (found, spilled), (expected, _) = epoch(memory={"ram": BUDGET, "nvme": disk}), epoch()
+    assert all(map(torch.equal, sum(found, ()), sum(expected, ()))) and len(found) == len(expected)
+    assert min(disk / 4, BUDGET) <= spilled <= disk / 2
+
+
+def test_a_model_may_take_the_memory_of_the_popular_rows(store):
+    with tg.execution(memory={"ram": BUDGET}) as scope:
+        loader = NeighborLoader(tiga.pyg.load(store), [-1], [*range(300)] * 6, batch_size=300)
+        for number, batch in enumerate(loader):
+            assert (batch.x == batch.n_id[:, None]).all()
+            if number == 2:
+                assert tg.ones(BUDGET // 2, dtype=tg.bool).realize()[-1].item()
+        assert scope.memory.evictions
+
+
 def test_a_batch_that_is_larger_than_expected_and_than_the_budget(store):
     with tg.execution(memory={"ram": BUDGET}):
         seeds = [*range(20), NODES - 1, *range(20)]
@@ -54,18 +81,19 @@ def test_a_batch_that_is_larger_than_expected_and_than_the_budget(store):
 
 
 @pytest.mark.parametrize("ending", ["end", "break", "model", "transform"])
-def test_any_ending_stops_the_threads_and_frees_the_buffers(store, ending):
+@pytest.mark.parametrize("last", [0, 27])
+def test_any_ending_stops_the_threads_and_frees_the_buffers(store, ending, last):
     def transform(batch):
         assert loader_threads() and scope.memory_report()["live_bytes"]["ram"]
-        if ending == "transform":
+        if ending == "transform" and batch.n_id[0] == last:
             raise ZeroDivisionError
         return batch
 
     def train():
-        for _ in loader:
-            if ending == "break":
+        for batch in loader:
+            if ending == "break" and batch.n_id[0] == last:
                 break
-            if ending == "model":
+            if ending == "model" and batch.n_id[0] == last:
                 raise ZeroDivisionError
 
     loader = NeighborLoader(
@@ -77,24 +105,24 @@ def test_any_ending_stops_the_threads_and_frees_the_buffers(store, ending):
         else:
             with pytest.raises(ZeroDivisionError) as _traceback_is_kept:
                 train()
-        assert not loader_threads() and scope.memory_report()["live_bytes"]["ram"] == 0
+        assert not loader_threads() and not any(scope.memory_report()["live_bytes"].values())
 
 
 def test_an_iterator_in_a_cycle_may_be_collected_by_its_own_worker(store, monkeypatch):
     is_reached, is_dropped, is_collected = (threading.Event() for _ in range(3))
-    gather = Epoch._gather
+    gather = BatchMaker.gather
 
-    def collecting(epoch, fields, batches):
-        if batches[0].number == 1 and fields is epoch._wide:
+    def collecting(maker, batches, caches):
+        if batches[0].chosen[0] == 9:
             is_reached.set()
             is_dropped.wait()
             gc.collect()
             is_collected.set()
-        return gather(epoch, fields, batches)
+        return gather(maker, batches, caches)
 
-    monkeypatch.setattr(Epoch, "_gather", collecting)
+    monkeypatch.setattr(BatchMaker, "gather", collecting)
     monkeypatch.setenv("TIGA_NUM_THREADS", "2")
-    with tg.execution(memory={"ram": BUDGET}) as scope:
+    with tg.execution(memory={"ram": BUDGET, "nvme": 0}) as scope:
         cycle = [iter(NeighborLoader(tiga.pyg.load(store), [3], batch_size=9))]
         cycle.append(cycle)
         next(cycle[0])

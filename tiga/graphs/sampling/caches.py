@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
-import numpy as np
-
-from tiga.dtypes import Array, NumpyDType, Shape
+from tiga.dtypes import Array
+from tiga.graphs.sampling.results import Results
+from tiga.kernels.threads import thread_count
 from tiga.paging.caching.row_cache import RowCache
 from tiga.storage import shares
 from tiga.storage.budgets import KiB
 from tiga.storage.memory.buffers import Workspace
-from tiga.storage.memory.scope import current_scope
-from tiga.storage.rows import RowSource, front
+from tiga.storage.rows import RowSource
 
 _SMALLEST_ROOM = 16 * KiB
 
@@ -21,10 +19,16 @@ _SMALLEST_ROOM = 16 * KiB
 class Caches:
     """Sources that are in memory are pinned by `work`, and the others divide a share of RAM.
 
-    `spare` is the memory that the shares of sampling are parts of.
+    `spare` is the memory that the shares of sampling are parts of, and `left` what the caches
+    leave of it.
     """
 
-    def __init__(self, sources: Iterable[RowSource], work: Workspace) -> None:
+    def __init__(
+        self,
+        sources: Iterable[RowSource],
+        work: Workspace,
+        share: shares.Share = shares.SAMPLING_CACHES,
+    ) -> None:
         memory, distinct = work.manager, dict.fromkeys(sources, 0)
         free = shares.LEFT_BY_TABLE(memory.available())
         self.paged = [x for x in distinct if x.size and work.pin_leaving(x, free) is None]
@@ -34,7 +38,11 @@ class Caches:
         self._for_reads = max(shares.SAMPLING_READS(memory.available()), one_read)
         self.readers = self._for_reads // one_read  # threads that may take rows at once
         self.spare = max(memory.available() - self._for_reads, 0)
-        rooms = distinct | _rooms(self.paged, shares.SAMPLING_CACHES(self.spare))
+        rooms = distinct | _rooms(self.paged, share(self.spare))
+        self.left = self.spare - sum(rooms.values())
+        self._partial = {each for each in self.paged if rooms[each] < _whole(each)}
+        self.are_whole = not self._partial
+        self.results = Results()
         self._caches = {source: RowCache(source, room) for source, room in rooms.items()}
 
     def __getitem__(self, source: RowSource) -> RowCache:
@@ -46,7 +54,13 @@ class Caches:
             for source in self.paged:
                 self._caches[source].pin(work, threads)
 
+    def expect(self, source: RowSource, indices: Iterable[Array]) -> None:
+        """Those are all that will be read of `source`."""
+        if source in self._partial:
+            self[source].expect(indices, min(thread_count(), self.readers))
+
     def close(self) -> None:
+        self.results.close()
         for each in self._caches.values():
             each.close()
 
@@ -55,15 +69,17 @@ def _rooms(sources: list[RowSource], room: int) -> dict[RowSource, int]:
     """Small sources fit whole, and the others get parts in proportion to their sizes."""
     rooms, unserved = {}, sum(each.nbytes for each in sources)
     for source in sorted(sources, key=lambda each: each.nbytes):
-        whole = source.nbytes + source.nbytes // 16 + _SMALLEST_ROOM
+        whole = _whole(source)
         is_small = whole <= shares.WHOLE_CACHE(room)
         rooms[source] = whole if is_small else min(whole, room * source.nbytes // unserved)
         room, unserved = room - rooms[source], unserved - source.nbytes
     return rooms
 
 
-def result_array(shape: Shape, dtype: NumpyDType) -> Array:
-    """An array for the caller. Its size is rounded up, so that a later batch can reuse it."""
-    size = math.prod(shape)
-    step = 1 << max(size.bit_length() - 4, 0)
-    return front(current_scope().memory.lend((-(-size // step) * step,), np.dtype(dtype)), shape)
+def _whole(source: RowSource) -> int:
+    return source.nbytes + source.nbytes // 16 + _SMALLEST_ROOM
+
+
+def whole_room(sources: Iterable[RowSource]) -> int:
+    """What caches would take that keep all of those sources that are in files."""
+    return sum(_whole(each) for each in set(sources) if not each.resident)

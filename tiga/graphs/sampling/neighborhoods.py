@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tiga.dtypes import Array
-from tiga.graphs.sampling.caches import Caches, result_array
+from tiga.graphs.sampling.caches import Caches
+from tiga.graphs.sampling.results import Results
 from tiga.graphs.sampling.sampler import ALL, KEYS, Sampler
 from tiga.kernels.toolchain import routine
 from tiga.paging.topology.relations import INT64
@@ -78,10 +79,10 @@ class Neighborhood:
         """The seed that each node of a disjoint batch belongs to."""
         return self._nodes[kind][part] // self._graph.sizes[kind]
 
-    def pop_edges(self, name: Hashable) -> tuple[Array, Array]:
+    def pop_edges(self, name: Hashable, results: Results) -> tuple[Array, Array]:
         """The ends of the edges, as numbers in this batch, and their positions in the graph."""
         bounds = [0, *accumulate(self.edge_counts[name])]
-        ends, positions = result_array((2, bounds[-1]), INT64), result_array((bounds[-1],), INT64)
+        ends, positions = results.array((2, bounds[-1]), INT64), results.array((bounds[-1],), INT64)
         for hop, (begin, end) in zip(self._hops.pop(name), pairwise(bounds), strict=True):
             targets = np.arange(hop.first, hop.first + len(hop.degrees))
             ends[0, begin:end], ends[1, begin:end] = hop.sources, targets.repeat(hop.degrees)
@@ -168,7 +169,7 @@ class TypedGraph:
         )
         offsets = _offsets(sampler.counts(ranges, fanout))
         charge(int(offsets[-1]) * _EDGE_BYTES)
-        draws = result_array((int(offsets[-1]),), INT64)
+        draws = caches.results.array((int(offsets[-1]),), INT64)
         sampler.draw(caches, ranges, np.concatenate(keys), fanout, offsets, draws)
         positions = sampler.positions(caches, offsets, draws)
         sources = sampler.sources(caches, positions)

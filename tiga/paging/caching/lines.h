@@ -8,8 +8,10 @@
    so a reader pins the slot and then looks which line it has. Of two lines that share a hint, each
    use of the one outside costs the one inside a use, and they swap at zero.
 
-   If there is a slot for every line, each has its own for good, with neither hints nor pins. */
+   If there is a slot for every line, each has its own for good, with neither hints nor pins.
+   Nor does a cache need them whose rows were chosen beforehand: it has no slots, and never changes. */
 
+#include "tiga/paging/caching/chosen.h"
 #include "tiga/paging/caching/reader.h"
 
 #define SLOT_SHIFT 4 /* a hint has the uses in the bits below the slot */
@@ -37,6 +39,7 @@ typedef struct {
   Slot *slots;
   uint32_t *hints;
   char *data;
+  Word *chosen;   /* the rows in `data`, or null */
   char apart[64]; /* threads write what follows */
   int64_t steps;  /* of the hand */
   int64_t filled; /* slots, if every line has one */
@@ -67,6 +70,11 @@ static char *slot_data(const Cache *cache, int64_t slot) {
   return cache->data + (slot << cache->shift) * cache->row_bytes;
 }
 
+static const char *chosen_row(const Cache *cache, int64_t row) {
+  int64_t rank = rank_of(cache->chosen, row);
+  return rank < 0 ? 0 : slot_data(cache, rank);
+}
+
 static uint32_t *hint_of(const Cache *cache, int64_t line) {
   return &cache->hints[line & cache->hint_mask];
 }
@@ -91,6 +99,7 @@ static void unpin(Client *client) {
 static const char *look_up(Client *client, int64_t line, Policy policy) {
   Cache *cache = client->cache;
   if (has_all_slots(cache)) return has_line(&cache->slots[line], line) ? slot_data(cache, line) : 0;
+  if (cache->chosen) return chosen_row(cache, line);
   if (!cache->slot_count) return 0;
   uint32_t *hint = hint_of(cache, line), seen = LOAD(*hint);
   if (!is_held_by_rival(cache, seen, line)) {

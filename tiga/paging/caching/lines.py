@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from itertools import accumulate
 
 import numpy as np
@@ -25,6 +26,7 @@ _LINE_OF_PYTHON = 32 * KiB  # the same for a source that only Python can read
 _ENOUGH_LINES, _SHORTEST_LINE = 2048, 512
 _WIDE_ROW = 64  # bytes, from which a row is worth a slot of its own
 _SLOT_BYTES, _HINT_BYTES = 16, 4
+WORD_ROWS, _WORD_BYTES = 64, 16
 _HINTS_PER_SLOT = 8  # at most; lines that share a hint push each other out
 _MOST_SLOTS = 1 << 28  # that a hint can name
 
@@ -33,7 +35,7 @@ class _Cache(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("rows", "row_bytes", "shift")),
         *((name, ctypes.c_int64) for name in ("lines", "slot_count", "hint_mask")),
-        *((name, ctypes.c_void_p) for name in ("slots", "hints", "data")),
+        *((name, ctypes.c_void_p) for name in ("slots", "hints", "data", "chosen")),
         ("apart", ctypes.c_char * 64),
         ("steps", ctypes.c_int64),
         ("filled", ctypes.c_int64),
@@ -66,7 +68,9 @@ class CacheMemory:
     def drop(self) -> None:
         self._kept = None
 
-    def lines(self, source: RowSource, work: Workspace, readers: int, buffer: int) -> Lines:
+    def lines(
+        self, source: RowSource, work: Workspace, readers: int, buffer: int, chosen: bool = False
+    ) -> Lines:
         """Pinned. They start anew if they were evicted, or would leave the readers no room."""
 
         def needed(line_bytes: int) -> int:
@@ -74,11 +78,15 @@ class CacheMemory:
 
         with lock:
             kept = self._kept
-            if kept and work.pin_leaving(kept[1], needed(kept[0].line_bytes)) is not None:
+            if (
+                kept
+                and not chosen
+                and work.pin_leaving(kept[1], needed(kept[0].line_bytes)) is not None
+            ):
                 return kept[0]
             kept = self._kept = None
             spare = shares.ROW_CACHE(max(self.manager.available() - needed(source.row_bytes), 0))
-            lines = Lines(source, min(self.room, spare), readers)
+            lines = Lines(source, min(self.room, spare), readers, chosen)
             block = _Droppable.create(self.manager, (lines.nbytes,), _BYTE, room=spare)
             memory = work.pin(block)
             assert memory is not None
@@ -88,9 +96,12 @@ class CacheMemory:
 
 
 class Lines:
-    """An empty cache for a source that is not resident. It takes `nbytes`, at most `room`."""
+    """An empty cache for a source that is not resident. It takes `nbytes`, at most `room`.
 
-    def __init__(self, source: RowSource, room: int, readers: int) -> None:
+    If its rows are to be `chosen`, it has a bitmap in place of slots.
+    """
+
+    def __init__(self, source: RowSource, room: int, readers: int, chosen: bool) -> None:
         place, rows, row_bytes = place_of(source), source.shape[0], source.row_bytes
         self._checked = place.checked
         self.known: int | None = None
@@ -100,19 +111,31 @@ class Lines:
         else:
             longest = max(_LINE_OF_PYTHON, source.grain)
         longest = min(longest, shares.CACHE_LINE(room // readers))
-        line_rows = 1 if row_bytes >= _WIDE_ROW else power_of_two(longest // row_bytes)
+        line_rows = 1 if chosen or row_bytes >= _WIDE_ROW else power_of_two(longest // row_bytes)
         self.line_bytes, lines = line_rows * row_bytes, -(-rows // line_rows)
-        slots, hints = _slots(lines, self.line_bytes, room - 8 * known - 4 * 64)
+        room -= 8 * known + 4 * 64
+        slots, hints = (0, 0) if chosen else _slots(lines, self.line_bytes, room)
         self.cache = _Cache(rows, row_bytes, line_rows.bit_length() - 1, lines, slots)
         self.cache.hint_mask = power_of_two(2 * hints - 1) - 1
         sizes = 8 * known, _SLOT_BYTES * slots, _HINT_BYTES * hints, self.line_bytes * slots
+        if chosen:
+            words = _WORD_BYTES * -(-rows // WORD_ROWS)
+            sizes = 8 * known, words, 0, max(room - words, 0)
         self._known_count = known
         *self._starts, self.nbytes = accumulate((size + -size % 64 for size in sizes), initial=0)
+
+    def chosen_arrays(self) -> tuple[Array, Array]:
+        """The words of the bitmap, and the bytes for its rows. They last while this is pinned."""
+        memory, (_, words, _, data) = self._memory(), self._starts
+        assert memory is not None
+        count = -(-self.cache.rows // WORD_ROWS)
+        return memory[words:].view(np.int64)[: 2 * count].reshape(count, 2), memory[data:]
 
     def settle_in(self, memory: Array) -> None:
         """The lines themselves are left untouched, and take no RAM until they are filled."""
         _, slots, hints, data = self._starts
         memory[:data] = 0
+        self._memory = weakref.ref(memory)
         cache, base = self.cache, address_of(memory)
         cache.slots, cache.hints, cache.data = base + slots, base + hints, base + data
         if self._checked and self._known_count:

@@ -120,30 +120,33 @@ static inline void prefetch_row(const char *row, int64_t bytes) {
 
 /* A hit reads its hint, and through that its slot and its row. `rows` has 2 * AHEAD more. */
 static void prefetch_hits(const Cache *cache, const int64_t *rows) {
-  int64_t at = rows[AHEAD] >> cache->shift;
-  if (!has_all_slots(cache)) {
-    __builtin_prefetch(hint_of(cache, rows[2 * AHEAD] >> cache->shift), 1);
-    at = LOAD(*hint_of(cache, at)) >> SLOT_SHIFT;
-  }
+  const char *chosen = cache->chosen ? chosen_row(cache, rows[AHEAD]) : 0;
+  if (chosen) prefetch_row(chosen, cache->row_bytes);
+  if (!cache->slot_count) return;
+  __builtin_prefetch(hint_of(cache, rows[2 * AHEAD] >> cache->shift), 1);
+  int64_t at = LOAD(*hint_of(cache, rows[AHEAD] >> cache->shift)) >> SLOT_SHIFT;
   __builtin_prefetch(&cache->slots[at], 1);
   prefetch_row(slot_data(cache, at) + offset_in_line(cache, rows[AHEAD]), cache->row_bytes);
 }
 
-static inline void copy_rows(const Cache *cache, const int64_t *rows, int64_t count, char *out,
-                             int64_t bytes) {
-  int64_t ahead = bytes < 64 ? 8 * AHEAD : AHEAD;
-  for (int64_t i = 0; i < count; i++) {
-    if (i + ahead < count) prefetch_row(cache->data + rows[i + ahead] * bytes, bytes);
-    memcpy(out + i * bytes, cache->data + rows[i] * bytes, bytes);
+/* `copy_hits` for a cache in which every row has its own place. */
+static inline int64_t copy_in_place(Cache *cache, int64_t *keys, char **targets, int64_t bits,
+                                    int64_t begin, int64_t end, char *out, int64_t bytes) {
+  int64_t ahead = bytes < 64 ? 8 * AHEAD : AHEAD, shift = cache->shift, misses = 0;
+  Slot *slots = is_whole(cache) ? 0 : cache->slots;
+  const char *data = cache->data;
+  for (int64_t place = begin; place < end; place++, out += bytes) {
+    if (place + ahead < end) {
+      prefetch_row(data + keys[place + ahead] * bytes, bytes);
+      if (slots) __builtin_prefetch(&slots[keys[place + ahead] >> shift]);
+    }
+    int64_t row = keys[place];
+    if (!slots || has_line(&slots[row >> shift], row >> shift))
+      memcpy(out, data + row * bytes, bytes), keys[place] = HIT;
+    else
+      keys[place] = row << bits | place, targets[place] = out, misses++;
   }
-}
-
-/* From a cache that has every row. A constant width makes each copy one instruction. */
-static void copy_from_whole(const Cache *cache, int64_t *rows, int64_t count, char *out) {
-  if (cache->row_bytes == 4) copy_rows(cache, rows, count, out, 4);
-  else if (cache->row_bytes == 8) copy_rows(cache, rows, count, out, 8);
-  else copy_rows(cache, rows, count, out, cache->row_bytes);
-  for (int64_t i = 0; i < count; i++) rows[i] = HIT;
+  return misses;
 }
 
 /* Places `begin` to `end` of `keys` hold valid rows, for consecutive rows of `out`, and become
@@ -151,13 +154,14 @@ static void copy_from_whole(const Cache *cache, int64_t *rows, int64_t count, ch
 int64_t copy_hits(Visitor *visitor, int64_t *keys, char **targets, int64_t bits, int64_t begin,
                   int64_t end, char *out) {
   Cache *cache = visitor->client.cache;
-  if (is_whole(cache)) {
-    copy_from_whole(cache, keys + begin, end - begin, out);
-    return 0;
+  if (has_all_slots(cache)) { /* a constant width makes each copy one instruction */
+    if (cache->row_bytes == 4) return copy_in_place(cache, keys, targets, bits, begin, end, out, 4);
+    if (cache->row_bytes == 8) return copy_in_place(cache, keys, targets, bits, begin, end, out, 8);
+    return copy_in_place(cache, keys, targets, bits, begin, end, out, cache->row_bytes);
   }
   int64_t misses = 0;
   for (int64_t place = begin; place < end; place++, out += cache->row_bytes) {
-    if (cache->slot_count && place + 2 * AHEAD < end) prefetch_hits(cache, keys + place);
+    if (place + 2 * AHEAD < end) prefetch_hits(cache, keys + place);
     int64_t row = keys[place];
     const char *data = look_up(&visitor->client, row >> cache->shift, FREQUENT);
     if (data) {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,10 +15,11 @@ from tiga.kernels.backends import chosen_backend
 from tiga.kernels.oracle import OracleRunner
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
-from tiga.paging.caching.lines import CacheMemory, filled_by
+from tiga.paging.caching import popular
+from tiga.paging.caching.lines import WORD_ROWS, CacheMemory, filled_by
 from tiga.paging.caching.reader import LARGEST_BUFFER, Readers, place_of, window_and_gap
 from tiga.storage import shares
-from tiga.storage.budgets import KiB, MiB
+from tiga.storage.budgets import KiB, MiB, power_of_two
 from tiga.storage.files.io import traffic
 from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.pool import address_of
@@ -62,6 +63,28 @@ class RowCache:
         if self.source.size and work.pin(self.source) is None:
             self._kept.lines(self.source, work, threads, self._buffer_bytes(threads))
 
+    def expect(self, indices: Iterable[Array], threads: int) -> None:
+        """Keep just the rows that these indices use most, read in one sweep. No other thread may
+        be using the cache. If the budget takes them away, it goes back to learning from its uses.
+        """
+        source, rows = self.source, self.source.shape[0]
+        if rows > shares.USE_COUNTS(min(self._kept.room, self._memory.available())):
+            return
+        with self._memory.workspace("keeping popular rows") as work:
+            lines = self._kept.lines(
+                source, work, threads, self._buffer_bytes(threads), chosen=True
+            )
+            words, data = lines.chosen_arrays()
+            most = len(data) // source.row_bytes
+            if len(data) < rows or not popular.choose(indices, most, data[:rows], words):
+                self._kept.drop()
+                return
+            step = max(shares.STREAM_BUFFER(self._memory.available()) // 8, WORD_ROWS)
+            for part in popular.members(words, work.array(step, np.int64)):
+                out, data = np.split(data, [len(part) * source.row_bytes])
+                self.take(part, out, threads)
+            lines.cache.chosen = address_of(words)
+
     def close(self) -> None:
         """Free its memory, as soon as no thread uses it."""
         self._kept.drop()
@@ -96,7 +119,8 @@ class RowCache:
             if cursors.readers:
                 cursors.readers.never_read_ahead()
             most = shares.MISSED_ROWS(self._memory.available()) // REQUEST_BYTES
-            most = min(most, count, (1 << 62) // source.shape[0])  # so that a key fits 63 bits
+            most = min(most, power_of_two(2 * count - 1))  # rounded up, for the pool of buffers
+            most = min(most, (1 << 62) // source.shape[0])  # so that a key fits 63 bits
             requests = _Requests(cursors, max(most, 1), step, work)
             for index, out in zip(indices, outs, strict=True):
                 requests.add(index, address_of(out), source.row_bytes)

@@ -21,7 +21,8 @@ from tiga.dtypes import Array
 from tiga.graphs.sampling.sampler import KEYS
 from tiga.kernels.threads import thread_count
 from tiga.pyg.loaders import ranks
-from tiga.pyg.loaders.epochs import Epoch, Inputs
+from tiga.pyg.loaders.batches import BatchMaker, Inputs
+from tiga.pyg.loaders.epochs import Epoch
 from tiga.pyg.loaders.graphs import LoaderGraph
 from tiga.pyg.loaders.schedule import Schedule
 from tiga.storage.files.checksums import new_hash
@@ -131,10 +132,9 @@ class Loader(DataLoader[int]):
         if self.pin_memory and not torch.accelerator.is_available():
             warnings.warn("pin_memory has no effect without an accelerator", stacklevel=3)
         workers = min(self.num_workers or _MOST_WORKERS, thread_count())
-        epoch = Epoch(self.data, self._graph, self._inputs, key)
-        return _Iterator(
-            self, epoch.batches(schedule, workers, workers * (self.prefetch_factor or 2))
-        )
+        maker = BatchMaker(self.data, self._graph, self._inputs, key)
+        epoch = Epoch(maker, schedule, workers, depth=workers * (self.prefetch_factor or 2))
+        return _Iterator(self, epoch.batches())
 
 
 class _Iterator:

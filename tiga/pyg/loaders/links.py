@@ -21,7 +21,7 @@ from tiga.pyg import expressions
 from tiga.pyg.edges import Edges, stored
 from tiga.pyg.loaders import indices
 from tiga.pyg.loaders.base import Loader, check_options, subgraph_type_of
-from tiga.pyg.loaders.epochs import Seeds
+from tiga.pyg.loaders.batches import Seeds
 from tiga.pyg.loaders.fields import Field, source_of
 from tiga.pyg.loaders.graphs import LoaderGraph, ends_of, store_of
 from tiga.pyg.loaders.negatives import Negatives

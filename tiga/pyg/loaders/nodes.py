@@ -13,7 +13,7 @@ from tiga.dtypes import Array
 from tiga.graphs.sampling.caches import Caches
 from tiga.pyg.loaders import indices
 from tiga.pyg.loaders.base import Loader, check_options, subgraph_type_of
-from tiga.pyg.loaders.epochs import Seeds
+from tiga.pyg.loaders.batches import Seeds
 from tiga.pyg.loaders.fields import Field, source_of
 from tiga.pyg.loaders.graphs import LoaderGraph, store_of
 from tiga.storage.rows import RowSource

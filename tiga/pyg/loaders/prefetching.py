@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import copy_context
@@ -63,14 +63,20 @@ class Prefetcher:
     group_room: int
 
     def map(
-        self, prepare: Callable[[Group[T]], list[U]], items: Iterable[T], size: Callable[[T], int]
+        self,
+        prepare: Callable[[Group[T]], Sequence[U]],
+        items: Iterable[T],
+        size: Callable[[T], int],
+        takes_all: bool = False,
     ) -> Generator[U]:
         """The result for each item, in order. An error of `prepare` is raised here.
 
-        The lead grows with what has been consumed, so a loop that ends early wastes little.
+        Unless the consumer `takes_all`, the lead grows with what has been consumed, so a loop
+        that ends early wastes little.
         """
-        groups, consumed = self._groups(items, size), 0
-        errands, ready, sizes = deque[Errand[list[U]]](), deque[U](), deque[int]()
+        consumed = 4 * _LARGEST_GROUP if takes_all else 0
+        groups = self._groups(items, size, consumed)
+        errands, ready, sizes = deque[Errand[Sequence[U]]](), deque[U](), deque[int]()
 
         def may_start(group: Group[T]) -> bool:
             return not sizes or (
@@ -106,9 +112,11 @@ class Prefetcher:
         self.turn.join()
         return Errand(self.threads, run)
 
-    def _groups(self, items: Iterable[T], size: Callable[[T], int]) -> Iterator[Group[T]]:
+    def _groups(
+        self, items: Iterable[T], size: Callable[[T], int], first: int
+    ) -> Iterator[Group[T]]:
         group = Group[T]([], [])
-        for number, item in enumerate(items):
+        for number, item in enumerate(items, first):
             group.items.append(item)
             group.sizes.append(size(item))
             is_full = sum(group.sizes) + max(group.sizes) > self.group_room

@@ -14,15 +14,13 @@ from numpy.typing import DTypeLike
 
 from tiga.dtypes import CPU, Array, Device, Shape
 from tiga.storage import shares
-from tiga.storage.budgets import UNLIMITED, MiB
+from tiga.storage.budgets import UNLIMITED
 from tiga.storage.memory.ledger import Ledger, Reservation, lock
 from tiga.storage.memory.pool import SMALLEST_POOLED, Pool, fresh_bytes
 from tiga.storage.memory.scratch import ScratchFile
 from tiga.storage.rows import InMemory, RowSink, RowSource
 
 T = TypeVar("T")
-
-_SMALLEST_POOLED_LOAN = MiB  # malloc reuses smaller ones, at less cost
 
 
 class Tier:
@@ -98,15 +96,7 @@ class BufferManager(Tier):
 
     def lend(self, shape: Shape, dtype: DTypeLike) -> Array:
         """An array for the caller to keep, outside the budget. Its memory returns to the pool."""
-        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        if nbytes < _SMALLEST_POOLED_LOAN:
-            return np.empty(shape, dtype)
-        with lock:
-            raw = self.pool.take(nbytes)
-        raw = fresh_bytes(nbytes) if raw is None else raw
-        owner = np.frombuffer(raw.data, dtype)  # every view of the result keeps this one alive
-        weakref.finalize(owner, self.recycle, raw)
-        return owner.reshape(shape)
+        return self.pool.lend(shape, dtype, self.recycle)
 
     def recycle(self, raw: Array) -> None:
         with lock:

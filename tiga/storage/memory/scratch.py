@@ -58,9 +58,10 @@ def default_root() -> Path:
 
 
 def free_bytes(root: Path | None) -> int:
-    """On the file system where scratch under `root` would be, even if that is not made yet."""
+    """That scratch under `root` could take, even if that is not made yet."""
     root = (root or default_root()).absolute()
-    return shutil.disk_usage(next(x for x in (root, *root.parents) if os.access(x, os.F_OK))).free
+    nearest = next(x for x in (root, *root.parents) if os.access(x, os.F_OK))
+    return shutil.disk_usage(nearest).free if os.access(nearest, os.W_OK) else 0
 
 
 class ScratchFolder(TemporaryFolder):

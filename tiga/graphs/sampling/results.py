@@ -1,0 +1,35 @@
+"""The arrays of batches. A fresh one costs a page fault for every 4 KiB, so memory is reused."""
+
+from __future__ import annotations
+
+from numpy.typing import DTypeLike
+
+from tiga.dtypes import Array, Shape
+from tiga.storage.memory.ledger import lock
+from tiga.storage.memory.pool import Pool
+
+
+class Results:
+    """Idle memory and arrays in use together stay within `room`, which the owner has reserved.
+
+    Two more arrays are the caller's own: the one that it holds, and the one that it waits for.
+    """
+
+    def __init__(self) -> None:
+        self.room = self._largest = 0
+        self._pool = Pool(excess=1 / 4)
+        self.close = self._pool.close
+
+    def array(self, shape: Shape, dtype: DTypeLike) -> Array:
+        array = self._pool.lend(shape, dtype, self._recycle)
+        self._largest = max(self._largest, array.nbytes)
+        self._trim()
+        return array
+
+    def _recycle(self, raw: Array) -> None:
+        self._pool.give(raw)
+        self._trim()
+
+    def _trim(self) -> None:
+        with lock:
+            self._pool.shrink_to(self.room + 2 * self._largest - self._pool.lent)
