@@ -149,8 +149,10 @@ def test_pages_from_a_file_go_side_by_side_if_there_are_threads(threads, driver)
 @pytest.mark.parametrize("budget", [24 * MiB, 32 * MiB, GiB])
 def test_tiles_are_read_in_long_pieces_that_leave_most_of_the_budget(budget):
     found = plan(budget, width=1, x=MEMORY, tiles=TileSizes(9, 1 << 17, 1 << 22, 5000))
-    assert (found.layout, found.driver, found.size.slots) == ("tile", "side by side", 3)
-    assert max(min(budget // 32, 7 * MiB), MiB) <= 3 * found.size.edges <= min(budget // 8, 8 * MiB)
+    assert (found.layout, found.driver, found.size.slots) == ("tile", "side by side", 2)
+    assert (
+        max(min(budget // 16, 7 * MiB), MiB) <= 3 * found.size.edges <= min(budget // 5, 16 * MiB)
+    )
 
 
 def test_a_budget_too_small_for_any_plan_says_what_would_do():

@@ -12,17 +12,18 @@ from tiga.kernels.threads import Errand, outlast, pool
 T = TypeVar("T")
 
 
-def read_ahead(loads: Iterable[Callable[[], T]], depth: int) -> Generator[T]:
+def read_ahead(loads: Iterable[Callable[[], T]], depth: int, callers: int = 1) -> Generator[T]:
     """The result of each of `loads`, in order, with up to `depth` more running on threads.
 
     At most `depth + 1` are taken and not yet consumed, so that many buffers can be used in turn.
     A load's error is raised here. Close the generator before freeing the buffers.
+    So many `callers` may do this at once without waiting for each other's threads.
     """
     loads = iter(loads)
     if not depth:
         yield from (load() for load in loads)
         return
-    readers, pending = pool("reader", depth), deque[Errand[T]]()
+    readers, pending = pool("reader", depth * callers), deque[Errand[T]]()
     try:
         while True:
             for load in itertools.islice(loads, depth + 1 - len(pending)):

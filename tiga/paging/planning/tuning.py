@@ -25,7 +25,7 @@ class Tuning(NamedTuple):
     # Pages that run side by side.
     smallest_own_page: int = MiB  # on smaller ones the threads wait for the GIL
     work_per_own_page: int = 1 << 26  # so that the threads finish at about the same time
-    shortest_tile_read: int = 2 * MiB  # for which another thread's stripe is worth its memory
+    shortest_tile_read: int = 2 * MiB  # for which another thread is worth waking, and its stripe
 
     # Cached tiles.
     cache_bytes: int = 8 * MiB  # sources up to this size are quick to reach in any order

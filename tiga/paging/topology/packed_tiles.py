@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from tiga.dtypes import Array
 from tiga.kernels.runner import FRAME, PACKED, SHARES, Tile
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
+from tiga.paging.read_ahead import read_ahead
 from tiga.paging.topology.pages import Extent
 from tiga.paging.topology.relations import INT64
 from tiga.storage import shares
@@ -84,35 +87,45 @@ class Stripe:
             self.packed.read(0, array)
             self._front = front
 
-    def pieces(self, bounds: Array, frames: Array, buffer: Array) -> Generator[Piece]:
+    def pieces(
+        self, bounds: Array, frames: Array, buffers: Sequence[Array], callers: int = 1
+    ) -> Generator[Piece]:
         """Cuts some tiles into one or more pieces, each valid until the next.
 
-        None is longer than `buffer`, so that what is read is still in the cache when it is used.
+        None is longer than a buffer, so that what is read is still in the cache when it is used.
+        With several buffers, later pieces are read meanwhile.
         """
-        begin, end = int(bounds[0]), int(bounds[-1])
-        first, last = begin // FRAME, frame_count(end)
-        if begin == end:
+        if bounds[0] == bounds[-1]:
             yield Piece(0, np.zeros(1, INT64), frames, _NOTHING)
             return
         with self._front as front:
-            while first < last:
-                start, packed = self._bytes_of(frames[first : last + 1], front, buffer)
-                stop = min(int(frames.searchsorted(start + len(packed), "right")) - 1, last)
-                low, high = max(first * FRAME, begin), min(stop * FRAME, end)
-                after, closing = bounds.searchsorted((low + 1, high)).tolist()
-                part = bounds[after - 1 : closing + 1] - first * FRAME
-                part[0], part[-1] = low - first * FRAME, high - first * FRAME
-                yield Piece(after - 1, part, frames[first : stop + 1] - start, packed)
-                first = stop
+            loads = self._loads(bounds, frames, front, buffers)
+            yield from read_ahead(loads, len(buffers) - 1 if self.bytes_on_disk else 0, callers)
 
-    def _bytes_of(self, frames: Array, front: Array | None, buffer: Array) -> tuple[int, Array]:
-        """Bytes that hold at least the first of these frames, and where they start."""
-        start, end = int(frames[0]), int(frames[-1])
-        if front is not None and frames[1] <= len(front):
-            return start, front[start : start + len(buffer)]
-        start -= start % ALIGNMENT  # whole sectors can come straight from the disk
-        stop = min(end + -end % ALIGNMENT, start + len(buffer) - len(buffer) % ALIGNMENT)
-        return start, self.packed.rows(start, stop, buffer)
+    def _loads(
+        self, bounds: Array, frames: Array, front: Array | None, buffers: Sequence[Array]
+    ) -> Iterator[Callable[[], Piece]]:
+        def load(first: int, stop: int, start: int, end: int, buffer: Array | None) -> Piece:
+            low, high = max(first * FRAME, bounds[0]), min(stop * FRAME, bounds[-1])
+            after, closing = bounds.searchsorted((low + 1, high)).tolist()
+            part = bounds[after - 1 : closing + 1] - first * FRAME
+            part[0], part[-1] = low - first * FRAME, high - first * FRAME
+            packed = kept[start:end] if buffer is None else self.packed.rows(start, end, buffer)
+            return Piece(after - 1, part, frames[first : stop + 1] - start, packed)
+
+        kept, turns = _NOTHING if front is None else front, itertools.cycle(buffers)
+        first, last = int(bounds[0]) // FRAME, frame_count(int(bounds[-1]))
+        longest = len(buffers[0]) - len(buffers[0]) % ALIGNMENT
+        while first < last:
+            start, end, buffer = int(frames[first]), int(frames[last]), None
+            if frames[first + 1] <= len(kept):
+                end = min(start + longest, len(kept))
+            else:
+                start -= start % ALIGNMENT  # whole sectors can come straight from the disk
+                end, buffer = min(end + -end % ALIGNMENT, start + longest), next(turns)
+            stop = min(int(frames.searchsorted(end, "right")) - 1, last)
+            yield partial(load, first, stop, start, end, buffer)
+            first = stop
 
 
 @dataclass
@@ -176,7 +189,7 @@ class PackedTiles:
             for number, stripe in enumerate(self.stripes):
                 tile = self.tile(number, table)
                 assert tile.frames is not None
-                for piece in stripe.pieces(tile.bounds[first : last + 1], tile.frames, buffer):
+                for piece in stripe.pieces(tile.bounds[first : last + 1], tile.frames, [buffer]):
                     tiles, into = len(piece.bounds) - 1, sums[piece.block << self.shift :]
                     count(piece.packed, piece.frames, piece.bounds, tiles, self.shift, into)
             counts.write(first << self.shift, sums[: num_src - (first << self.shift)])

@@ -21,6 +21,7 @@ from tiga.paging.topology.packed_tiles import PACKED_BYTES, SHORTEST_BUFFER, Pac
 from tiga.paging.topology.pages import Extent
 from tiga.paging.topology.relations import INT64, Relation
 from tiga.storage import shares
+from tiga.storage.files.direct import ALIGNMENT
 from tiga.storage.memory.pool import HUGE_PAGE
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource
@@ -49,7 +50,7 @@ class TiledSources(ResidentSources):
     def topology(cls, draft: Draft) -> list[Operand]:
         assert draft.workload.tiles
         draft.add(BufferSpec("table", PARAM, (draft.workload.tiles.table,), INT64))
-        extra = -(-SHORTEST_BUFFER // PACKED_BYTES)
+        extra = -(-2 * SHORTEST_BUFFER // PACKED_BYTES)
         draft.add(BufferSpec("entries", EDGE, (PACKED_BYTES,), PACKED, extra))
         return []
 
@@ -64,7 +65,8 @@ class TiledSources(ResidentSources):
         room, stripe, slots = shares.LARGE_PAGES(draft.left), draft.page_cost().at(tiles.rows, 0), 1
         if offer.side_by_side:
             shortest = min(tiles.edges * PACKED_BYTES, tuning.shortest_tile_read)
-            slots = min(offer.slots, tiles.stripes, room // (stripe + shortest))
+            # No spare thread waits for the disk, since its states would crowd the CPU's cache.
+            slots = min(workload.threads, tiles.stripes, room // (stripe + shortest))
             # Ctrl-C waits for the other threads' stripes.
             is_long = tiles.edges * workload.kernel.cost > 2 * tuning.most_work
             if slots < max(workload.threads, 2) or is_long:
@@ -73,10 +75,11 @@ class TiledSources(ResidentSources):
             raise NoRoomError(stripe, "a stripe of tiles")
         # Longer reads keep a disk busier, and cost less CPU.
         wanted = max(shares.PIECE_OF_TILES(draft.left), tuning.shortest_tile_read)
-        piece = min(room // slots - stripe, wanted, tuning.largest_page)
+        pieces = _pieces_in(left := room // slots - stripe, workload)
+        piece = min(left // pieces, wanted, tuning.largest_page)
         if piece > HUGE_PAGE:  # a disk fills whole ones several times as fast
             piece -= piece % HUGE_PAGE
-        return PageSize(tiles.rows, max(1, min(tiles.edges, piece // PACKED_BYTES)), slots)
+        return PageSize(tiles.rows, max(1, min(tiles.edges, pieces * piece // PACKED_BYTES)), slots)
 
     @classmethod
     def extents(
@@ -109,9 +112,14 @@ class TiledSources(ResidentSources):
 
     def launch(self, page: Page, slot: int, watch: Stopwatch) -> None:
         assert page.tile is not None and page.tile.frames is not None
-        whole, states = page.tile, states_of(page, slot, self.memory)
+        whole, states, plan = page.tile, states_of(page, slot, self.memory), self.memory.plan
         buffer, done = self.memory.buffers["entries"][slot].reshape(-1), 0
-        pieces = self._stripes[slot].pieces(whole.bounds, page.tile.frames, buffer)
+        count = _pieces_in(len(buffer) - 2 * SHORTEST_BUFFER, plan.workload)
+        each = len(buffer) // count // ALIGNMENT * ALIGNMENT
+        buffers = list(buffer[: count * each].reshape(count, each))
+        pieces = self._stripes[slot].pieces(
+            whole.bounds, page.tile.frames, buffers, plan.size.slots
+        )
         with closing(pieces):
             for block, bounds, frames, page.columns in pieces:
                 watch.end("waiting")
@@ -121,6 +129,12 @@ class TiledSources(ResidentSources):
                 sources = {name: x[block << whole.shift :] for name, x in self.arrays.items()}
                 self.runner.launch(with_inputs(page, sources))
                 watch.end("computing")
+
+
+def _pieces_in(nbytes: int, workload: Workload) -> int:
+    """Two, so that one is read while the other is computed, if both are worth a thread."""
+    is_long = nbytes + PACKED_BYTES > 2 * workload.tuning.shortest_tile_read
+    return 2 if is_long and workload.paging.prefetch_depth != 0 else 1
 
 
 def _tiles_of(relation: Relation | None) -> PackedTiles:
