@@ -7,12 +7,16 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from torch_geometric.data import HeteroData
 
 import tiga as tg
 import tiga.pyg
 from tests.pyg.loaders.cases import plain
+from tiga.graphs.sampling.results import Results
+from tiga.paging.caching.row_cache import RowCache
 from tiga.pyg import LinkNeighborLoader, NeighborLoader
 from tiga.pyg.loaders.batches import BatchMaker
+from tiga.storage.memory.jobs import Job
 
 NODES, WIDTH, BUDGET = 1 << 16, 128, 4 << 20
 
@@ -70,6 +74,58 @@ def test_a_model_may_take_the_memory_of_the_popular_rows(store):
             if number == 2:
                 assert tg.ones(BUDGET // 2, dtype=tg.bool).realize()[-1].item()
         assert scope.memory.evictions
+
+
+def test_rounds_leave_a_model_its_half_beside_small_features(tmp_path):
+    fields = {"node": {"x": np.ones((4096, 16), np.float32)}}
+    tg.save(tg.Graph.regular(4096, 256), tmp_path / "g.gfg", fields=fields)
+    with tg.execution(memory={"ram": BUDGET}) as scope:
+        for _ in NeighborLoader(tiga.pyg.load(tmp_path / "g.gfg"), [2], range(30), batch_size=9):
+            with Job(scope, BUDGET):
+                scope.memory.reserve(BUDGET * 7 // 16, "a model").release()
+        assert scope.memory_report()["peak_bytes"]["nvme"]
+
+
+def test_rounds_end_when_the_disk_fills_up(store, monkeypatch):
+    draw, drawn, seeds = BatchMaker.draw, [], []
+
+    def counting(maker, orders, *rest):
+        drawn.extend(orders)
+        return draw(maker, orders, *rest)
+
+    monkeypatch.setattr(BatchMaker, "draw", counting)
+    with tg.execution(memory={"ram": BUDGET, "nvme": 4 * BUDGET}) as scope:
+        for batch in NeighborLoader(tiga.pyg.load(store), [1], range(80)):
+            seeds.append(int(batch.n_id[0]))
+            if len(seeds) == 2:
+                _filler = scope.memory.scratch_file("a model", scope.memory.disk.free)
+    assert seeds == [*range(80)] and len(drawn) <= 2 * len(seeds)
+
+
+def test_types_that_share_features_keep_the_popular_rows_of_both(store, monkeypatch):
+    stored, data, told = tiga.pyg.load(store), HeteroData(), []
+    data["a"].x = data["b"].x = stored.x
+    data["a", "to", "b"].edge_index = stored.edge_index
+    monkeypatch.setattr(RowCache, "expect", lambda _, rows, threads: told.append([*rows]))
+    with tg.execution(memory={"ram": BUDGET}):
+        _, batch = NeighborLoader(data, [2], ("b", [0, 1]))
+    assert [np.concatenate(x).tolist() for x in told] == [[*batch["a"].n_id.tolist(), 1]]
+
+
+def test_a_batch_may_be_collected_while_the_pool_is_searched(monkeypatch):
+    results = Results()
+    results.room = 3 << 20
+    *idle, held = (results.array((size << 20,), np.uint8) for size in (1, 1, 1, 2))
+    idle.clear()
+    results.room, cycle = 0, [held]
+    del held
+
+    def collecting(indices):
+        cycle.clear()
+        return reversed(indices)
+
+    monkeypatch.setattr("tiga.storage.memory.pool.reversed", collecting, raising=False)
+    assert results.array((1 << 20,), np.uint8).nbytes == 1 << 20
 
 
 def test_a_batch_that_is_larger_than_expected_and_than_the_budget(store):

@@ -23,13 +23,14 @@ class Results:
     def array(self, shape: Shape, dtype: DTypeLike) -> Array:
         array = self._pool.lend(shape, dtype, self._recycle)
         self._largest = max(self._largest, array.nbytes)
-        self._trim()
+        with lock:
+            self._pool.shrink_to(self._idle_room())
         return array
 
     def _recycle(self, raw: Array) -> None:
-        self._pool.give(raw)
-        self._trim()
+        """It never removes a buffer: the garbage collector may call it in a search of the pool."""
+        if self._pool.nbytes + raw.nbytes <= self._idle_room():
+            self._pool.give(raw)
 
-    def _trim(self) -> None:
-        with lock:
-            self._pool.shrink_to(self.room + 2 * self._largest - self._pool.lent)
+    def _idle_room(self) -> int:
+        return self.room + 2 * self._largest - self._pool.lent

@@ -9,7 +9,7 @@
    use of the one outside costs the one inside a use, and they swap at zero.
 
    If there is a slot for every line, each has its own for good, with neither hints nor pins.
-   Nor does a cache need them whose rows were chosen beforehand: it has no slots, and never changes. */
+   A cache whose rows were chosen beforehand never changes, and has no slots at all. */
 
 #include "tiga/paging/caching/chosen.h"
 #include "tiga/paging/caching/reader.h"

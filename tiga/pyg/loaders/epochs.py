@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import islice, starmap
+from itertools import chain, islice, starmap
 from typing import Any
 
 from tiga.dtypes import Array
@@ -39,7 +39,7 @@ class Epoch:
     ) -> None:
         self._maker, self._workers, self._depth = maker, workers, depth
         self._orders = starmap(Order, enumerate(schedule))
-        self._unspilled = deque[Order]()  # taken from those by a round
+        self._unspilled = deque[Order]()  # taken from `_orders`, and in no round yet
 
     def batches(self) -> Generator[Any]:
         """Closing it stops the threads and frees the memory."""
@@ -53,10 +53,9 @@ class Epoch:
             yield from map(self._maker.finished, work.enter_context(closing(whole)))
 
     def _gains_by_rounds(self) -> bool:
-        free = current_scope().memory.available()
-        room = shares.SAMPLING_CACHES(free)
+        room = shares.SAMPLING_CACHES(current_scope().memory.available())
         needs = whole_room(self._maker.drawn_from), whole_room(self._maker.gathered_from)
-        return sum(needs) > room and min(needs) > shares.WHOLE_CACHE(room) and spill_room() >= free
+        return sum(needs) > room and min(needs) > shares.WHOLE_CACHE(room) and _can_spill()
 
     def _side_by_side(self, orders: Iterable[Order]) -> Generator[Batch]:
         maker = self._maker
@@ -74,13 +73,14 @@ class Epoch:
     def _in_rounds(self) -> Generator[Batch]:
         """The first batch comes by itself, since a script may want only that."""
         yield from self._side_by_side(islice(self._orders, 1))
-        while True:
+        while _can_spill():
             self._unspilled.extend(islice(self._orders, 1))
             if not self._unspilled:
                 return
             with closing(Spill(self._maker, _WHAT)) as spill:
                 self._draw_round(spill)
                 yield from self._gather_round(spill)
+        yield from self._side_by_side(chain(self._unspilled, self._orders))
 
     def _draw_round(self, spill: Spill) -> None:
         """Until the spill is full. What was drawn beyond that is drawn again in the next round."""
@@ -105,10 +105,12 @@ class Epoch:
         maker = self._maker
         with self._stage(maker.gathered_from, shares.LONE_CACHES) as stage:
             caches = stage.caches
-            gathering = stage.prefetcher(shares.LONE_PREFETCH(caches.left), groups=2)
+            # The model runs meanwhile, so it keeps the room that it has without rounds.
+            most = caches.spare - shares.SAMPLING_CACHES(caches.spare)
+            gathering = stage.prefetcher(shares.LONE_PREFETCH(min(caches.left, most)), groups=2)
             with Job(current_scope(), caches.spare, _WHAT):
-                for field, source in enumerate(maker.gathered_from):
-                    caches.expect(source, spill.wanted(field, caches.results))
+                for source in dict.fromkeys(maker.gathered_from):
+                    caches.expect(source, spill.wanted(source, caches.results))
 
             def gather(group: Group[Spilled]) -> list[Batch]:
                 drawn = [spill.load(each, caches.results) for each in group.items]
@@ -141,6 +143,11 @@ class Epoch:
         with current_scope().memory.workspace(_WHAT) as work:
             caches = work.enter_context(closing(Caches(sources, work, share)))
             yield _Stage(caches, work, min(self._workers, caches.readers), self._depth)
+
+
+def _can_spill() -> bool:
+    """A shorter round would not pay for filling the caches again."""
+    return spill_room() >= current_scope().memory.available()
 
 
 class _Stage:

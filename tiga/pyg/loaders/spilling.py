@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from tiga.storage import shares
 from tiga.storage.budgets import KiB
 from tiga.storage.memory.scope import current_scope
 from tiga.storage.memory.scratch import default_root, is_in_ram
+from tiga.storage.rows import RowSource
 
 _OBJECTS_OF_A_BATCH = 2 * KiB
 
@@ -27,9 +28,9 @@ class Spilled(NamedTuple):
 
     pickled: bytes
     place: int | Array  # in the file, or else the bytes for which that had no room
-    arrays: list[int]  # their bounds there
-    wanted: list[int]
-    whole_bytes: int
+    arrays: list[int]  # their bounds in those bytes
+    wanted: list[int]  # the same for the lists of rows
+    whole_bytes: int  # once it is gathered
 
 
 def spill_room() -> int:
@@ -74,10 +75,11 @@ class Spill:
         batch: Batch = pickle.loads(spilled.pickled, buffers=arrays)
         return batch
 
-    def wanted(self, field: int, results: Results) -> Iterator[Array]:
-        """The rows that each batch needs of that wide field."""
-        for each in self.batches:
-            yield self._read(each, each.wanted[field], each.wanted[field + 1], results).view(INT64)
+    def wanted(self, source: RowSource, results: Results) -> Iterator[Array]:
+        """The rows that each batch needs of `source`, which several fields may share."""
+        fields = [at for at, each in enumerate(self._maker.gathered_from) if each == source]
+        for each, at in product(self.batches, fields):
+            yield self._read(each, each.wanted[at], each.wanted[at + 1], results).view(INT64)
 
     def close(self) -> None:
         self._file.close()
