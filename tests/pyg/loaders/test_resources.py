@@ -86,6 +86,14 @@ def test_rounds_leave_a_model_its_half_beside_small_features(tmp_path):
         assert scope.memory_report()["peak_bytes"]["nvme"]
 
 
+def test_rounds_on_the_numpy_back_end(store, monkeypatch):
+    monkeypatch.setenv("TIGA_TENSOR_BACKEND", "python")
+    with tg.execution(memory={"ram": BUDGET}) as scope:
+        for batch in NeighborLoader(tiga.pyg.load(store), [2], [7] * 4):
+            assert (batch.x == batch.n_id[:, None]).all()
+    assert scope.memory_report()["peak_bytes"]["nvme"]
+
+
 def test_rounds_end_when_the_disk_fills_up(store, monkeypatch):
     draw, drawn, seeds = BatchMaker.draw, [], []
 

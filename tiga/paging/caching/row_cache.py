@@ -68,6 +68,8 @@ class RowCache:
         be using the cache. If the budget takes them away, it goes back to learning from its uses.
         """
         source, rows = self.source, self.source.shape[0]
+        if chosen_backend() is OracleRunner:  # which keeps no rows
+            return
         if rows > shares.USE_COUNTS(min(self._kept.room, self._memory.available())):
             return
         with self._memory.workspace("keeping popular rows") as work:
