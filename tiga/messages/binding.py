@@ -5,9 +5,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -46,8 +45,7 @@ class MissingFieldError(AttributeError, TypeError):
     """A function read a field that the call did not pass."""
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     """One call of a program, checked."""
 
     graph: Graph
@@ -146,25 +144,25 @@ def _bind_on_all_ranks(program: Any, placed: PlacedGraph, *arguments: Any) -> Bi
             )
         binding = bind(program, local, *arguments)
         # Fields travel in this order, which the ranks' dicts need not share.
-        binding = replace(
-            binding, fields={role: dict(sorted(x.items())) for role, x in binding.fields.items()}
+        binding = binding._replace(
+            fields={role: dict(sorted(x.items())) for role, x in binding.fields.items()}
         )
         intent.doing += "".join(
             f", {role}.{name} of {as_dtype(x.dtype).name} rows of shape {tuple(x.shape[1:])}"
             for role, named in binding.fields.items()
             for name, x in named.items()
         )
-    return replace(binding, with_ghosts=local.with_ghosts, recorded=local.runtime.recorded)
+    return binding._replace(with_ghosts=local.with_ghosts, recorded=local.runtime.recorded)
 
 
 def _check_fields(graph: Graph, role: str, named: Named) -> None:
-    if not isinstance(named, dict | Mapping):
+    if not isinstance(named, (dict, Mapping)):
         raise TypeError(f"{role} maps names to fields, but is a {type(named).__name__}")
     for name, value in named.items():
         what = f"the {role} field {name!r}"
         if role == "edge" and name in graph.provided_edge_fields:
             raise ValueError(f"this graph provides {what} itself; give yours another name")
-        if not isinstance(value, Tensor | np.ndarray) and not is_torch(value):
+        if not is_torch(value) and not isinstance(value, Tensor | np.ndarray):
             raise TypeError(
                 f"{what} must be a Torch, NumPy or Tiga array, not {type(value).__name__}"
             )

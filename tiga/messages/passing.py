@@ -18,6 +18,7 @@ from tiga.graphs.graph import Graph
 from tiga.messages import reducers
 from tiga.messages.binding import Binding, Named, bind
 from tiga.messages.capture import Captured
+from tiga.messages.repeats import Call, Repeat
 from tiga.messages.templates import traced_call
 from tiga.messages.variants import AnalysisFinding, CompiledVariant, MachineSchedule, Observer
 from tiga.paging.execution.realize import realize
@@ -41,6 +42,10 @@ class _History:
     variants: dict[Hashable, CompiledVariant] = field(default_factory=dict)
     last: CompiledVariant | None = None
     calls: int = 0
+
+    def add(self, variant: CompiledVariant, captured: Captured, graph: Graph) -> None:
+        self.last, self.calls = variant, self.calls + 1
+        self.variants[captured.message.attr.kernel.key, graph.schema.realization] = variant
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _History, ()  # a copy of a program has made no calls
@@ -112,7 +117,15 @@ class MessagePassing:
     ) -> Any:
         binding = bind(self, graph, src, dst, edge, ndata, params)
         paging = paging_options(page_rows, prefetch, prefetch_depth)
-        return results_of(binding, *self._trace(binding, graph, paging, self._history), graph)
+        call = None if collector.get() or is_staging() else Call.of(binding, paging)
+        if not (call and isinstance(repeat := call.forms.get(call.key), Repeat)):
+            traced = self._trace(binding, graph, paging, self._history, call)
+            return results_of(binding, *traced, graph)
+        (regions, (_, _, captured, expression), in_words), observer = repeat, Observer()
+        variant = CompiledVariant(_name_of(self), in_words, expression, observer, ())
+        self._history.add(variant, captured, graph)
+        results = regions(call.tensors, observer)
+        return results if captured.is_tuple else results[0]
 
     def prepare(
         self,
@@ -212,20 +225,24 @@ class MessagePassing:
         return _History()
 
     def _trace(
-        self, binding: Binding, graph: Graph, paging: Paging, history: _History
+        self,
+        binding: Binding,
+        graph: Graph,
+        paging: Paging,
+        history: _History,
+        call: Call | None = None,
     ) -> tuple[Captured, Trace]:
         """`graph` is the user's; on several ranks, the binding has this one's share of it."""
         is_exact = bool(self.reducer.deterministic)
         traversal = Traversal(binding.graph.relation, False, is_exact, paging, graph.device)
         trace, observer = Trace(in_torch=binding.uses_torch, device=graph.device), Observer()
-        captured, expression = traced_call(binding, trace, traversal, observer)
+        captured, expression, template = traced_call(binding, trace, traversal, observer)
         record(captured.message).scope = current_scope()
-        name = f"{type(self).__name__} with {self.reducer.name}"
-        history.last = CompiledVariant(
-            name, graph.explain(), expression, observer, list(map(weakref.ref, captured.roots))
-        )
-        history.variants[captured.message.attr.kernel.key, graph.schema.realization] = history.last
-        history.calls += 1
+        results = list(map(weakref.ref, captured.roots))
+        variant = CompiledVariant(_name_of(self), graph.explain(), expression, observer, results)
+        history.add(variant, captured, graph)
+        if call and template:
+            call.note(template, traversal, graph)
         return captured, trace
 
     @property
@@ -268,6 +285,10 @@ class MessagePassing:
     def code(self, kind: str = "ptx") -> str:
         """What was produced for the latest call, such as `"c"`."""
         return self.last_variant.artifacts[kind]
+
+
+def _name_of(program: MessagePassing) -> str:
+    return f"{type(program).__name__} with {program.reducer.name}"
 
 
 def _join_torch(cls: type) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -90,8 +89,7 @@ def _all_in_torch(named: Named) -> dict[str, Any]:
 
 def evaluate(binding: Binding) -> Any:
     graph = binding.graph
-    binding = replace(
-        binding,
+    binding = binding._replace(
         edge_params=_all_in_torch(binding.edge_params),
         node_params=_all_in_torch(binding.node_params),
     )

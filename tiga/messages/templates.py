@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tiga.compiler.ir import Node, Nodes, argument_like, ordered
@@ -20,7 +20,7 @@ from tiga.tensors.tensor import Tensor, as_node
 from tiga.tensors.tracing import Trace
 
 
-class _Template(NamedTuple):
+class Template(NamedTuple):
     """A trace over stand-ins for the fields and the graph, so that it holds no data."""
 
     fields: Nodes
@@ -28,15 +28,24 @@ class _Template(NamedTuple):
     captured: Captured
     outline: list[Node]
 
+    def on(self, fields: Sequence[Node], traversal: Traversal, observer: object) -> Captured:
+        real = dict(zip(self.fields, fields, strict=True))
+        roots, is_tuple, main = self.captured
+        for node in self.nodes:
+            attr = Pass(node.attr.kernel, traversal, observer) if node is main else node.attr
+            args = tuple(map(real.__getitem__, node.args))
+            real[node] = Node(node.op, args, node.shape, node.dtype, attr, node.device)
+        return Captured(tuple(map(real.__getitem__, roots)), is_tuple, real[main])
+
 
 _MOST_TEMPLATES = 256
-_templates: dict[Hashable, _Template | None] = {}
+_templates: dict[Hashable, Template | None] = {}
 
 
 def traced_call(
     binding: Binding, trace: Trace, traversal: Traversal, observer: object
-) -> tuple[Captured, list[Node]]:
-    """Also a copy of the expression that can be kept for printing."""
+) -> tuple[Captured, list[Node], Template | None]:
+    """Also a copy of the expression that can be kept for printing, and its template, if any."""
     inputs, fields = dict[str, dict[str, Node]](), list[Node]()
     for role, named in binding.fields.items():
         inputs[role] = {}
@@ -52,18 +61,12 @@ def traced_call(
         _templates[key] = _template(binding, inputs, trace, traversal)
     if (template := _templates.get(key)) is None:
         captured = capture(binding, inputs, trace, traversal, observer)
-        return captured, _outline(captured, fields)
-    real = dict(zip(template.fields, fields, strict=True))
-    roots, is_tuple, main = template.captured
-    for node in template.nodes:
-        attr = Pass(node.attr.kernel, traversal, observer) if node is main else node.attr
-        args = tuple(map(real.__getitem__, node.args))
-        real[node] = Node(node.op, args, node.shape, node.dtype, attr, node.device)
-    return Captured(tuple(map(real.__getitem__, roots)), is_tuple, real[main]), template.outline
+        return captured, _outline(captured, fields), None
+    return template.on(fields, traversal, observer), template.outline, template
 
 
-def _key(binding: Binding, fields: list[Node], trace: Trace, traversal: Traversal) -> Hashable:
-    """All that the trace depends on, or None if that cannot be told."""
+def functions_key(binding: Binding) -> Hashable | None:
+    """All that the trace depends on besides the graph and the fields, if that can be told."""
     reducer = binding.reducer
     if (
         binding.with_ghosts
@@ -82,22 +85,29 @@ def _key(binding: Binding, fields: list[Node], trace: Trace, traversal: Traversa
     ]
     if None in parts:
         return None
-    relation, device = traversal.relation, traversal.device
     parts += type(reducer), *map(tuple, (settings, binding.edge_params, binding.node_params))
-    parts += relation.num_src, relation.num_dst, relation.num_edges, *traversal[1:-1]
-    parts += device.type, device.index, trace.in_torch, *trace.modes
-    for named in binding.fields.values():
-        parts += tuple(named), tuple(map(type, named.values()))
-    for x in fields:
-        parts += x.shape, x.dtype, x.requires_grad, fields.index(x), x.device is None
     if torch := sys.modules.get("torch"):
         parts.append(torch.get_default_dtype())
     return tuple(parts)
 
 
+def _key(binding: Binding, fields: list[Node], trace: Trace, traversal: Traversal) -> Hashable:
+    """All that the trace depends on, or None if that cannot be told."""
+    if (functions := functions_key(binding)) is None:
+        return None
+    relation, device = traversal.relation, traversal.device
+    parts = [functions, relation.num_src, relation.num_dst, relation.num_edges, *traversal[1:-1]]
+    parts += device.type, device.index, trace.in_torch, *trace.modes
+    for named in binding.fields.values():
+        parts += tuple(named), tuple(map(type, named.values()))
+    for x in fields:
+        parts += x.shape, x.dtype, x.requires_grad, fields.index(x), x.device is None
+    return tuple(parts)
+
+
 def _template(
     binding: Binding, inputs: Inputs, trace: Trace, traversal: Traversal
-) -> _Template | None:
+) -> Template | None:
     """None if the functions make arrays of their own, which belong to one call's budget.
 
     Also if products moved to the nodes, since those may take further passes over the graph.
@@ -111,7 +121,7 @@ def _template(
     if any(has_value(x) or x.op is checkpoint for x in nodes):
         return None
     fields = [stand_ins[x] for x in fields]
-    return _Template(tuple(fields), nodes, captured, _outline(captured, fields))
+    return Template(tuple(fields), nodes, captured, _outline(captured, fields))
 
 
 def _outline(captured: Captured, fields: list[Node]) -> list[Node]:

@@ -38,6 +38,7 @@ DEVICE_HEADROOM = Share(1 / 8, 512 * MiB)  # left on a GPU for code and for libr
 
 # Paged Torch tensors, as parts of the whole budget. Torch's own tensors are outside it.
 
+REPEATED_CALL = Share(1 / 64, 32 * MiB)  # all its values; for a larger one, planning hardly counts
 ORDINARY_TENSOR = Share(1 / 64, MiB)  # a model has many at once: parameters, statistics, losses
 WHOLE_RESULT = Share(1 / 4)  # of a call; Torch makes several more of its size from it
 UNNOTICED_RESULT = (

@@ -41,6 +41,21 @@ def run(
     return _Native.apply(tuple(roots), tuple(wanted), scope, *wanted.values())  # type: ignore[no-untyped-call, no-any-return]
 
 
+def differentiate(
+    roots: Sequence[Node],
+    cotangents: Sequence[torch.Tensor | None],
+    captured: Captured,
+    scope: ExecutionScope,
+) -> list[torch.Tensor | None]:
+    """The gradient of each captured tensor, if it has one."""
+    trace, pairs = Trace(), zip(roots, cotangents, strict=True)
+    seeds = [(root, trace.capture(_dense(each))) for root, each in pairs if each is not None]
+    found, _ = gradients(seeds, [leaf for _, leaf in captured])
+    wanted = [each for each in found if each is not None]
+    results = iter(run(wanted, [*captured, *trace.captured.values()], scope) if wanted else ())
+    return [None if each is None else next(results) for each in found]
+
+
 def _computed(roots: Sequence[Node], scope: ExecutionScope) -> tuple[torch.Tensor, ...]:
     places = {x: torch_sink(x.shape, x.dtype, x.device or CPU, scope.memory) for x in roots}
     for root in places:
@@ -87,12 +102,4 @@ class _Native(torch.autograd.Function):
             # A result that has been changed in place is computed again, if it is needed.
             if _version(result) == version and not has_value(root):
                 remember(root, source)
-        trace = Trace()
-        pairs = zip(ctx.roots, cotangents, strict=True)
-        seeds = [(root, trace.capture(_dense(each))) for root, each in pairs if each is not None]
-        found, _ = gradients(seeds, [leaf for _, leaf in ctx.captured])
-        roots = [each for each in found if each is not None]
-        results = iter(
-            run(roots, [*ctx.captured, *trace.captured.values()], ctx.scope) if roots else ()
-        )
-        return (None, None, None, *(None if each is None else next(results) for each in found))
+        return None, None, None, *differentiate(ctx.roots, cotangents, ctx.captured, ctx.scope)

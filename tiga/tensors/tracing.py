@@ -47,6 +47,11 @@ def _autocast_dtype(device: Device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch and is_on else None
 
 
+def torch_modes(device: Device) -> tuple[bool, torch.dtype | None]:
+    """Whether Torch records gradients, and what it casts to."""
+    return _torch_records_gradients(), _autocast_dtype(device)
+
+
 @dataclass
 class Trace:
     """One call of a program. It notes each Torch tensor that the call uses."""
@@ -64,7 +69,7 @@ class Trace:
     value_type: ClassVar[type]  # set by the layer that defines traced values
 
     def __post_init__(self) -> None:
-        self.modes = _torch_records_gradients(), _autocast_dtype(self.device)
+        self.modes = torch_modes(self.device)
         self._began_recording, self._outer_autocast = self.modes
 
     def stops_gradient(self, node: Node) -> bool:

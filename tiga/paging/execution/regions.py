@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tiga.compiler.expression import Expression
@@ -14,6 +14,7 @@ from tiga.paging.execution.interpreter import BoundProgram, Run
 from tiga.paging.execution.program import program_of, widest_row
 from tiga.paging.outputs import Output
 from tiga.paging.passes.loop_cache import LoopCache
+from tiga.paging.passes.reports import PassReport
 from tiga.paging.routines.views import in_reading_order
 from tiga.storage.memory.pool import SMALLEST_POOLED
 from tiga.storage.memory.scope import current_scope
@@ -78,6 +79,23 @@ class BoundRegion(BoundProgram):
             if result is not sink and underlying(result) is not sink:
                 copy_rows(result, sink)
         return results
+
+    def run_once(
+        self,
+        arguments: list[RowSource],
+        sinks: Sequence[RowSink],
+        observer: Callable[[PassReport], None],
+    ) -> None:
+        """A call that is reported by itself, and of which only the plans stay."""
+        self.write_to(sinks)
+        try:
+            self(arguments)
+        finally:
+            self._sinks, self._sink_of, self._spare = [], {}, {}
+        for step in self.kernels.values():
+            report = step.kernel_pass.end_report()
+            if step.kernel_pass.traversal:
+                observer(report)
 
     def output(self, number: int, inputs: Sequence[RowSource]) -> Output:
         node, place = self.nodes[number], self._overwritten.get(number)

@@ -77,7 +77,7 @@ class KernelStep:
             for index in self._reordered:
                 inputs[index] = self._in_order_of(relation, inputs[index], work)
             report = self.kernel_pass.run(inputs, outputs)
-        made = [relation.columns, relation.order, *(inputs[index] for index in self._reordered)]
+        made = [relation.columns, relation.order, *map(inputs.__getitem__, self._reordered)]
         report.transposed = True
         report.transpose_bytes = sum(x.nbytes for x in made if isinstance(x, BaseBlock))
         return report

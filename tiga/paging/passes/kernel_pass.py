@@ -72,6 +72,13 @@ class KernelPass:
             self._raise_faults(outputs[-len(self._guards) :])
         return bound.report
 
+    def end_report(self) -> PassReport:
+        """That of the runs so far. Later ones count in another."""
+        assert self._bound
+        ended = self._bound.report
+        self.report = self._bound.report = PassReport(ended.plan, ended.build)
+        return ended
+
     def survey_again(self) -> None:
         """For when an input may have left memory since the plan was made."""
         self._surveys_left = max(self._surveys_left, 1)

@@ -21,7 +21,7 @@ from tiga.storage.formats.zarr_reader import ZarrRows
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.buffers import BufferManager, Workspace
 from tiga.storage.memory.scope import current_scope
-from tiga.storage.rows import Appender, RowSink, RowSource, spans
+from tiga.storage.rows import Appender, InMemory, RowSink, RowSource, spans
 from tiga.storage.strided import page_bytes, span_buffer_bytes
 
 _SORTING_PASSES = 6  # how often two external sorts move each byte, in effect
@@ -52,14 +52,19 @@ class Taken(RowSource):
 
 
 def reordered(source: RowSource, index: RowSource, work: Workspace) -> RowSource:
-    """`source[index]` while `work` lasts, never whole in memory. Tiga has made the index."""
+    """`source[index]` while `work` lasts, whole only if it is small. Tiga has made the index."""
     available = work.manager.available()
+    shape = index.shape + source.shape[1:]
+    if max(shape[0], source.shape[0]) * source.row_bytes <= shares.COPIED_INPUT(available):
+        array, order = work.pin_all([source, index])
+        if array is not None and order is not None:
+            return InMemory(array.take(order, 0, work.array(shape, array.dtype), "clip"))
     array = work.pin_leaving(source, available - shares.GATHERED_TABLE(available))
     if array is None and source.nbytes <= shares.LAYOUT_OF_FILE(available):
         array = work.load(source)
     if array is not None:
         return Taken(array, index, trusted=True)
-    output = Output(index.shape + source.shape[1:], source.dtype)
+    output = Output(shape, source.dtype)
     gather(source, index, lambda: output.open(room=0))
     assert output.value
     return output.value
