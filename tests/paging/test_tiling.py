@@ -91,6 +91,20 @@ def test_pagerank_builds_them_first_and_counts_degrees_from_them(
     assert "side by side" in program.explain()
 
 
+def test_tiles_that_must_come_from_the_disk_are_read_ahead(matrix, monkeypatch):
+    depths, read_ahead = set(), packed_tiles.read_ahead
+    monkeypatch.setattr(packed_tiles, "read_ahead", lambda *x: depths.add(x[1]) or read_ahead(*x))
+    monkeypatch.setattr(tile_cache, "layout_room", lambda _: 0)
+    monkeypatch.setattr(packed_tiles.PackedTiles, "part_to_keep", lambda *_: 0.3)
+    monkeypatch.setattr("tiga.storage.memory.scratch.is_cached", lambda *_: False)
+    graph, program = tg.Graph.from_csr(matrix.indptr, matrix.indices), Blend()
+    x, y = np.random.default_rng(1).random((2, NODES), np.float32)
+    with tg.execution(memory={"ram": "4MiB"}):
+        for _ in range(3):
+            np.testing.assert_allclose(call(program, graph, x, y)[1], (matrix @ x) * y + y, 1e-5)
+    assert 1 in depths
+
+
 def test_no_tiles_where_they_would_change_bits_or_not_help(matrix):
     class Fixed(Blend):
         reducer = tg.sum(deterministic=True)

@@ -35,7 +35,7 @@ def drop(file):
 
 def is_cached(file):
     with opened(file.path, os.O_RDONLY) as descriptor:
-        return direct._is_cached(descriptor, 1 << 19)
+        return direct.is_cached(descriptor, 1 << 19)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tiga.graphs.arguments import count
 from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
 from tiga.tensors.creation import full
-from tiga.tensors.functions import where
+from tiga.tensors.functions import concat, where
 from tiga.tensors.tensor import Tensor
 
 _STEPS_WITHOUT_A_BOUND = 200
@@ -103,17 +103,24 @@ def _iterate(
     dst["degree"] = degree
     # Only what a node sends along each edge is kept, since its rank follows from that.
     share, change = 1 / graph.num_dst / _divisor(degree), 2.0
+    stranded = _stranded(graph, share, degree)
     for _ in range(steps):
-        stranded = total(graph, where(degree == 0, share, 0).astype(float64))
         old, restart = share, (1 - damping + damping * stranded) / parts
         share = spread(graph, {"share": old}, dst, edge, restart=restart, damping=damping)
-        measured = total(graph, (share - old).abs() * _divisor(degree)).item()
+        moved = total(graph, (share - old).abs() * _divisor(degree))
+        stranded = _stranded(graph, share, degree)
+        measured, _ = concat([moved[None], stranded[None]]).tolist()  # both within the pass
         change = min(measured, damping * change)  # a step shrinks it so; any more is rounding
         if progress:
             progress()
         if change < tolerance:
             break
     return computed((share * _divisor(degree)).astype(dtype)), change
+
+
+def _stranded(graph: Graph, share: Tensor, degree: Tensor) -> Tensor:
+    """The rank of the nodes that no edge leaves."""
+    return total(graph, where(degree == 0, share, 0).astype(float64))
 
 
 def _divisor(degree: Any) -> Any:

@@ -25,6 +25,7 @@ from tiga.storage.files.direct import ALIGNMENT
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.buffers import BufferManager, Workspace
 from tiga.storage.memory.ledger import lock
+from tiga.storage.memory.scratch import ScratchFile
 from tiga.storage.rows import RowSink, RowSource, Window, spans
 
 ENTRY = np.dtype(np.uint32)
@@ -93,14 +94,17 @@ class Stripe:
         """Cuts some tiles into one or more pieces, each valid until the next.
 
         None is longer than a buffer, so that what is read is still in the cache when it is used.
-        With several buffers, later pieces are read meanwhile.
+        With several buffers, later pieces are read meanwhile if they must come from the disk.
         """
         if bounds[0] == bounds[-1]:
             yield Piece(0, np.zeros(1, INT64), frames, _NOTHING)
             return
+        file = self.packed.located() if self.bytes_on_disk else None
+        if not isinstance(file, ScratchFile) or not buffers[1:] or file.is_cached(file.size - 1):
+            buffers = buffers[:1]  # a copy is best made by the thread that uses it
         with self._front as front:
             loads = self._loads(bounds, frames, front, buffers)
-            yield from read_ahead(loads, len(buffers) - 1 if self.bytes_on_disk else 0, callers)
+            yield from read_ahead(loads, len(buffers) - 1, callers)
 
     def _loads(
         self, bounds: Array, frames: Array, front: Array | None, buffers: Sequence[Array]

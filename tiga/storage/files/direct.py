@@ -30,7 +30,7 @@ def read_if_dropped(descriptor: int, path: Path, offset: int, out: Array) -> int
     count = out.nbytes - out.nbytes % ALIGNMENT
     if sys.platform != "linux" or count < _SHORTEST or (offset | out.ctypes.data) % ALIGNMENT:
         return 0
-    if _is_cached(descriptor, offset + count // 2):
+    if is_cached(descriptor, offset + count // 2):
         return 0
     try:
         with opened(path, os.O_RDONLY | os.O_DIRECT) as direct:
@@ -42,7 +42,7 @@ def read_if_dropped(descriptor: int, path: Path, offset: int, out: Array) -> int
     return count
 
 
-def _is_cached(descriptor: int, offset: int) -> bool:
+def is_cached(descriptor: int, offset: int) -> bool:
     """The mapping is never touched, so it reads nothing. If in doubt, the answer is yes."""
     start, flags = offset - offset % mmap.PAGESIZE, ctypes.c_ubyte(1)
     try:

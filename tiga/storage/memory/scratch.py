@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 from tiga.dtypes import Array
 from tiga.storage.budgets import KiB
-from tiga.storage.files.direct import read_if_dropped
+from tiga.storage.files.direct import is_cached, read_if_dropped
 from tiga.storage.files.handles import opened
 from tiga.storage.files.io import as_bytes, read_exactly, write_all
 from tiga.storage.files.temporary import TemporaryFolder, file_system, remove_abandoned
@@ -137,6 +137,11 @@ class ScratchFile:
             with opened(self.path, os.O_RDONLY) as descriptor:
                 done = read_if_dropped(descriptor, self.path, offset, out)
                 read_exactly(descriptor, offset + done, as_bytes(out)[done:], self.path)
+
+    def is_cached(self, offset: int) -> bool:
+        """Whether reading that byte would not wait for the disk."""
+        with opened(self.path, os.O_RDONLY) as descriptor:
+            return is_cached(descriptor, offset)
 
     def read_pieces(self, offsets: Sequence[int], sizes: Sequence[int], out: Array) -> None:
         """Fill `out` with them, end to end."""
