@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from collections import deque
 
 import numpy as np
 import psutil
@@ -63,7 +64,7 @@ def test_rounds_give_the_same_batches_within_any_disk_budget(store, disk):
 
     (found, spilled), (expected, _) = epoch(memory={"ram": BUDGET, "nvme": disk}), epoch()
     assert all(map(torch.equal, sum(found, ()), sum(expected, ()))) and len(found) == len(expected)
-    assert min(disk / 4, BUDGET) <= spilled <= disk / 2
+    assert min(disk / 4, BUDGET / 2) <= spilled <= disk / 2
 
 
 def test_a_model_may_take_the_memory_of_the_popular_rows(store):
@@ -236,3 +237,26 @@ def test_loaders_side_by_side_under_a_small_budget(store):
         loaders = [NeighborLoader(data, [3], range(i, 300, 3), batch_size=9) for i in range(3)]
         for batches in zip(*loaders, strict=True):
             assert all((batch.x == batch.n_id[:, None]).all() for batch in batches)
+
+
+def test_integers_of_any_size_survive_a_round(store):
+    data = tiga.pyg.load(store)
+    data.large, data.negative = torch.arange(NODES) << 16, -torch.arange(NODES)
+    data.flag = torch.arange(NODES) % 3 == 0
+    with tg.execution(memory={"ram": BUDGET}) as scope:
+        for batch in NeighborLoader(data, [2], range(0, NODES, 999), batch_size=9):
+            assert batch.large.equal(batch.n_id << 16) and batch.negative.equal(-batch.n_id)
+            assert batch.flag.equal(batch.n_id % 3 == 0)
+    assert scope.memory_report()["peak_bytes"]["nvme"]
+
+
+def test_batches_of_about_one_size_share_a_few_buffers():
+    results, under_way, addresses = Results(), deque(maxlen=2), set()
+    results.room = 2 << 20  # for one; the caller holds another, and waits for a third
+    for size in np.random.default_rng(0).integers(15 << 17, 16 << 17, 50):
+        array = results.array((size,), np.uint8)
+        assert not any(np.shares_memory(array, each) for each in under_way)
+        addresses.add(array.ctypes.data if array[0] else None)
+        array[0] = 1
+        under_way.append(array)
+    assert len(addresses - {None}) == 3

@@ -8,6 +8,8 @@ from tiga.dtypes import Array, Shape
 from tiga.storage.memory.ledger import lock
 from tiga.storage.memory.pool import Pool
 
+_EXCESS = 1 / 4  # of a buffer over its array; that part is seldom touched, and so takes no RAM
+
 
 class Results:
     """Idle memory and arrays in use together stay within `room`, which the owner has reserved.
@@ -17,7 +19,7 @@ class Results:
 
     def __init__(self) -> None:
         self.room = self._largest = 0
-        self._pool = Pool(excess=1 / 4)
+        self._pool = Pool(_EXCESS)
         self.close = self._pool.close
 
     def array(self, shape: Shape, dtype: DTypeLike) -> Array:
@@ -33,4 +35,4 @@ class Results:
             self._pool.give(raw)
 
     def _idle_room(self) -> int:
-        return self.room + 2 * self._largest - self._pool.lent
+        return self.room + int(2 * self._largest * (1 + _EXCESS)) - self._pool.lent

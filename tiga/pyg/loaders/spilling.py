@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Iterator
-from itertools import accumulate, pairwise, product
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from tiga.dtypes import Array
+from tiga.dtypes import Array, NumpyDType
 from tiga.graphs.sampling.results import Results
 from tiga.paging.passes.survey import disk_room
 from tiga.paging.topology.relations import INT64
@@ -20,7 +20,17 @@ from tiga.storage.memory.scope import current_scope
 from tiga.storage.memory.scratch import default_root, is_in_ram
 from tiga.storage.rows import RowSource
 
-_OBJECTS_OF_A_BATCH = 2 * KiB
+_OBJECTS_OF_A_BATCH = 3 * KiB
+_INT32 = np.dtype(np.int32)
+
+
+class _Part(NamedTuple):
+    """Some of a batch's bytes, which hold an array of `dtype` as one of `stored`."""
+
+    begin: int
+    end: int
+    dtype: NumpyDType
+    stored: NumpyDType
 
 
 class Spilled(NamedTuple):
@@ -28,8 +38,8 @@ class Spilled(NamedTuple):
 
     pickled: bytes
     place: int | Array  # in the file, or else the bytes for which that had no room
-    arrays: list[int]  # their bounds in those bytes
-    wanted: list[int]  # the same for the lists of rows
+    arrays: list[_Part]
+    wanted: list[_Part]
     whole_bytes: int  # once it is gathered
 
 
@@ -55,23 +65,27 @@ class Spill:
         """Whether there is room for another."""
         buffers = list[pickle.PickleBuffer]()
         pickled = pickle.dumps(batch, protocol=5, buffer_callback=buffers.append)
-        arrays = [np.frombuffer(each.raw(), np.uint8) for each in buffers]
-        arrays += [np.ascontiguousarray(x, INT64).view(np.uint8) for x in self._maker.wanted(batch)]
-        bounds = [0, *accumulate(map(len, arrays))]
-        joined = np.concatenate(arrays, out=results.array((bounds[-1],), np.uint8))
+        arrays = [*map(_elements, buffers), *self._maker.wanted(batch)]
+        parts, end = [], 0
+        for array in arrays:
+            stored = _narrowest(array)
+            parts.append(_Part(end, end := end + len(array) * stored.itemsize, array.dtype, stored))
+        joined = results.array((end,), np.uint8)
+        for array, part in zip(arrays, parts, strict=True):
+            joined[part.begin : part.end].view(part.stored)[...] = array
         self._disk_left -= len(joined)
         place = self._file.append(joined) if self._disk_left >= 0 else joined
-        own, wanted = bounds[: len(buffers) + 1], bounds[len(buffers) :]
+        own, wanted = parts[: len(buffers)], parts[len(buffers) :]
         self.batches.append(Spilled(pickled, place, own, wanted, self._maker.whole_bytes(batch)))
         self._ram_left -= len(pickled) + _OBJECTS_OF_A_BATCH
         return min(self._ram_left, self._disk_left) > 0
 
     def load(self, spilled: Spilled, results: Results) -> Batch:
         """Its arrays are copied apart, so that keeping one does not keep the others."""
-        joined, arrays = self._read(spilled, 0, spilled.arrays[-1], results), []
-        for begin, end in pairwise(spilled.arrays):
-            arrays.append(results.array((end - begin,), np.uint8))
-            arrays[-1][...] = joined[begin:end]
+        joined, arrays = self._read(spilled, 0, spilled.arrays[-1].end, results), []
+        for begin, end, dtype, stored in spilled.arrays:
+            arrays.append(results.array(((end - begin) // stored.itemsize,), dtype))
+            arrays[-1][...] = joined[begin:end].view(stored)
         batch: Batch = pickle.loads(spilled.pickled, buffers=arrays)
         return batch
 
@@ -79,7 +93,8 @@ class Spill:
         """The rows that each batch needs of `source`, which several fields may share."""
         fields = [at for at, each in enumerate(self._maker.gathered_from) if each == source]
         for each, at in product(self.batches, fields):
-            yield self._read(each, each.wanted[at], each.wanted[at + 1], results).view(INT64)
+            begin, end, _, stored = each.wanted[at]
+            yield self._read(each, begin, end, results).view(stored)
 
     def close(self) -> None:
         self._file.close()
@@ -90,3 +105,15 @@ class Spill:
             return spilled.place[begin:end]
         self._file.read(spilled.place + begin, array := results.array((end - begin,), np.uint8))
         return array
+
+
+def _elements(buffer: pickle.PickleBuffer) -> Array:
+    """Integers of 64 bits as such, and anything else as bytes."""
+    view = memoryview(buffer)
+    return np.frombuffer(buffer.raw(), INT64 if view.format == INT64.char else np.uint8)
+
+
+def _narrowest(array: Array) -> NumpyDType:
+    """Most of a batch is numbers of nodes and edges, which seldom need all their bits."""
+    is_small = array.dtype == INT64 and array.view(np.uint64).max(initial=0) < 1 << 31
+    return _INT32 if is_small else array.dtype
