@@ -91,8 +91,7 @@ class Call(NamedTuple):
         def build(values: Sequence[Node], observer: object) -> Nodes:
             return template.on([values[each] for each in places], traversal, observer).roots
 
-        if (bytes_in(ordered(build(inputs, None))) or 0) <= shares.REPEATED_CALL(
-            scope.memory.available()
-        ):
+        nbytes = bytes_in(ordered(build(inputs, None))) or 0
+        if nbytes <= shares.REPEATED_CALL(scope.memory.available()):
             regions = TorchRegions(build, inputs, scope)
             self.forms[self.key] = Repeat(regions, template, graph.explain())

@@ -122,6 +122,5 @@ class _Function(torch.autograd.Function):
             source_leaf(x, like.requires_grad) for x, like in zip(kept, regions.inputs, strict=True)
         ]
         captured = list(zip(tensors, leaves, strict=True))
-        return None, *differentiate(
-            regions.build(leaves, observer), cotangents, captured, regions.scope
-        )
+        roots = regions.build(leaves, observer)
+        return None, *differentiate(roots, cotangents, captured, regions.scope)
