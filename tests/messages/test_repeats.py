@@ -128,3 +128,22 @@ def test_it_keeps_neither_the_graph_nor_the_tensors():
         assert layer.explain() and not any(each() is not None for each in gone)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("reducer", [tg.sum(), tg.mean(empty=0)])
+@pytest.mark.parametrize("how", ["plain", "create_graph", "unused result"])
+def test_backward_reads_the_saved_values_and_not_the_fields_behind_them(traces, reducer, how):
+    def node(dst, total):
+        result = (total + dst.x).tanh()
+        return (result, total) if how == "unused result" else (result,)
+
+    graph, layer = graph_named("duplicates"), program(weighted, reducer, node)
+    gradients, passes, fixed = [], [], {"w": normal(6).detach()}
+    for _ in range(5):
+        x = normal(3, 2).clone()
+        loss = layer(graph, ndata={"x": x}, edge=fixed)[0].sum()
+        x.data.zero_()
+        gradients += torch.autograd.grad(loss, x, create_graph=how == "create_graph")
+        passes.append([way for way, _ in layer.last_variant.observer.reports])
+    assert_close(gradients, gradients[:1] * 5)
+    assert passes == passes[:1] * 5 and len(traces) == 3

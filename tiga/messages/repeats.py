@@ -33,9 +33,11 @@ _MOST_FORMS = 32  # for one graph
 
 
 class Repeat(NamedTuple):
+    """A call that has been bound."""
+
     regions: TorchRegions
     template: Template
-    graph: str  # in words
+    graph: str  # as `explain()` describes it
 
 
 _forms = WeakKeyDictionary[Graph, tuple[object, dict[Hashable, Repeat | int]]]()
@@ -75,13 +77,13 @@ class Call(NamedTuple):
         return cls(tensors, tuple(key), known[1])
 
     def note(self, template: Template, traversal: Traversal, graph: Graph) -> None:
-        """After a call that was not bound."""
+        """Count a call that was not bound, and bind it if it is small and has come often enough."""
         from tiga.tensors.torch_regions import TorchRegions
 
         if len(self.forms) >= _MOST_FORMS:
             self.forms.clear()
         if isinstance(calls := self.forms.get(self.key, 0), Repeat):
-            return  # by another thread
+            return  # another thread has bound it
         self.forms[self.key], scope = calls + 1, current_scope()
         if calls + 1 != _CALLS_BEFORE_BINDING:
             return

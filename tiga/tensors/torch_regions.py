@@ -15,6 +15,7 @@ from tiga.compiler.ops.views import checkpoint
 from tiga.dtypes import CPU
 from tiga.paging.execution.interpreter import Run
 from tiga.paging.execution.realize import bytes_in
+from tiga.paging.execution.records import remember
 from tiga.paging.execution.regions import BoundRegion
 from tiga.storage.memory.jobs import Job
 from tiga.storage.memory.scope import ExecutionScope
@@ -29,30 +30,43 @@ Build = Callable[[Sequence[Node], Any], Nodes]
 
 
 class TorchRegions:
-    """`inputs` stand for the tensors. What backward needs of forward is further results of that."""
+    """`inputs` stand for the tensors. Forward also returns the values that backward needs."""
 
     def __init__(self, build: Build, inputs: Sequence[Node], scope: ExecutionScope) -> None:
-        self.build, self.inputs, self.scope = build, inputs, scope
+        self._build, self.inputs, self.scope = build, inputs, scope
         self.roots = roots = build(inputs, None)
         seeds = [(x, argument_like(x)) for x in roots if x.requires_grad]
         wanted = [x for x in inputs if x.requires_grad]
-        found, _, _ = autodiff.gradients(seeds, wanted, "auto", lambda _: False)
+        # To compute a result again would read fields that the caller is free to change by then.
+        found, _, _ = autodiff.gradients(seeds, wanted, "auto", has_value=roots.__contains__)
         gradients = {x: each for x, each in zip(wanted, found, strict=True) if each}
         needed = ordered(gradients.values(), lambda node: node.op is checkpoint)
         saved = [x for x in needed if x.op is checkpoint]
-        self.forward = _Reusable(inputs, roots, [x.args[0] for x in saved], scope)
+        self._saved = [x.args[0] for x in saved]
+        self.forward = _Reusable(inputs, roots, self._saved, scope)
         arguments = [*inputs, *saved, *(cotangent for _, cotangent in seeds)]
         self.backward = _Reusable(arguments, [*gradients.values()], [], scope)
-        self._records = bool(wanted)
+        self._requires_grad = bool(wanted)
         self.has_gradient = [x in gradients for x in inputs]
+        # The derivative of a saved value, in a second backward, may read any input.
         self.is_needed_later = [x in needed or bool(saved) for x in inputs]
 
     def __call__(self, tensors: Sequence[torch.Tensor], observer: Any) -> Tensors:
         sources = list(map(lend_torch, tensors))
-        if not self._records:
+        if not self._requires_grad:
             return self.forward(sources, observer)[0]
         refuse_transforms()
         return _Function.apply((self, sources, observer), *tensors)  # type: ignore[no-untyped-call, no-any-return]
+
+    def rebuilt(self, leaves: Sequence[Node], saved: Sequence[RowSource], observer: Any) -> Nodes:
+        """One call as an expression, with the values that its forward saved."""
+        roots = self._build(leaves, observer)
+        twins = dict(zip(ordered(self.roots), ordered(roots), strict=True))
+        for node, value in zip(self._saved, saved, strict=True):
+            if node not in twins:  # a result of the pass that only the gradient reads
+                twins[node] = node.with_args((twins[node.args[0]],))
+            remember(twins[node], value)
+        return roots
 
 
 class _Reusable:
@@ -121,6 +135,9 @@ class _Function(torch.autograd.Function):
         leaves = [
             source_leaf(x, like.requires_grad) for x, like in zip(kept, regions.inputs, strict=True)
         ]
-        captured = list(zip(tensors, leaves, strict=True))
-        roots = regions.build(leaves, observer)
-        return None, *differentiate(roots, cotangents, captured, regions.scope)
+        captured = [
+            (x, leaf) for x, leaf in zip(tensors, leaves, strict=True) if leaf.requires_grad
+        ]
+        roots = regions.rebuilt(leaves, saved, observer)
+        gradients = iter(differentiate(roots, cotangents, captured, regions.scope))
+        return None, *(next(gradients) if leaf.requires_grad else None for leaf in leaves)
