@@ -180,8 +180,11 @@ def test_what_repeats_takes_few_python_calls(array):
         ).realize
 
     prepared = layer.prepare(graph, {"x": x}, {}, edge)
-    call(), call(), prepared(), loop(3)()
+    call(), prepared(), loop(3)()
     assert python_calls(call) <= 300
+    for _ in range(4):  # a Torch call is bound meanwhile
+        call()
+    assert python_calls(call) <= (150 if array is torch.from_numpy else 300)
     assert python_calls(prepared) <= 50
     assert python_calls(loop(110)) - python_calls(loop(10)) <= 50 * 100
 
