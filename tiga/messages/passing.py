@@ -121,11 +121,11 @@ class MessagePassing:
         if not (call and isinstance(repeat := call.forms.get(call.key), Repeat)):
             traced = self._trace(binding, graph, paging, self._history, call)
             return results_of(binding, *traced, graph)
-        (regions, (_, _, captured, expression), in_words), observer = repeat, Observer()
-        variant = CompiledVariant(_name_of(self), in_words, expression, observer, ())
-        self._history.add(variant, captured, graph)
-        results = regions(call.tensors, observer)
-        return results if captured.is_tuple else results[0]
+        template, observer = repeat.template, Observer()
+        variant = CompiledVariant(_name_of(self), repeat.graph, template.outline, observer, ())
+        self._history.add(variant, template.captured, graph)
+        results = repeat.regions(call.tensors, observer)
+        return results if template.captured.is_tuple else results[0]
 
     def prepare(
         self,

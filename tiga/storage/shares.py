@@ -29,6 +29,7 @@ REUSED_VALUE = Share(1 / 4)  # a value in use again returns to memory if several
 PRODUCT_ON_NODES = Share(1 / 4)  # of RAM or disk: one layer, beside others and their gradients
 LAYOUT = Share(1 / 8)  # each array of a transpose or of tiles, beside a graph that is in memory
 LAYOUT_OF_FILE = Share(1 / 8, MiB)  # beside a graph on disk, only one too small to be worth a file
+REPEATED_CALL = Share(1 / 64, 32 * MiB)  # all its values; for a larger one, planning hardly counts
 NODE_TABLE = Share(1 / 2)  # an array with an entry for each node, which is updated at random
 DEGREE_COUNTS = Share(3 / 4)  # the same, where the way without it is a sort of all the edges
 CHECKPOINTS = Share(1 / 2)  # of a loop that runs backwards; the step itself needs the rest
@@ -38,7 +39,6 @@ DEVICE_HEADROOM = Share(1 / 8, 512 * MiB)  # left on a GPU for code and for libr
 
 # Paged Torch tensors, as parts of the whole budget. Torch's own tensors are outside it.
 
-REPEATED_CALL = Share(1 / 64, 32 * MiB)  # all its values; for a larger one, planning hardly counts
 ORDINARY_TENSOR = Share(1 / 64, MiB)  # a model has many at once: parameters, statistics, losses
 WHOLE_RESULT = Share(1 / 4)  # of a call; Torch makes several more of its size from it
 UNNOTICED_RESULT = (

@@ -78,11 +78,7 @@ class CacheMemory:
 
         with lock:
             kept = self._kept
-            if (
-                kept
-                and not chosen
-                and work.pin_leaving(kept[1], needed(kept[0].line_bytes)) is not None
-            ):
+            if kept and work.pin_leaving(kept[1], needed(kept[0].line_bytes)) is not None:
                 return kept[0]
             kept = self._kept = None
             spare = shares.ROW_CACHE(max(self.manager.available() - needed(source.row_bytes), 0))

@@ -72,6 +72,7 @@ class RowCache:
             return
         if rows > shares.USE_COUNTS(min(self._kept.room, self._memory.available())):
             return
+        self._kept.drop()
         with self._memory.workspace("keeping popular rows") as work:
             lines = self._kept.lines(
                 source, work, threads, self._buffer_bytes(threads), chosen=True

@@ -49,6 +49,11 @@ class BoundPass(Driver):
     def count(self, inputs: Sequence[RowSource]) -> None:
         """Put in the report the pages and bytes that `run` would count."""
 
+    def end_report(self) -> PassReport:
+        """That of the runs so far. Later ones count in another."""
+        ended, self.report = self.report, PassReport(self.plan, self.report.build)
+        return ended
+
     def write_totals(self, memory: PassMemory) -> None:
         kernel = self.runner.kernel
         first = len(kernel.inputs) + len(kernel.row_outputs) + len(kernel.edge_outputs)

@@ -75,8 +75,8 @@ class KernelPass:
     def end_report(self) -> PassReport:
         """That of the runs so far. Later ones count in another."""
         assert self._bound
-        ended = self._bound.report
-        self.report = self._bound.report = PassReport(ended.plan, ended.build)
+        ended = self._bound.end_report()
+        self.report = self._bound.report
         return ended
 
     def survey_again(self) -> None:

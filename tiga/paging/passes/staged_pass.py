@@ -104,7 +104,7 @@ class StagedPass(BoundPass):
         return {key: x.value for key, x in outputs.items() if x.value}
 
     def _add_up(self, bound: BoundPass) -> None:
-        part, bound.report = bound.report, PassReport(bound.plan, bound.report.build)
+        part = bound.end_report()
         self.report.count(read=part.bytes_read, written=part.bytes_written)
         self.report.pages += part.pages
         self.report.split_rows += part.split_rows

@@ -12,7 +12,7 @@ import numpy as np
 from tiga.dtypes import Array, NumpyDType
 from tiga.graphs.sampling.results import Results
 from tiga.paging.passes.survey import disk_room
-from tiga.paging.topology.relations import INT64
+from tiga.paging.topology.relations import INT64, index_dtype
 from tiga.pyg.loaders.batches import Batch, BatchMaker
 from tiga.storage import shares
 from tiga.storage.budgets import KiB
@@ -21,7 +21,6 @@ from tiga.storage.memory.scratch import default_root, is_in_ram
 from tiga.storage.rows import RowSource
 
 _OBJECTS_OF_A_BATCH = 3 * KiB
-_INT32 = np.dtype(np.int32)
 
 
 class _Part(NamedTuple):
@@ -115,5 +114,6 @@ def _elements(buffer: pickle.PickleBuffer) -> Array:
 
 def _narrowest(array: Array) -> NumpyDType:
     """Most of a batch is numbers of nodes and edges, which seldom need all their bits."""
-    is_small = array.dtype == INT64 and array.view(np.uint64).max(initial=0) < 1 << 31
-    return _INT32 if is_small else array.dtype
+    if array.dtype != INT64:
+        return array.dtype
+    return index_dtype(int(array.view(np.uint64).max(initial=0)) + 1)  # a negative one is huge
