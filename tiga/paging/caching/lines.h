@@ -11,8 +11,8 @@
    If there is a slot for every line, each has its own for good, with neither hints nor pins.
    A cache whose rows were chosen beforehand never changes, and has no slots at all. */
 
-#include "tiga/paging/caching/chosen.h"
 #include "tiga/paging/caching/reader.h"
+#include "tiga/paging/ranked_bitmap.h"
 
 #define SLOT_SHIFT 4 /* a hint has the uses in the bits below the slot */
 #define USES(hint) ((hint) & ((1u << SLOT_SHIFT) - 1))
@@ -71,8 +71,7 @@ static char *slot_data(const Cache *cache, int64_t slot) {
 }
 
 static const char *chosen_row(const Cache *cache, int64_t row) {
-  int64_t rank = rank_of(cache->chosen, row);
-  return rank < 0 ? 0 : slot_data(cache, rank);
+  return has_member(cache->chosen, row) ? slot_data(cache, rank_of(cache->chosen, row)) : 0;
 }
 
 static uint32_t *hint_of(const Cache *cache, int64_t line) {

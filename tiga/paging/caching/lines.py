@@ -26,7 +26,7 @@ _LINE_OF_PYTHON = 32 * KiB  # the same for a source that only Python can read
 _ENOUGH_LINES, _SHORTEST_LINE = 2048, 512
 _WIDE_ROW = 64  # bytes, from which a row is worth a slot of its own
 _SLOT_BYTES, _HINT_BYTES = 16, 4
-WORD_ROWS, _WORD_BYTES = 64, 16  # a `Word` of chosen.h
+WORD_ROWS, _WORD_BYTES = 64, 16  # a `Word` of ranked_bitmap.h
 _HINTS_PER_SLOT = 8  # at most; lines that share a hint push each other out
 _MOST_SLOTS = 1 << 28  # that a hint can name
 

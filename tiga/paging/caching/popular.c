@@ -1,6 +1,6 @@
 /* Counting the uses of rows, and choosing those that a cache keeps for good. */
 
-#include "tiga/paging/caching/chosen.h"
+#include "tiga/paging/ranked_bitmap.h"
 
 enum { AHEAD = 32 };
 
