@@ -37,7 +37,8 @@ def packed_prefetches(kernel: Kernel, entries: int) -> Iterator[str]:
     """The statements for so many packed entries from `first` on.
 
     They fetch later entries' states, and their part of the next frame and of the next block of
-    sources, which is so small that it arrives whole during the one before.
+    sources, which is so small that it arrives whole during the one before. States go all the way
+    to L1: each is written at once, and a store that misses there holds up those behind it.
     """
     yield "PREFETCH(next_frame, 3 * first, TO_L2);"
     for entry in range(0, entries, _ENTRIES_PER_SWEEP):
@@ -46,7 +47,7 @@ def packed_prefetches(kernel: Kernel, entries: int) -> Iterator[str]:
             yield f"PREFETCH({name}, {row} * {nbytes}, TO_L2);"
     for entry in range(ENTRIES_AHEAD - entries, ENTRIES_AHEAD):
         for name, row, nbytes in _rows_of_a_tile(kernel, f"first + {entry}"):
-            yield from (f"PREFETCH({name}, {row} * {nbytes} + {x}, TO_L2);" for x in _lines(nbytes))
+            yield from (f"PREFETCH({name}, {row} * {nbytes} + {x}, TO_L1);" for x in _lines(nbytes))
 
 
 def prefetches(kernel: Kernel, layout: Layout, column_ahead: str) -> Iterator[str]:
