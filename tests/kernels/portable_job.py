@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import tiga as tg
 from tiga.kernels import toolchain
-from tiga.paging import checked_read
+from tiga.paging import file_io
 from tiga.paging.caching.row_cache import RowCache
 from tiga.storage.files.checksums import BLOCK_BYTES
 
@@ -84,8 +84,8 @@ def run(folder):
     sums = np.array([xxhash.xxh3_64_intdigest(each) for each in np.split(data, 3)], np.uint64)
     data.tofile(folder / "blocks")
     with (folder / "blocks").open("rb") as file:
-        assert checked_read._read(
-            file.fileno(), BLOCK_BYTES, 0, 0, np.empty_like(data), len(data), sums
+        assert file_io._call(
+            "read_checked", file.fileno(), BLOCK_BYTES, 0, 0, np.empty_like(data), len(data), sums
         )
 
     tg.save(tg.Graph.regular(SOURCES, 1), folder / "x.gfg", fields={"node": {"x": x}})

@@ -117,7 +117,7 @@ def test_pages_are_the_same_however_many_offsets_are_kept(known):
     relation = Relation(1, InMemory(offsets), InMemory(np.zeros(offsets[-1], int)))
 
     def pages(front):
-        extents = cut_through(np.empty(17, int), relation, 256, first_offsets=front)
+        extents = cut_through(np.empty(17, int), relation, 16, 256, first_offsets=front)
         return [(x.rows, x.edges, x.offsets.tolist(), x.suspend) for x in extents]
 
     assert pages(offsets[:known].astype(np.int32)) == pages(None)

@@ -22,7 +22,7 @@ from tests.storage.stores import write_store
 from tiga.graphs.sampling import neighborhoods
 from tiga.graphs.sampling.sampler import shuffled
 from tiga.kernels.toolchain import load_library
-from tiga.paging.checked_read import reading_in_c
+from tiga.paging.file_io import io_in_c
 from tiga.paging.topology import tile_cache
 from tiga.paging.traversal import frontier_pass
 from tiga.storage.memory import buffers
@@ -173,7 +173,7 @@ def test_a_long_checked_read(tmp_path):
         tg.Graph.from_csr(np.array([0, len(columns)], np.int32), columns, num_src=len(columns)),
         tmp_path / "g.gfg",
     )
-    with reading_in_c():
+    with io_in_c():
         found = tg.load(tmp_path / "g.gfg").store.columns.rows(5, 250_000)
     assert_array_equal(found, columns[5:250_000])
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tiga.dtypes import Array
-from tiga.paging.checked_read import reading_in_c
+from tiga.paging.file_io import io_in_c
 from tiga.storage.formats.gfg import Texts
 from tiga.storage.formats.gfg.texts import runs
 from tiga.storage.rows import RowSource, spans
@@ -66,7 +66,7 @@ class Table:
         require_distinct([each.name for each in self.columns])
 
     def cells(self, begin: int, end: int) -> list[Cells]:
-        with reading_in_c():
+        with io_in_c():
             return [each.cells(begin, end) for each in self.columns]
 
     def batches(self, nbytes: int) -> Iterator[tuple[int, int]]:

@@ -12,7 +12,7 @@ import numpy as np
 from tiga.compiler.kernel import BLOCK_EDGES
 from tiga.dtypes import Array
 from tiga.graphs.attributes import Attributes
-from tiga.paging.checked_read import reading_in_c
+from tiga.paging.file_io import io_in_c
 from tiga.paging.topology.building import is_in_memory
 from tiga.paging.topology.degrees import DegreeCounter
 from tiga.paging.topology.pages import Extent, cut
@@ -66,7 +66,7 @@ def edge_pages(relation: Relation, per_edge: Sequence[RowSource]) -> Generator[E
         )
         for extent in cut(relation, max_rows, max_edges, work):
             begin, end = extent.edges.start, extent.edges.stop
-            with reading_in_c():
+            with io_in_c():
                 read = [
                     each.rows(begin, end, to) for each, to in zip(sources, buffers, strict=True)
                 ]

@@ -16,7 +16,7 @@ from tiga.dtypes import Array
 from tiga.graphs.sweeping.adjacency import Adjacency
 from tiga.graphs.sweeping.page import Page, Routine, Side
 from tiga.kernels.threads import run_spans
-from tiga.paging.checked_read import reading_in_c
+from tiga.paging.file_io import io_in_c
 from tiga.paging.read_ahead import read_ahead
 from tiga.paging.topology import relations
 from tiga.paging.topology.pages import Extent, cut
@@ -215,7 +215,7 @@ def _read_in_parts(source: RowSource, start: int, out: Array, threads: int) -> N
     def read(begin: int, end: int) -> None:
         source.read(start + begin, out[begin:end])
 
-    with reading_in_c():
+    with io_in_c():
         run_spans(read, len(out), _LONGEST_READ // out.itemsize, threads)
 
 

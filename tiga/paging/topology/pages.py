@@ -42,34 +42,40 @@ class Extent:
 def cut(relation: Relation, max_rows: int, max_edges: int, work: Workspace) -> Iterator[Extent]:
     """Pages of at most these sizes."""
     work.reserve(relation.offsets.read_scratch + max_rows)
-    return cut_through(work.array(max_rows + 1, relation.offsets.dtype), relation, max_edges)
+    window = work.array(max_rows + 1, relation.offsets.dtype)
+    return cut_through(window, relation, max_rows, max_edges)
 
 
 def cut_through(
     window: Array,
     relation: Relation,
+    max_rows: int,
     max_edges: int,
     reverse: bool = False,
     first_offsets: Array | None = None,
 ) -> Iterator[Extent]:
-    """Pages whose offsets fit in `window`. With `reverse`, the parts of a row come last to first.
+    """Pages of at most these sizes. With `reverse`, the parts of a row come last to first.
 
-    Each offset is read once, and checked. The `first_offsets` need neither.
+    Each offset is read once, and checked. The `first_offsets` need neither. `window` holds those of
+    a page at least; a longer one is filled less often, and with whole checksum blocks.
     """
     front = window[:0] if first_offsets is None else first_offsets
-    row, known = 0, window[:0]
+    row, known, total = 0, window[:0], relation.num_dst + 1
+    block = max(relation.offsets.grain // window.itemsize, 1)
     while row < relation.num_dst:
-        wanted = min(len(window), relation.num_dst + 1 - row)
+        wanted = min(max_rows + 1, total - row)
         if is_kept := row + wanted <= len(front):
             known = front[row : row + wanted]
         elif len(known) < wanted and (len(known) < 2 or known[-1] - known[0] <= max_edges):
+            end = row + len(window)
+            length = max(min(end - end % block, total) - row, wanted)
             window[: len(known)] = known
-            relation.offsets.read(row + len(known), window[len(known) : wanted])
-            known = window[:wanted]
+            relation.offsets.read(row + len(known), window[len(known) : length])
+            known = window[:length]
             relation.check_offsets(known, row)
         first = int(known[0])
         limit = known.dtype.type(min(first + max_edges, int(known[-1])))
-        count = int(known.searchsorted(limit, "right")) - 1
+        count = int(known[:wanted].searchsorted(limit, "right")) - 1
         if count:
             rows, edges = range(row, row + count), range(first, known[count])
             yield Extent(rows, edges, known[: count + 1], is_kept=is_kept)

@@ -15,7 +15,7 @@ import numpy as np
 from tiga.dtypes import Array
 from tiga.kernels.runner import FRAME, PACKED, SHARES
 from tiga.kernels.threads import thread_count
-from tiga.paging.checked_read import reading_in_c
+from tiga.paging.file_io import io_in_c
 from tiga.paging.planning.draft import PageCost
 from tiga.paging.planning.planner import OFFSET_BYTES
 from tiga.paging.planning.tuning import Tuning, tuning
@@ -165,7 +165,7 @@ def _build(relation: Relation, shift: int, rows: int, edges: int, room: int) -> 
             for turn, stripe in enumerate(cut(relation, rows, edges, work))
         )
         stripes, tables = [], Spool(memory, INT64, (SHARES + blocks + frames + 3,))
-        with reading_in_c(), closing(read_ahead(tasks, builders)) as tiled:
+        with io_in_c(), closing(read_ahead(tasks, builders)) as tiled:
             for stripe, table in tiled:
                 stripes.append(stripe)
                 tables.append(table[None])

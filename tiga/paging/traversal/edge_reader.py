@@ -11,7 +11,7 @@ import numpy as np
 from tiga.dtypes import Array
 from tiga.kernels.threads import run_spans
 from tiga.paging.caching.row_cache import RowCache
-from tiga.paging.checked_read import reading_in_c
+from tiga.paging.file_io import io_in_c
 from tiga.paging.topology.pages import edge_chunks
 from tiga.paging.topology.relations import Derived, Relation
 from tiga.storage import shares
@@ -149,6 +149,6 @@ def _copy_of(source: RowSource, work: Workspace, threads: int) -> Block:
     block.stored, block.is_expendable, array = source, True, work.pin(block)
     assert array is not None
     flat, step = array.reshape(-1), _LOADED_AT_ONCE // source.dtype.itemsize
-    with reading_in_c(), work.manager.reserve(threads * source.read_scratch, work.what):
+    with io_in_c(), work.manager.reserve(threads * source.read_scratch, work.what):
         run_spans(lambda begin, end: source.read(begin, flat[begin:end]), flat.size, step, threads)
     return block

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from tiga.dtypes import Array
 from tiga.storage.budgets import KiB, MiB
 from tiga.storage.files.handles import OpenFile, damaged
-from tiga.storage.files.io import traffic
+from tiga.storage.files.io import in_c, traffic
 from tiga.storage.rows import spans
 
 if TYPE_CHECKING:
@@ -23,10 +23,6 @@ _STEP = MiB  # read this much, then hash it while it is still in the cache
 _MOST_CHECKSUMS = 2048  # read at once
 _SHORTEST_LONG_READ = 3  # blocks
 _LONG_READ_BLOCKS = frozenset(KiB << doublings for doublings in range(8))
-
-LongReader = Callable[[int, int, int, int, Array, int, Array], int]
-long_reader: ContextVar[LongReader | None] = ContextVar("long_reader", default=None)
-"""A pass that has a C compiler lends `paging/checked_read.c`. Without it, reading needs none."""
 
 
 def new_hash(data: bytes | memoryview = b"") -> xxh3_64:
@@ -105,13 +101,13 @@ class CheckedBytes:
         self._read = file.read if block_bytes > _STEP else file.read_unguarded
 
     def read(self, offset: int, into: memoryview) -> None:
-        done, reader = 0, long_reader.get()
-        if reader and self.block_bytes in _LONG_READ_BLOCKS:
-            done = self._read_long(reader, offset, into)
+        done, call = 0, in_c.get()
+        if call and self.block_bytes in _LONG_READ_BLOCKS:
+            done = self._read_long(partial(call, "read_checked"), offset, into)
         if done < len(into):
             self._read_by_block(offset + done, into[done:])
 
-    def _read_long(self, reader: LongReader, offset: int, into: memoryview) -> int:
+    def _read_long(self, reader: Callable[..., int], offset: int, into: memoryview) -> int:
         """Returns how many bytes it read. It leaves the file's short last block, and any fault."""
         size = self.block_bytes
         done, wanted = 0, min(len(into), self.size - self.size % size - offset)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from tiga.dtypes import Array
 StrPath = str | os.PathLike[str]
 
 _LARGEST_TRANSFER = 1 << 30  # Linux stops at 2 GiB, and macOS refuses more
+_STEPS_WORTH_C = 2
 
 
 class Traffic:
@@ -34,6 +36,8 @@ os.register_at_fork(
 )
 
 traffic: ContextVar[Traffic] = ContextVar("traffic", default=Traffic())  # noqa: B039
+in_c: ContextVar[Callable[..., int] | None] = ContextVar("in_c", default=None)
+"""Calls `paging/file_io.c` by name, in a pass that has a C compiler. Files alone need none."""
 
 
 def as_bytes(array: Array) -> memoryview:
@@ -56,11 +60,18 @@ def read_exactly(descriptor: int, offset: int, into: memoryview, name: StrPath) 
     traffic.get().count(read=done)
 
 
-def write_all(descriptor: int, offset: int, data: memoryview, name: StrPath) -> None:
+def write_all(
+    descriptor: int, offset: int, data: memoryview, name: StrPath, step: int = _LARGEST_TRANSFER
+) -> None:
+    """No single write passes a multiple of `step` in the file."""
     done = 0
+    if len(data) > _STEPS_WORTH_C * step and (call := in_c.get()):
+        values = np.frombuffer(data, np.uint8)
+        done = call("write_in_steps", descriptor, offset, values, len(data), step)
     while done < len(data):
+        end = done + step - (offset + done) % step
         try:
-            done += os.pwrite(descriptor, data[done : done + _LARGEST_TRANSFER], offset + done)
+            done += os.pwrite(descriptor, data[done:end], offset + done)
         except OSError as error:
             raise named(error, name) from None
     traffic.get().count(written=done)

@@ -163,9 +163,7 @@ class ScratchFile:
     def _write(self, offset: int, values: Array) -> None:
         try:
             with opened(self.path, os.O_WRONLY | os.O_CREAT) as descriptor:
-                data = as_bytes(values)
-                for at in range(0, len(data), _LONGEST_WRITE):
-                    write_all(descriptor, offset + at, data[at : at + _LONGEST_WRITE], self.path)
+                write_all(descriptor, offset, as_bytes(values), self.path, _LONGEST_WRITE)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 error.strerror = f"{error.strerror}; point spill_dir or TIGA_SPILL_DIR elsewhere"

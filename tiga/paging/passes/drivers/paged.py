@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from tiga.compiler.kernel import DST, EDGE, PARAM, SRC
-from tiga.paging.checked_read import reading_in_c
+from tiga.paging.file_io import io_in_c
 from tiga.paging.outputs import Output
 from tiga.paging.passes.bound import BoundPass
 from tiga.paging.passes.memory import PassMemory
@@ -17,6 +17,7 @@ from tiga.paging.planning.draft import Draft
 from tiga.paging.planning.planner import Strategy, unpinned_cost
 from tiga.paging.planning.workload import Name, Place
 from tiga.paging.topology.device_copies import copy_on
+from tiga.paging.topology.validation import note_checked
 from tiga.progress import SHARE_ONLY, progress_bar
 from tiga.storage import shares
 from tiga.storage.rows import RowSource
@@ -61,7 +62,7 @@ class Paged(BoundPass):
         label, size = "pass over edges" if relation else "pass over rows", self.plan.workload
         with (
             self.tier.workspace("a page of the pass") as work,
-            reading_in_c(runner.is_compiled_c),
+            io_in_c(runner.is_compiled_c),
             progress_bar(label, total=size.rows + size.edges, bar_format=SHARE_ONLY) as advance,
         ):
             memory = PassMemory(report, work, dict(enumerate(inputs)) | self._graph(), outputs)
@@ -71,6 +72,8 @@ class Paged(BoundPass):
             report.add_times(self.drive(pages))
             self.write_totals(memory)
             report.pruned_tiles = runner.pruned_tiles
+        if relation and any(x.name == "columns" for x in self.plan.streams):
+            note_checked(relation)
         self._count_offsets()
 
     def count(self, inputs: Sequence[RowSource]) -> None:

@@ -25,6 +25,7 @@ from tiga.storage.memory.blocks import Block
 # With several for each thread, a slow page holds no other back.
 _SCRATCHES_PER_SLOT = 4
 _FEWEST_PAGES = 4  # for each thread
+_FILES_PER_PAGE = 4  # with more, a page grows, so that each transfer is still worth its calls
 # malloc would keep what a decoder frees, once for each thread and outside the budget.
 _MOST_READ_SCRATCH = 64 * KiB
 
@@ -46,7 +47,11 @@ class SideBySide(Paged):
         if draft.layout is Layout.TILE:
             return strategy.pages(draft, Offer(draft.left, slots, side_by_side=True))
         most = tuning.work_per_own_page // workload.kernel.cost
-        nbytes = slots * min(shares.PAGES(draft.left) // slots, tuning.largest_page)
+        room = max(shares.PAGES(draft.left), shares.SHORT_PAGES(draft.left))
+        largest = tuning.largest_page
+        if (files := sum(x.name not in draft.in_memory for x in draft.streams)) > _FILES_PER_PAGE:
+            room, largest = shares.LARGE_PAGES(draft.left), largest * files // _FILES_PER_PAGE
+        nbytes = slots * min(room // slots, largest)
         if workload.threads == 1 or not streamed or most < tuning.block_edges:
             return None
         if nbytes < 2 * slots * cost.least(workload):

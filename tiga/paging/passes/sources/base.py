@@ -15,6 +15,7 @@ from tiga.paging.planning.planner import Strategy
 from tiga.paging.planning.workload import Name, Operand
 from tiga.paging.topology.pages import Extent, cut_through
 from tiga.paging.topology.relations import INT64, Relation
+from tiga.storage import shares
 from tiga.storage.rows import RowSource, spans
 
 
@@ -31,10 +32,14 @@ class SourceStrategy(Strategy):
         if workload.graph is None:
             return []
         offsets = workload.graph.offsets
-        draft.add(BufferSpec("offset window", DST, (), offsets.dtype, 1, shared=True, on_host=True))
+        is_checked = cls.keeps_sources and offsets.location.read_scratch
+        room = shares.OFFSETS_AHEAD(max(min(draft.left, draft.host_left), 0)) if is_checked else 0
+        ahead = min(room // offsets.dtype.itemsize, workload.rows)
+        window = BufferSpec("offset window", DST, (), offsets.dtype, 1 + ahead, True, on_host=True)
+        draft.add(window)
         draft.add(BufferSpec("offsets", DST, (), INT64, 1, on_host=True))
         draft.reserve("reading offsets", offsets.location.read_scratch, shared=True)
-        draft.reserve("checking offsets", 1, DST, shared=True)
+        draft.add(window._replace(name="checking offsets", dtype=None))
         draft.reserve("finding the longest row", 8 * workload.on_device, DST)
         if draft.layout is not Layout.TILE:
             draft.add_sent("offsets", DST, (), INT64)
@@ -47,7 +52,8 @@ class SourceStrategy(Strategy):
         """The pages. `window` is for reading offsets, of which the `first` are known."""
         if relation is None or window is None:
             return (Extent(range(*span)) for span in spans(plan.workload.rows, plan.size.rows))
-        return cut_through(window, relation, plan.size.edges, plan.workload.kernel.reverse, first)
+        rows, edges, _ = plan.size
+        return cut_through(window, relation, rows, edges, plan.workload.kernel.reverse, first)
 
     @classmethod
     def page_reads(

@@ -1,4 +1,4 @@
-"""Reading a store and checking its blocks without the GIL."""
+"""Reading and checking a store, and writing scratch, without the GIL."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from pathlib import Path
 
 from tiga.dtypes import Array
 from tiga.kernels.toolchain import routine
-from tiga.storage.files.checksums import long_reader
+from tiga.storage.files.io import in_c
 
 _SOURCE = Path(__file__).with_suffix(".c")
 
 
 @contextmanager
-def reading_in_c(has_compiler: bool = True) -> Iterator[None]:
+def io_in_c(has_compiler: bool = True) -> Iterator[None]:
     """For this thread, and for the readers and helpers that it starts."""
-    token = long_reader.set(_read if has_compiler else None)
+    token = in_c.set(_call if has_compiler else None)
     try:
         yield
     finally:
-        long_reader.reset(token)
+        in_c.reset(token)
 
 
-def _read(*arguments: int | Array) -> int:
-    return routine(_SOURCE, "read_checked")(*arguments)
+def _call(name: str, *arguments: int | Array) -> int:
+    return routine(_SOURCE, name)(*arguments)

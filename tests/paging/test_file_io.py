@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from tiga.paging.checked_read import reading_in_c
+from tiga.paging.file_io import io_in_c
 from tiga.storage.files import checksums
 from tiga.storage.files.checksums import BLOCK_BYTES, CheckedBytes
 from tiga.storage.files.handles import OpenFile
@@ -22,7 +22,7 @@ def stored(tmp_path):
 
 
 def read(checked, begin, end):
-    with reading_in_c():
+    with io_in_c():
         checked.read(begin, memoryview(into := bytearray(end - begin)))
     return into
 
@@ -50,7 +50,7 @@ def test_smaller_blocks(stored, size, in_c, monkeypatch):
     sums = [xxhash.xxh3_64_intdigest(data[at : at + size]) for at in range(0, SIZE, size)]
     checked = CheckedBytes(OpenFile(path), size, lambda a, b: sums[a:b], ORIGIN)
     into = bytearray(10 * BLOCK_BYTES)
-    with reading_in_c(in_c):
+    with io_in_c(in_c):
         with monkeypatch.context() as patch:
             if in_c:
                 patch.setattr(CheckedBytes, "_read_by_block", None)

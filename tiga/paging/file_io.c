@@ -1,5 +1,5 @@
-/* Reads a range of a file and checks its blocks, in one call. Python has to take the GIL back for
-   each block, and threads that read side by side then mostly wait for each other. */
+/* Long reads and writes, each in one call. Python has to take the GIL back for each block, and
+   threads that work side by side then mostly wait for each other. */
 
 #include <stdint.h>
 #include <string.h>
@@ -37,4 +37,16 @@ int64_t read_checked(int64_t file, int64_t size, int64_t at, int64_t skip, char 
       return 0;
   }
   return 1;
+}
+
+/* No single write passes a multiple of `step` in the file. Returns how many bytes were written;
+   if not all, the general writer finds why. */
+int64_t write_in_steps(int64_t file, int64_t at, const char *from, int64_t bytes, int64_t step) {
+  int64_t done = 0, count = 1;
+  while (done < bytes && count > 0) {
+    count = step - (at + done) % step;
+    count = pwrite(file, from + done, count < bytes - done ? count : bytes - done, at + done);
+    done += count > 0 ? count : 0;
+  }
+  return done;
 }
