@@ -10,7 +10,7 @@ from tiga.kernels.runner import ENTRIES_AHEAD, Layout, tile_state_dtypes
 
 _CACHE_LINE = 64
 _MOST_LINES = 16  # of one row; the hardware fetches those after them
-_LINES_IN_FLIGHT = 128
+_LINES_IN_FLIGHT = 256
 _FEWEST_EDGES_AHEAD = 8
 _STREAM_BYTES_AHEAD = 2048
 _ENTRIES_PER_SWEEP = 3  # a cached tile usually has more for each line of its sources
@@ -44,7 +44,9 @@ def packed_prefetches(kernel: Kernel, entries: int) -> Iterator[str]:
     for entry in range(0, entries, _ENTRIES_PER_SWEEP):
         row = f"(mask + 1 + (before + first + {entry}) * sweep)"
         for name, nbytes in _sources(kernel):
-            yield f"PREFETCH({name}, {row} * {nbytes}, TO_L2);"
+            # In most tiles, all these entries' part lies in one line.
+            guard = f"if (sweep > {_CACHE_LINE // (entries * nbytes)}) " * bool(entry)
+            yield f"{guard}PREFETCH({name}, {row} * {nbytes}, TO_L2);"
     for entry in range(ENTRIES_AHEAD - entries, ENTRIES_AHEAD):
         for name, row, nbytes in _rows_of_a_tile(kernel, f"first + {entry}"):
             yield from (f"PREFETCH({name}, {row} * {nbytes} + {x}, TO_L1);" for x in _lines(nbytes))
