@@ -12,6 +12,8 @@ import tiga as tg
 from tests.messages.support import assert_matches_reference, graph_named, normal, program
 from tiga.borrowed import ChangedError
 from tiga.messages import passing
+from tiga.paging.passes.kernel_pass import KernelPass
+from tiga.storage.memory.scope import current_scope
 
 pytestmark = pytest.mark.usefixtures("oracle")
 
@@ -147,3 +149,43 @@ def test_backward_reads_the_saved_values_and_not_the_fields_behind_them(traces, 
         passes.append([way for way, _ in layer.last_variant.observer.reports])
     assert_close(gradients, gradients[:1] * 5)
     assert passes == passes[:1] * 5 and len(traces) == 3
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Those that go the whole way from a step to its launch."""
+    monkeypatch.setenv("TIGA_TENSOR_BACKEND", "native")
+    seen, run = [], KernelPass.run
+    monkeypatch.setattr(KernelPass, "run", lambda *x: seen.append(None) or run(*x))
+    return seen
+
+
+@pytest.mark.parametrize("name", ["split row", "no edges", "rectangular"])
+def test_plain_launches_are_replayed_until_an_array_is_not_plain(passes, name):
+    graph, layer, counts = graph_named(name), program(weighted), []
+    for seed in range(8):
+        x, w = normal(graph.num_src, 3, seed=seed), normal(graph.num_edges, seed=seed + 9)
+        x = x.t().contiguous().t() if seed == 7 else x
+        passes.clear()
+        assert_matches_reference(layer, [x, w], graph=graph, src={"x": x}, dst={}, edge={"w": w})
+        counts.append(len(passes))
+        assert "forward: plan" in layer.explain()
+    assert counts[3] and counts[7]
+    assert counts[4:7] == [0] * 3 or not graph.num_edges
+
+
+def test_a_replay_reports_as_a_run_does_and_survives_eviction(passes):
+    graph, layer = graph_named("split row"), program(weighted)
+    x, w, cotangent = normal(30, 2), normal(420).detach(), normal(32, 2, seed=1).detach()
+    call, texts = bound(layer, graph, x, w), []
+    expected = torch.autograd.grad(layer.reference(graph, {"x": x}, {}, {"w": w}), x, cotangent)
+    for turn in range(4):
+        passes.clear()
+        assert_close(torch.autograd.grad(call(x, w), x, cotangent), expected)
+        assert bool(passes) is (turn in (0, 3))
+        lines = (each.message for each in layer.diagnostics)
+        texts.append([line for line in lines if not line.startswith(("time", "backend"))])
+        for reference in list(current_scope().memory.blocks.values()) if turn == 2 else ():
+            if block := reference():
+                block.evict()
+    assert texts[0] == texts[1] == texts[2]

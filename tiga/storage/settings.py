@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
+import os
 from numbers import Integral
 
-# Each call reads several settings, and `os.environ` takes five times as long to find one missing.
-_getenv = ctypes.PyDLL(None).getenv
-_getenv.restype = ctypes.c_char_p
+# Each call reads several settings, and `os.environ` takes ten times as long to find one missing.
+_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
 
 def setting(name: str) -> str:
     """An environment variable as it is now; empty if it is not set."""
-    value: bytes = _getenv(name.encode()) or b""
-    return value.decode(errors="surrogateescape")
+    return _environment.get(name.encode(), b"").decode(errors="surrogateescape")
 
 
 def integer_setting(name: str) -> int | None:

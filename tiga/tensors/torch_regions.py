@@ -17,6 +17,7 @@ from tiga.paging.execution.interpreter import Run
 from tiga.paging.execution.realize import bytes_in
 from tiga.paging.execution.records import remember
 from tiga.paging.execution.regions import BoundRegion
+from tiga.paging.execution.replay import Replay
 from tiga.storage.memory.jobs import Job
 from tiga.storage.memory.scope import ExecutionScope
 from tiga.storage.rows import InMemory, RowSource
@@ -82,7 +83,7 @@ class _Reusable:
         self._region, self._scope = Region.around(arguments, [*roots, *saved]), scope
         self._roots, self._saved = roots, saved
         self._nbytes = bytes_in(ordered(self._region.results)) or 0
-        self._idle: list[BoundRegion] = []
+        self._idle: list[tuple[BoundRegion, Replay | None]] = []
 
     def __call__(self, arguments: list[RowSource], observer: Any) -> tuple[Tensors, list[Any]]:
         """The roots, and the saved values."""
@@ -93,13 +94,18 @@ class _Reusable:
             tensors.append(tensor)
         for node in self._saved:
             saved.append(InMemory(np.empty(node.shape, node.dtype)))
-        with Job(self._scope, self._nbytes, "repeated call"):
-            try:
-                bound = self._idle.pop()
-            except IndexError:
-                bound = BoundRegion(self._region, Run("", ()))
-            bound.run_once(arguments, sinks + saved, observer)
-            self._idle.append(bound)
+        sinks += saved
+        try:
+            bound, replay = self._idle.pop()
+        except IndexError:
+            bound, replay = None, None
+        if not (replay and replay(arguments + sinks, self._scope, observer)):
+            with Job(self._scope, self._nbytes, "repeated call"):
+                bound = bound or BoundRegion(self._region, Run("", ()))
+                bound.run_once(arguments, sinks, observer)
+            replay = Replay.of(bound)
+        assert bound
+        self._idle.append((bound, replay))
         return tuple(tensors), saved
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import cast
 
@@ -46,16 +47,25 @@ class KernelStep:
         kernel = step.kernel
         assert kernel
         self._memory, self._device, self._loop = memory, step.device, loop
-        self._reordered: list[int] = []  # the inputs whose edges are in another order
+        self.reordered: list[int] = []  # the inputs whose edges are in another order
         self._transpose: Relation | None = None
         if traversal and not kernel.has_edges:
             traversal = None
         elif traversal and traversal.transposed:
-            self._reordered = [n for n, x in enumerate(kernel.inputs) if x.attr == EDGE]
+            self.reordered = [n for n, x in enumerate(kernel.inputs) if x.attr == EDGE]
             relation = cast(Relation, traversal.relation)
-            self._transpose = transposed(relation, bool(self._reordered), step.device)
+            self._transpose = transposed(relation, bool(self.reordered), step.device)
             traversal = traversal._replace(relation=self._transpose)
         self.kernel_pass = KernelPass(kernel, step.rows, memory, traversal, step.device, loop)
+
+    @cached_property
+    def graph_arrays(self) -> list[RowSource]:
+        """The offsets and columns of its pass, and the order if it takes edge values in that."""
+        if not (traversal := self.kernel_pass.traversal):
+            return []
+        relation = cast(Relation, traversal.relation)
+        order = [cast(RowSource, relation.order)] if self.reordered else []
+        return [relation.offsets, relation.columns, *order]
 
     def prepare(self, inputs: list[RowSource]) -> None:
         """Put each input in a layout that can be read from start to end."""
@@ -74,12 +84,17 @@ class KernelStep:
         if (relation := self._transpose) is None:
             return self.kernel_pass.run(inputs, outputs)
         with self._memory.workspace("edge fields in transposed order") as work:
-            for index in self._reordered:
+            for index in self.reordered:
                 inputs[index] = self._in_order_of(relation, inputs[index], work)
             report = self.kernel_pass.run(inputs, outputs)
-        made = [relation.columns, relation.order, *map(inputs.__getitem__, self._reordered)]
-        report.transposed = True
-        report.transpose_bytes = sum(x.nbytes for x in made if isinstance(x, BaseBlock))
+        return self.with_transpose(report, [inputs[index] for index in self.reordered])
+
+    def with_transpose(self, report: PassReport, reordered: Sequence[RowSource] = ()) -> PassReport:
+        """Note in the report what the transpose takes, if the pass has one."""
+        if relation := self._transpose:
+            made = relation.columns, relation.order, *reordered
+            report.transposed = True
+            report.transpose_bytes = sum(x.nbytes for x in made if isinstance(x, BaseBlock))
         return report
 
     def _in_order_of(self, relation: Relation, values: RowSource, work: Workspace) -> RowSource:

@@ -56,13 +56,13 @@ class KernelPass:
         self._surveys_left = 2  # a loop's first state often lies elsewhere than the later ones
         self._relation = cast(Relation, traversal.relation) if traversal else None
         self.report: PassReport | None = None  # adds up all of its runs
-        self._bound: BoundPass | None = None
+        self.bound: BoundPass | None = None
         self._surveyed: Workload | None = None
 
     def run(self, inputs: Sequence[RowSource], outputs: Sequence[Output]) -> PassReport:
         if self._guards:
             outputs = self._with_faults(outputs)
-        bound, free = self._bound, self.tier.available()
+        bound, free = self.bound, self.tier.available()
         is_settled = bound and bound.suits_inputs_in_memory and self._surveys_left <= 0
         if not (bound and is_settled and bound.plan.footprint <= free):
             bound = self._bind(inputs, outputs, free)
@@ -74,9 +74,9 @@ class KernelPass:
 
     def end_report(self) -> PassReport:
         """That of the runs so far. Later ones count in another."""
-        assert self._bound
-        ended = self._bound.end_report()
-        self.report = self._bound.report
+        assert self.bound
+        ended = self.bound.end_report()
+        self.report = self.bound.report
         return ended
 
     def survey_again(self) -> None:
@@ -112,7 +112,7 @@ class KernelPass:
         free: int,
         is_forecast: bool = False,
     ) -> BoundPass:
-        tier, bound, relation = self.tier, self._bound, self._relation
+        tier, bound, relation = self.tier, self.bound, self._relation
         workload = survey.describe(self.kernel, self.rows, self.traversal, tier, inputs, outputs)
         if bound and workload == self._surveyed and _still_fits(bound.plan, free):
             return bound
@@ -135,7 +135,7 @@ class KernelPass:
         except NoRoomError as error:
             ledger = tier.host.ledger if error.on_host else tier.ledger
             raise ledger.shortage(error.nbytes, error.what, error.advice) from None
-        self._bound = bound = driver(plan, strategy, tier, relation, self._loop, self.report)
+        self.bound = bound = driver(plan, strategy, tier, relation, self._loop, self.report)
         self._surveyed, self.report = workload, bound.report
         return bound
 
