@@ -14,6 +14,7 @@ from tests.messages.support import (
     REDUCERS,
     RESIDENT,
     SHUFFLE,
+    USED,
     call_of,
     every_role,
     graph_named,
@@ -43,7 +44,7 @@ def natively(layer, graph, leaves, cotangent, **options):
 
 @pytest.mark.parametrize(
     ("name", "plan"),
-    [*(("sum", plan) for plan in PLANS), ("recurrence", RESIDENT)],
+    [*(("sum", plan) for plan in PLANS), ("recurrence", RESIDENT), ("sum", USED)],
 )
 def test_every_plan_with_many_pages_and_split_rows(name, plan, monkeypatch):
     layer, graph = every_role(REDUCERS[name]()), graph_named("split row")
@@ -102,6 +103,7 @@ def spread_graph(reach):
         (BLOCKS, SOURCES, 400 * KiB),
         (PANELS, SOURCES, 400 * KiB),
         (SHUFFLE, SOURCES, 400 * KiB),
+        (USED, SOURCES, 400 * KiB),
     ],
 )
 def test_the_planner_pages_from_disk_within_every_budget(plan, reach, budget, card, tmp_path):
@@ -109,7 +111,7 @@ def test_the_planner_pages_from_disk_within_every_budget(plan, reach, budget, ca
     layer, graph = every_role(REDUCERS["sum"]()), spread_graph(reach)
     inputs, cotangent, expected = expected_of(layer, graph)
     budgets = {"device": budget, "host-pinned": 128 * KiB, "ram": 2048 * KiB}
-    if plan in (PANELS, SHUFFLE):  # by itself it takes them only for sources many times the budget
+    if plan in (PANELS, SHUFFLE, USED):  # by itself it takes them only for much larger sources
         tune(strategy=plan, widest_panel=1)
     with tg.execution(memory=budgets, eviction="lru", spill_dir=tmp_path) as scope:
         files = [on_disk(x, tmp_path / f"{index}.npy") for index, x in enumerate(inputs)]

@@ -10,6 +10,7 @@ from tiga.paging.planning.tuning import tuning
 PLANS = "resident sources", "coalesced source reads", "shuffled sources", "source blocks"
 RESIDENT, COALESCED, SHUFFLE, BLOCKS = PLANS
 PANELS = "column panels"  # only for edge functions that treat columns apart
+USED = "only the sources in use"
 
 
 def program(edge, reducer=None, node=None):

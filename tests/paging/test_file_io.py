@@ -1,13 +1,19 @@
-"""The C reader of checked blocks, against the general one and the xxhash library."""
+"""Long reads and writes in C, against the general ones and the xxhash library."""
+
+import errno
+import os
+import resource
 
 import numpy as np
 import pytest
 import xxhash
 
+from tests.storage.processes import in_fork
 from tiga.paging.file_io import io_in_c
 from tiga.storage.files import checksums
 from tiga.storage.files.checksums import BLOCK_BYTES, CheckedBytes
-from tiga.storage.files.handles import OpenFile
+from tiga.storage.files.handles import OpenFile, opened
+from tiga.storage.files.io import write_all
 
 ORIGIN, SIZE = 40, 12 * BLOCK_BYTES + 777
 
@@ -77,3 +83,27 @@ def test_a_file_that_shrinks_is_truncated(stored):
         file.truncate(5 * BLOCK_BYTES)
     with pytest.raises(ValueError, match="truncated"):
         read(checked, 0, SIZE)
+
+
+def write(path, offset, data):
+    with io_in_c(), opened(path, os.O_WRONLY | os.O_CREAT) as file:
+        write_all(file, offset, memoryview(data), path, step=1000)
+
+
+@pytest.mark.parametrize("offset", [0, 1, 999, 1000])
+def test_a_long_write_is_all_in_c(offset, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "pwrite", None)
+    write(tmp_path / "file", offset, data := np.random.default_rng(0).bytes(5432))
+    assert (tmp_path / "file").read_bytes() == bytes(offset) + data
+
+
+def test_a_write_that_fails_in_c_names_its_file(tmp_path):
+    write(path := tmp_path / "file", 0, bytes(3000))  # it is compiled while that may write
+
+    def past_the_limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4500, 4500))
+        with pytest.raises(OSError, match=str(path)) as error:
+            write(path, 0, bytes(9000))
+        assert (error.value.errno, path.stat().st_size) == (errno.EFBIG, 4500)
+
+    assert in_fork(past_the_limit) == 0

@@ -26,6 +26,7 @@ from tests.messages.support import (
     plan_of,
     program,
 )
+from tests.paging.support import tune
 from tiga.storage.rows import RowSource
 from tiga.tensors.creation import from_source
 
@@ -36,6 +37,12 @@ SITUATIONS = {
     COALESCED: (20, SMALL),
     BLOCKS: (SOURCES, SMALL),
 }
+
+
+@pytest.fixture(autouse=True)
+def with_unused_sources():
+    """These graphs have few edges, to be quick."""
+    tune(most_in_use=0)
 
 
 def paged_graph(reach, folder):

@@ -53,7 +53,7 @@ def stated(layer):
 
 def test_the_pages_buffers_and_bytes_of_a_plan_are_those_of_its_run(tmp_path, monkeypatch):
     monkeypatch.setenv("TIGA_NUM_THREADS", "2")
-    tune(smallest_own_page=0, work_per_own_page=100_000)
+    tune(smallest_own_page=0, work_per_own_page=100_000, most_in_use=0)
     seen = set()
     for seed in range(80):
         random = np.random.default_rng(seed)

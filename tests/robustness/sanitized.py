@@ -111,7 +111,9 @@ def test_kernels_over_a_store(graph, reducer, width, budget, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
-@pytest.mark.parametrize("strategy", ["shuffled sources", "column panels"])
+@pytest.mark.parametrize(
+    "strategy", ["shuffled sources", "column panels", "only the sources in use"]
+)
 def test_sources_that_do_not_fit(graph, strategy, dtype):
     offsets, columns = graph.store.offsets.whole(), graph.store.columns.whole().astype(dtype)
     call = tg.Graph.from_csr(offsets.astype(dtype), columns), {"x": values(graph.num_src, 5)}, {}

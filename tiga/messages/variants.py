@@ -9,12 +9,13 @@ from functools import partial
 from typing import Literal
 
 from tiga.compiler.ir import Node
-from tiga.compiler.kernel import BLOCK_EDGES
+from tiga.compiler.kernel import BLOCK_EDGES, SRC
 from tiga.kernels.runner import BAND_ROWS, Layout
 from tiga.messages.artifacts import Artifacts
 from tiga.paging.execution.forecast import forecast
 from tiga.paging.passes.drivers.side_by_side import SideBySide
 from tiga.paging.passes.reports import PassReport
+from tiga.paging.passes.sources.used import OnlyUsedSources
 from tiga.paging.planning.plan import PassPlan
 from tiga.storage.budgets import format_bytes
 
@@ -157,7 +158,10 @@ def findings_of(stage: str, report: PassReport) -> list[AnalysisFinding]:
             target_contract=build.backend,
         ),
     ]
-    if panels := sum(bool(each.plan.workload.graph) for each in plan.stages):
+    if plan.strategy == OnlyUsedSources.name:
+        used, sources = plan.workload.used_sources, plan.workload.counts[SRC]
+        findings.append(note("remark", f"{used} of the {sources} sources are in use"))
+    if (panels := sum(bool(each.plan.workload.graph) for each in plan.stages)) > 1:
         findings.append(note("remark", f"{panels} panels, each a pass over the edges"))
     if plan.scratch_bytes:
         text = f"scratch for the source fields: up to {format_bytes(plan.scratch_bytes)}"

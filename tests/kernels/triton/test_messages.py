@@ -10,6 +10,7 @@ from tests.messages.support import (
     PANELS,
     PLANS,
     REDUCERS,
+    USED,
     call_of,
     every_role,
     inputs_for,
@@ -45,6 +46,15 @@ def test_every_reducer_in_every_plan(name):
         torch.testing.assert_close(by_triton(of_sources(layer), SKEWED, inputs), expected)
         assert layer.last_variant.backend == "cuda-triton"
         assert plan_of(layer) == plan or (name in ORDERED and plan == PLANS[-1])
+
+
+def test_only_the_sources_in_use():
+    graph = tg.Graph.from_csr(torch.tensor([0, 2, 2, 5]), torch.tensor([7, 1, 1, 4, 7]), num_src=9)
+    function = of_every_role(layer := every_role(REDUCERS["sum"]()))
+    expected = by_oracle(function, graph, inputs := inputs_for(graph))
+    take_plan(USED)
+    torch.testing.assert_close(by_triton(function, graph, inputs), expected)
+    assert (layer.last_variant.backend, plan_of(layer)) == ("cuda-triton", USED)
 
 
 def test_attention_in_panels_of_heads():

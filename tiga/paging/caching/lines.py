@@ -10,6 +10,7 @@ import numpy as np
 
 from tiga.dtypes import Array
 from tiga.paging.caching.reader import place_of
+from tiga.paging.ranked_bitmap import WORD_BYTES, word_count
 from tiga.storage import shares
 from tiga.storage.budgets import KiB, power_of_two
 from tiga.storage.files.checksums import CheckedBytes
@@ -26,7 +27,6 @@ _LINE_OF_PYTHON = 32 * KiB  # the same for a source that only Python can read
 _ENOUGH_LINES, _SHORTEST_LINE = 2048, 512
 _WIDE_ROW = 64  # bytes, from which a row is worth a slot of its own
 _SLOT_BYTES, _HINT_BYTES = 16, 4
-WORD_ROWS, _WORD_BYTES = 64, 16  # a `Word` of ranked_bitmap.h
 _HINTS_PER_SLOT = 8  # at most; lines that share a hint push each other out
 _MOST_SLOTS = 1 << 28  # that a hint can name
 
@@ -115,7 +115,7 @@ class Lines:
         self.cache.hint_mask = power_of_two(2 * hints - 1) - 1
         sizes = 8 * known, _SLOT_BYTES * slots, _HINT_BYTES * hints, self.line_bytes * slots
         if chosen:
-            words = _WORD_BYTES * -(-rows // WORD_ROWS)
+            words = WORD_BYTES * word_count(rows)
             sizes = 8 * known, words, 0, max(room - words, 0)
         self._known_count = known
         *self._starts, self.nbytes = accumulate((size + -size % 64 for size in sizes), initial=0)
@@ -124,7 +124,7 @@ class Lines:
         """The words of the bitmap, and the bytes for its rows. They last while this is pinned."""
         memory, (_, words, _, data) = self._memory(), self._starts
         assert memory is not None
-        count = -(-self.cache.rows // WORD_ROWS)
+        count = word_count(self.cache.rows)
         return memory[words:].view(np.int64)[: 2 * count].reshape(count, 2), memory[data:]
 
     def settle_in(self, memory: Array) -> None:

@@ -29,12 +29,3 @@ int64_t choose(const uint8_t *uses, int64_t count, int64_t least, int64_t ties, 
   }
   return members;
 }
-
-/* Lists the members in some words, and returns how many there are. */
-int64_t list_members(const Word *words, int64_t begin, int64_t end, int64_t *rows) {
-  int64_t count = 0;
-  for (int64_t word = begin; word < end; word++)
-    for (uint64_t bits = words[word].bits; bits; bits &= bits - 1)
-      rows[count++] = 64 * word + __builtin_ctzll(bits);
-  return count;
-}

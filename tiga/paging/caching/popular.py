@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +10,6 @@ import numpy as np
 from tiga.compiler.ops.indexing import check_bounds
 from tiga.dtypes import Array
 from tiga.kernels.toolchain import routine
-from tiga.paging.caching.lines import WORD_ROWS
-from tiga.storage.rows import spans
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _FEWEST_USES = 2  # keeping a row that is used once would save no read
@@ -30,9 +28,3 @@ def choose(indices: Iterable[Array], most: int, uses: Array, words: Array) -> in
     with_more = len(uses) - histogram.cumsum()
     least = max(int((with_more <= most).argmax()), _FEWEST_USES)
     return routine(_SOURCE, "choose")(uses, len(uses), least, most - with_more[least], words)
-
-
-def members(words: Array, buffer: Array) -> Iterator[Array]:
-    """The marked rows in order, in parts of `buffer`."""
-    for begin, end in spans(len(words), len(buffer) // WORD_ROWS):
-        yield buffer[: routine(_SOURCE, "list_members")(words, begin, end, buffer)]

@@ -16,8 +16,9 @@ from tiga.kernels.oracle import OracleRunner
 from tiga.kernels.threads import run_tasks, thread_count
 from tiga.kernels.toolchain import routine
 from tiga.paging.caching import popular
-from tiga.paging.caching.lines import WORD_ROWS, CacheMemory, filled_by
+from tiga.paging.caching.lines import CacheMemory, filled_by
 from tiga.paging.caching.reader import LARGEST_BUFFER, Readers, place_of, window_and_gap
+from tiga.paging.ranked_bitmap import WORD_BITS, RankedBitmap
 from tiga.storage import shares
 from tiga.storage.budgets import KiB, MiB, power_of_two
 from tiga.storage.files.io import traffic
@@ -82,8 +83,8 @@ class RowCache:
             if len(data) < rows or not popular.choose(indices, most, data[:rows], words):
                 self._kept.drop()
                 return
-            step = max(shares.STREAM_BUFFER(self._memory.available()) // 8, WORD_ROWS)
-            for part in popular.members(words, work.array(step, np.int64)):
+            step = max(shares.STREAM_BUFFER(self._memory.available()) // 8, WORD_BITS)
+            for part in RankedBitmap(words).members(work.array(step, np.int64)):
                 out, data = np.split(data, [len(part) * source.row_bytes])
                 self.take(part, out, threads)
             lines.cache.chosen = address_of(words)

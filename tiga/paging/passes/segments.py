@@ -25,12 +25,22 @@ class Segments(RowSource):
     is_spent = False
 
     def __init__(
-        self, shape: Shape, dtype: NumpyDType, new_block: Callable[[Shape, NumpyDType], Block]
+        self,
+        shape: Shape,
+        dtype: NumpyDType,
+        new_block: Callable[[Shape, NumpyDType], Block],
+        over: Segments | None = None,
     ) -> None:
+        """It takes what blocks it can from `over`: a file is quicker to write over than to make."""
         self.shape, self.dtype, self._lock = shape, dtype, threading.Lock()
-        self._step = max(math.ceil(self.size / _MOST_SEGMENTS), _SHORTEST_SEGMENT // dtype.itemsize)
+        least = max(math.ceil(self.size / _MOST_SEGMENTS), _SHORTEST_SEGMENT // dtype.itemsize)
+        old = over._blocks if over and over.dtype == dtype and 4 * over._step >= least else {}
+        self._step: int = over._step if over and old else least
         self._unread = [end - begin for begin, end in spans(self.size, self._step)]
-        self._blocks = {index: new_block((n,), dtype) for index, n in enumerate(self._unread)}
+        self._blocks: dict[int, Block] = {
+            index: old[index] if index in old and old[index].size == n else new_block((n,), dtype)
+            for index, n in enumerate(self._unread)
+        }
 
     def write(self, start: int, values: Array) -> None:
         for index, skip, piece in self._pieces(start, values.reshape(-1)):

@@ -13,6 +13,7 @@ from tiga.kernels.threads import thread_count
 from tiga.paging.coalescing import costs_by_page_size
 from tiga.paging.outputs import Output
 from tiga.paging.passes.sources.stripes import state_bytes
+from tiga.paging.passes.sources.used import OnlyUsedSources
 from tiga.paging.planning.planner import may_reorder, sources_shortfall, unpinned_cost
 from tiga.paging.planning.tuning import tuning
 from tiga.paging.planning.workload import (
@@ -108,13 +109,13 @@ def with_layouts(
     is_repeated: bool,
     is_forecast: bool,
 ) -> Workload:
-    """Add the facts that cost a read of the graph: its tiles if sources fit, else locality."""
+    """Add the facts that cost a read of the graph: tiles if sources fit, else how it uses them."""
     shortfall, width = _source_needs(workload, room)
     if shortfall:
         sources = [inputs[int(x.name)] for x in workload.operands(SRC)]
-        return workload._replace(
-            locality=costs_by_page_size(sources, relation.columns), disk=disk_room()
-        )
+        workload = workload._replace(locality=costs_by_page_size(sources, relation.columns))
+        used = OnlyUsedSources.count(workload, relation)
+        return workload._replace(used_sources=used, disk=disk_room())
     can_unpack = workload.backend.unpacks_tiles
     if not (can_unpack and tile_cache.could_help(relation, width, workload.tuning)):
         return workload

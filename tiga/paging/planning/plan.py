@@ -58,6 +58,7 @@ class Stage(NamedTuple):
     plan: PassPlan
     reads: tuple[Key, ...]
     writes: tuple[Key, ...]
+    left_apart_on: int | None = None  # the axis, of a join that is left to the result's readers
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ class Tuning(NamedTuple):
     cache_block: int = 16 * KiB  # of sources, for one tile
     scatter_sample: int = 1 << 15  # edges that tell whether tiles would help
 
+    most_in_use: float = 3 / 4  # of the sources; leaving out fewer would not pay for picking them
+
     # To try on a small graph what the planner would choose only for a large one.
     strategy: str | None = None
     most_page_edges: int = UNLIMITED

@@ -112,6 +112,7 @@ class Workload(NamedTuple):
     tiles: TileSizes | None = None
     locality: tuple[tuple[int, float], ...] = ()
     """For pages of so many edges, ascending: what reading their sources costs, in bytes an edge."""
+    used_sources: int = 0  # those that an edge comes from, if it may pay to leave out the others
     disk: int = UNLIMITED  # the bytes of scratch that it may write
 
     @property

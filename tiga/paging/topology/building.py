@@ -20,6 +20,7 @@ from tiga.storage.device.blocks import is_on
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.jobs import Job
 from tiga.storage.memory.scope import current_scope
+from tiga.storage.memory.scratch import free_bytes
 from tiga.storage.rows import Appender, RowSink, RowSource
 
 _transposes = Derived[Relation]()
@@ -100,6 +101,12 @@ def layout_room(in_memory: bool) -> int:
     """The RAM for one derived array: a share of it if the original is there too."""
     share = shares.LAYOUT if in_memory else shares.LAYOUT_OF_FILE
     return share(current_scope().memory.available())
+
+
+def disk_has_room(nbytes: int) -> bool:
+    """For a layout that is only a cache, with some to spare: it must never be why a job fails."""
+    memory = current_scope().memory
+    return memory.disk.fits(4 * nbytes) and free_bytes(memory.spill_dir) > 2 * nbytes
 
 
 def sorted_relation(

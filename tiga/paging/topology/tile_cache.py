@@ -20,7 +20,7 @@ from tiga.paging.planning.draft import PageCost
 from tiga.paging.planning.planner import OFFSET_BYTES
 from tiga.paging.planning.tuning import Tuning, tuning
 from tiga.paging.read_ahead import read_ahead
-from tiga.paging.topology.building import layout_room
+from tiga.paging.topology.building import disk_has_room, layout_room
 from tiga.paging.topology.packed_tiles import (
     ENTRY,
     PACKED_BYTES,
@@ -35,7 +35,6 @@ from tiga.paging.topology.tiling import Bucketer, counter_shapes
 from tiga.storage import shares
 from tiga.storage.memory.blocks import Block, Spool
 from tiga.storage.memory.scope import current_scope
-from tiga.storage.memory.scratch import free_bytes
 
 _CACHE_LINE = 64
 _WIDEST_CACHED_ROW = 16  # bytes; a wider row already uses much of each line that it fetches
@@ -103,7 +102,7 @@ def _build_if_worthwhile(
     rows = int(min(fitting, useful, most_rows, _MOST_ROWS, relation.num_dst))
     if rows * degree < fewest or not _is_scattered(relation, width, limits):
         return None
-    if not _disk_has_room(relation.num_edges * ENTRY.itemsize):
+    if not disk_has_room(relation.num_edges * ENTRY.itemsize):
         return None
     return _build(relation, shift, rows, int(rows * degree * _HEADROOM), room)
 
@@ -119,12 +118,6 @@ def _is_scattered(relation: Relation, width: int, limits: Tuning) -> bool:
     sample = relation.columns.rows(middle, min(middle + limits.scatter_sample, relation.num_edges))
     lines = sample // (_CACHE_LINE // width)
     return 4 * len(np.unique(lines)) > len(lines)
-
-
-def _disk_has_room(nbytes: int) -> bool:
-    """With some to spare: a cache must never be why a job fails."""
-    memory = current_scope().memory
-    return memory.disk.fits(4 * nbytes) and free_bytes(memory.spill_dir) > 2 * nbytes
 
 
 def _build(relation: Relation, shift: int, rows: int, edges: int, room: int) -> PackedTiles:

@@ -126,7 +126,7 @@ class Block(BaseBlock):
     """A block in RAM, or else on disk. `stored` is a user's file."""
 
     tier: BufferManager
-    _file: ScratchFile | None = None
+    _file: ScratchFile | Any = None  # or a row source that is also a sink, over several
 
     @classmethod
     def create(
@@ -152,6 +152,13 @@ class Block(BaseBlock):
     ) -> Block:
         block = cls(tier, shape, dtype, held=held)
         block._file = tier.scratch_file("spilling a value", block.nbytes)
+        return block
+
+    @classmethod
+    def over(cls, tier: BufferManager, scratch: RowSource, *, held: bool = False) -> Block:
+        """A block on disk, whose contents are already in scratch of another layout."""
+        block = cls(tier, scratch.shape, scratch.dtype, held=held)
+        block._file, block.read_scratch, block.grain = scratch, scratch.read_scratch, scratch.grain
         return block
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -180,6 +187,8 @@ class Block(BaseBlock):
         with self:
             if isinstance(place := self.located(), ScratchFile):
                 place.write(start * self.dtype.itemsize, np.ascontiguousarray(values, self.dtype))
+            elif place is self._file:
+                place.write(start, values)
             else:
                 place.reshape(-1)[start : start + values.size].reshape(values.shape)[...] = values
                 self._file = None

@@ -7,6 +7,7 @@ from tiga.paging.passes.sources.panels import ColumnPanels
 from tiga.paging.passes.sources.resident import ResidentSources
 from tiga.paging.passes.sources.shuffle import Shuffle
 from tiga.paging.passes.sources.tiled import TiledSources
+from tiga.paging.passes.sources.used import OnlyUsedSources
 
 STRATEGIES: list[type[SourceStrategy]] = [
     TiledSources,
@@ -14,5 +15,6 @@ STRATEGIES: list[type[SourceStrategy]] = [
     CoalescedReads,
     SourceBlocks,
     ColumnPanels,
+    OnlyUsedSources,
     Shuffle,
 ]

@@ -73,6 +73,16 @@ class SourceStrategy(Strategy):
         """The bytes that it would read and write in the whole pass."""
         return sum(cls.page_reads(plan, sources, extent, relation) for extent in extents), 0
 
+    @classmethod
+    def relation_of_stages(cls, relation: Relation) -> Relation:
+        """What the stages of its plan pass over, if it has any."""
+        return relation
+
+    @classmethod
+    def source_of_stages(cls, source: RowSource, relation: Relation) -> RowSource:
+        """A source field, as those stages read it."""
+        return source
+
     def attach(self, page: Page, number: int, slot: int) -> Page:
         """Give the page its source fields. This runs on the thread that reads it."""
         return page

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from tiga.compiler.ir import argument
 from tiga.compiler.kernel import DST, EDGE, PARAM, SRC, Kernel
+from tiga.compiler.ops.views import concat
 from tiga.compiler.panels import Cut, Key, Part, Step, cuts_of
 from tiga.kernels.runner import Layout
 from tiga.paging.passes.sources.resident import ResidentSources
@@ -107,9 +108,22 @@ def _stages(
     for step in steps:
         if (workload := _workload_of(step, whole)) not in plans:
             plans[workload] = plan_with(ResidentSources, drivers, workload, room)
-        stages.append(Stage(plan := plans[workload], step.reads, step.writes))
+        plan = plans[workload]
+        stages.append(Stage(plan, step.reads, step.writes, _axis_to_leave_apart(step, plan)))
         room = room._replace(kernel_tier=room.kernel_tier - plan.result_bytes)
     return stages
+
+
+def _axis_to_leave_apart(step: Step, plan: PassPlan) -> int | None:
+    """Panels need no join that would only copy them from scratch to scratch."""
+    kernel, workload = step.kernel, plan.workload
+    if step.role not in (DST, EDGE) or workload.on_device or len(kernel.results) > 1:
+        return None
+    (result,), (location,) = kernel.results, workload.results
+    is_only_join = result.op is concat and result.args == kernel.inputs and not kernel.totals
+    is_of_panels = all(isinstance(key, Part) for key in step.reads)
+    is_scratch = location.place in (Place.NEW, Place.NEW_SCRATCH) and not plan.result_bytes
+    return 1 + result.attr if is_only_join and is_of_panels and is_scratch else None
 
 
 def _summed_up(workload: Workload, stages: Sequence[Stage]) -> PassPlan:
@@ -117,14 +131,15 @@ def _summed_up(workload: Workload, stages: Sequence[Stage]) -> PassPlan:
     panel = next(stage.plan for stage in stages if stage.plan.workload.graph)
     results = nbytes = footprint = 0
     kept = set[Name]()
-    for plan, reads, writes in stages:
+    plans = [stage.plan for stage in stages if stage.left_apart_on is None]
+    for plan, reads, writes, _ in stages:
         nbytes = max(nbytes, results + plan.nbytes)
         footprint = max(footprint, results + plan.footprint)
         results += plan.result_bytes
         numbered = enumerate(writes, len(reads))
         kept.update(key for n, key in numbered if n in plan.in_memory and isinstance(key, int))
     is_band = panel.layout is Layout.BAND
-    cost = sum(_cost_of(x.plan.workload, is_band) + _cost_of_transfers(x.plan) for x in stages)
+    cost = sum(_cost_of(x.workload, is_band) + _cost_of_transfers(x) for x in plans)
     sources = sum(x.nbytes for x in workload.operands(SRC))
     return replace(
         panel,

@@ -81,7 +81,8 @@ def test_a_failed_read_leaves_no_scratch(plan, tmp_path):
 def test_panels_make_way_for_the_result_as_they_are_joined(features, tmp_path, monkeypatch):
     monkeypatch.setattr(segments, "_SHORTEST_SEGMENT", 1000)
     tune(strategy=PANELS)
-    layer, graph = program(lambda src, dst, edge: src.x), graph_of(SCATTERED)
+    layer = program(lambda src, dst, edge: src.x, node=lambda dst, total: -total)
+    graph = graph_of(SCATTERED)
     monkeypatch.setenv("TIGA_NUM_THREADS", "1")
     budget = {"memory": {"ram": BUDGET}, "eviction": "lru", "spill_dir": tmp_path}
     with tg.execution(**budget) as scope:
@@ -94,7 +95,7 @@ def test_panels_make_way_for_the_result_as_they_are_joined(features, tmp_path, m
 
         monkeypatch.setattr(Block, "write", watched)
         found.realize()
-    assert np.array_equal(found, SCATTERED @ np.load(features))
+    assert np.array_equal(found, -SCATTERED @ np.load(features))
     assert found.nbytes <= peak[0] < 1.2 * found.nbytes
     assert scope.memory_report()["live_bytes"]["nvme"] == found.nbytes
 
