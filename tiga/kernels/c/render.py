@@ -163,12 +163,17 @@ class _Renderer(ProductEmitter):
     # The four loop nests.
 
     def _rows(self) -> None:
-        if not self.kernel.is_by_element:
+        with self._each_row():
+            self._bind(DST, "row")
+            self._finish_row()
+
+    @contextmanager
+    def _each_row(self) -> Iterator[None]:
+        """Rows of single elements are vectorised across. Each lane then has its own totals."""
+        if any(node.size > 1 for node in self.kernel.nodes):
             with self.block("for (i64 row = begin; row < end; row++)"):
-                self._bind(DST, "row")
-                self._finish_row()
+                yield
             return
-        # Rows are single elements, so vectorise across them. Each lane has its own totals.
         totals, self.totals = self.totals, []
         lanes = [self.declare((_LANES,), total.dtype) for total in totals]
         for total, lane in zip(self.kernel.totals, lanes, strict=True):
@@ -180,11 +185,11 @@ class _Renderer(ProductEmitter):
         with self.block(f"for (i64 first = begin; first < end; first += {_LANES})"):
             self.line(f"i64 last = minimum_i64(first + {_LANES}, end);")
             with self.block("SIMD for (i64 row = first; row < last; row++)"):
-                self._bind(DST, "row")
-                self._finish_row()
+                yield
         for total, target, lane in zip(self.kernel.totals, totals, lanes, strict=True):
             with self.loops(lane.shape, independent=False) as index:
                 self.accumulate(target, ["0"] * len(target.shape), total.reduce, lane.load(index))
+        self.totals = totals
 
     def _csr(self) -> None:
         """Rows may have only a few edges, so all that can be is done outside their loop."""
@@ -248,21 +253,21 @@ class _Renderer(ProductEmitter):
                 search = f"search_{'u32' if self.is_packed else self.index_type}"
                 self.line(f"i64 {name} = {search}(columns, part, {row} << shift);")
             self._tile_entries(stored)
-        with (
-            self._totals_in_registers(),
-            self.block("if (closes) for (i64 row = begin; row < end; row++)"),
+        with self.block(
+            "if (closes && (resume || suspend)) for (i64 row = begin; row < end; row++)"
         ):
             self._start_row()
-            with self.block("if (resume || suspend)"):
-                wide = self._wide_states()
-                with self.block("if (resume)"):
-                    self._copy_all(wide, self.carry)
-                with self.block():
-                    self.variables.update(stored)
-                    self._merge(wide)
-                self._suspend_or_narrow(wide)
-            with self.block("else"):
-                self._copy_all(self._states(), stored)
+            wide = self._wide_states()
+            with self.block("if (resume)"):
+                self._copy_all(wide, self.carry)
+            with self.block():
+                self.variables.update(stored)
+                self._merge(wide)
+            self._suspend_or_narrow(wide)
+            self._copy_all(stored, self._states())
+        with self.block("if (closes && !suspend)"), self._totals_in_registers(), self._each_row():
+            self._start_row()
+            self._copy_all(self._states(), stored)
             self._finish_row()
 
     @contextmanager

@@ -14,7 +14,7 @@ from tiga.storage.budgets import KiB, MiB
 from tiga.storage.rows import RowSource
 from tiga.storage.strided import SMALLEST_GAP
 
-_JOINED_AT_ONCE = 2 * MiB  # so that lines are still in the cache when their next panel comes
+_JOINED_AT_ONCE = 8 * MiB  # more would leave the cache between panels, and less takes more reads
 
 
 class Panelled(RowSource):
