@@ -23,7 +23,7 @@ from tiga.storage.memory.buffers import Workspace
 BAND_ROWS = 32
 """Rows in a tile of a band. They share each block of sources while it is in the cache."""
 SHARES = 64
-ENTRIES_AHEAD = 64
+ENTRIES_AHEAD = 128
 """A kernel looks this far past a tile's last entry and position, to prefetch. Any values do."""
 PACKED = np.dtype(np.uint8)
 """In place of int64 entries: uint32 ones, delta-coded as `c/unpacking.h` describes.

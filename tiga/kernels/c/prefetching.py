@@ -46,7 +46,7 @@ def packed_prefetches(kernel: Kernel, entries: int) -> Iterator[str]:
         for name, nbytes in _sources(kernel):
             # In most tiles, all these entries' part lies in one line.
             guard = f"if (sweep > {_CACHE_LINE // (entries * nbytes)}) " * bool(entry)
-            yield f"{guard}PREFETCH({name}, {row} * {nbytes}, TO_L2);"
+            yield f"{guard}PREFETCH({name}, {row} * {nbytes}, TO_L1);"
     for entry in range(ENTRIES_AHEAD - entries, ENTRIES_AHEAD):
         for name, row, nbytes in _rows_of_a_tile(kernel, f"first + {entry}"):
             yield from (f"PREFETCH({name}, {row} * {nbytes} + {x}, TO_L1);" for x in _lines(nbytes))
