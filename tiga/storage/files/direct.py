@@ -19,27 +19,30 @@ import numpy as np
 from tiga.dtypes import Array
 from tiga.storage.budgets import KiB
 from tiga.storage.files.handles import opened
-from tiga.storage.files.io import as_bytes, read_exactly
+from tiga.storage.files.io import read_exactly
 
 ALIGNMENT = 4 * KiB
 _SHORTEST = 512 * KiB  # shorter reads need the system's reading ahead
 
 
-def read_if_dropped(descriptor: int, path: Path, offset: int, out: Array) -> int:
-    """Fill the front of `out`, if it is aligned like `offset`. Returns how many bytes it read."""
+def aligned_front(offset: int, out: Array) -> int:
+    """The bytes of `out` that are worth a direct read: none, unless it is aligned like `offset`."""
     count = out.nbytes - out.nbytes % ALIGNMENT
     if sys.platform != "linux" or count < _SHORTEST or (offset | out.ctypes.data) % ALIGNMENT:
         return 0
-    if is_cached(descriptor, offset + count // 2):
-        return 0
+    return count
+
+
+def read_directly(path: Path, offset: int, into: memoryview) -> int:
+    """Returns how many bytes it read: all, or none."""
     try:
         with opened(path, os.O_RDONLY | os.O_DIRECT) as direct:
-            read_exactly(direct, offset, as_bytes(out)[:count], path)
+            read_exactly(direct, offset, into, path)
     except OSError as error:
         if error.errno != errno.EINVAL:  # which is how a file system declines
             raise
         return 0
-    return count
+    return len(into)
 
 
 def is_cached(descriptor: int, offset: int) -> bool:

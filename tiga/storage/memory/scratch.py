@@ -11,6 +11,7 @@ import os
 import shutil
 import tempfile
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from typing import TYPE_CHECKING
 
 from tiga.dtypes import Array
 from tiga.storage.budgets import KiB
-from tiga.storage.files.direct import is_cached, read_if_dropped
+from tiga.storage.files.direct import aligned_front, is_cached, read_directly
 from tiga.storage.files.handles import opened
 from tiga.storage.files.io import as_bytes, read_exactly, write_all
 from tiga.storage.files.temporary import TemporaryFolder, file_system, remove_abandoned
@@ -31,6 +32,7 @@ _PREFIX = "tiga-scratch-"
 # Linux caches a longer write in huge pages. A virtual machine hands those back to its host when
 # they are free, and touching them again makes the write five times as slow.
 _LONGEST_WRITE = 256 * KiB
+_TRUSTED_SECONDS = 0.02  # that a file stays cached: asking costs as much as reading a megabyte
 
 
 def cache_home() -> Path:
@@ -107,7 +109,7 @@ class ScratchFile:
     def __init__(self, root: Path | None, reservation: Reservation) -> None:
         self._root, self._reservation = root, reservation
         self._growing = threading.Lock()
-        self.size = 0
+        self.size, self._is_cached_until = 0, 0.0
         self._own(scratch_folder(root))
 
     def _own(self, folder: ScratchFolder, original: Path | None = None) -> None:
@@ -133,15 +135,22 @@ class ScratchFile:
         return offset
 
     def read(self, offset: int, out: Array) -> None:
-        if out.size:
-            with opened(self.path, os.O_RDONLY) as descriptor:
-                done = read_if_dropped(descriptor, self.path, offset, out)
-                read_exactly(descriptor, offset + done, as_bytes(out)[done:], self.path)
+        if not out.size:
+            return
+        into, done = as_bytes(out), 0
+        if (count := aligned_front(offset, out)) and not self.is_cached(offset + count // 2):
+            done = read_directly(self.path, offset, into[:count])
+        with opened(self.path, os.O_RDONLY) as descriptor:
+            read_exactly(descriptor, offset + done, into[done:], self.path)
 
     def is_cached(self, offset: int) -> bool:
-        """Whether reading that byte would not wait for the disk."""
-        with opened(self.path, os.O_RDONLY) as descriptor:
-            return is_cached(descriptor, offset)
+        """Whether reading that byte would probably not wait for the disk."""
+        if (now := time.monotonic()) > self._is_cached_until:
+            with opened(self.path, os.O_RDONLY) as descriptor:
+                if not is_cached(descriptor, offset):
+                    return False
+            self._is_cached_until = now + _TRUSTED_SECONDS
+        return True
 
     def read_pieces(self, offsets: Sequence[int], sizes: Sequence[int], out: Array) -> None:
         """Fill `out` with them, end to end."""
