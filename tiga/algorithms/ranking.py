@@ -9,7 +9,7 @@ from typing import Any
 from tiga.algorithms.checks import Progress, computed, node_count, total
 from tiga.algorithms.weights import SAFE_SUM, checked_weights, node_distribution
 from tiga.borrowed import uninterrupted
-from tiga.dtypes import DType, as_dtype, float32, float64
+from tiga.dtypes import DType, as_dtype, float32, float64, int16, uint8
 from tiga.graphs.arguments import count
 from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
@@ -18,17 +18,22 @@ from tiga.tensors.functions import concat, where
 from tiga.tensors.tensor import Tensor
 
 _STEPS_WITHOUT_A_BOUND = 200
+_NARROW_TYPES = {uint8: 255, int16: 32_767}
 
 
 class Spread(MessagePassing):
     """From each node's share, which is its rank over its degree, to its next share."""
+
+    def __init__(self, dtype: DType) -> None:
+        super().__init__()
+        self.dtype = dtype
 
     def edge(self, src: Any, dst: Any, edge: Any) -> Any:
         return src.share.astype(float64)  # at a hub, rounding errors would all lean one way
 
     def node(self, dst: Any, aggregate: Any, restart: Any, damping: float) -> Any:  # type: ignore[override]
         rank = restart * getattr(dst, "preference", 1) + damping * aggregate
-        return (rank / _divisor(dst.degree)).astype(dst.degree.dtype)
+        return (rank / _divisor(dst.degree)).astype(self.dtype)
 
 
 class WeightedSpread(Spread):
@@ -96,13 +101,14 @@ def _iterate(
     if weight is None:
         if steps > 1:
             graph.expect_passes(as_dtype(dtype).dtype.itemsize)
-        spread, degree = Spread(), graph.out_degree().astype(dtype).checkpoint()
+        spread, degree = Spread(dtype), _plain_degree(graph, dtype)
     else:
         edge["weight"] = checked_weights(graph, weight, "pagerank")
-        spread, degree = WeightedSpread(), _weighted_degree(graph, edge["weight"])
+        degree = _weighted_degree(graph, edge["weight"])
+        spread = WeightedSpread(degree.dtype)
     dst["degree"] = degree
     # Only what a node sends along each edge is kept, since its rank follows from that.
-    share, change = 1 / graph.num_dst / _divisor(degree), 2.0
+    share, change = 1 / graph.num_dst / _divisor(degree.astype(spread.dtype)), 2.0
     stranded = _stranded(graph, share, degree)
     for _ in range(steps):
         old, restart = share, (1 - damping + damping * stranded) / parts
@@ -125,6 +131,16 @@ def _stranded(graph: Graph, share: Tensor, degree: Tensor) -> Tensor:
 
 def _divisor(degree: Any) -> Any:
     return where(degree == 0, 1, degree)
+
+
+def _plain_degree(graph: Graph, dtype: DType) -> Tensor:
+    """Kept in as few bytes as hold it, since the rest of the budget keeps edges."""
+    degree = graph.out_degree()
+    beyond = concat([total(graph, degree > most)[None] for most in _NARROW_TYPES.values()])
+    fitting = (
+        each for each, count in zip(_NARROW_TYPES, beyond.tolist(), strict=True) if not count
+    )
+    return degree.astype(next(fitting, dtype)).checkpoint()
 
 
 def _weighted_degree(graph: Graph, weights: Tensor) -> Tensor:

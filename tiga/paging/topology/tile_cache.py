@@ -44,6 +44,7 @@ _FEWEST_EDGES_PER_LINE, _MOST_EDGES_PER_LINE = 2, 16
 _STRIPES_PER_THREAD = 4  # so that the threads finish at about the same time
 _HEADROOM = 1.125  # for a stripe with more edges than the average one
 _MOST_EDGES, _MOST_ROWS = 1 << 25, 1 << 20  # of a stripe
+_CACHED_ROWS = 1 << 19  # a longer stripe is only for sources that it would else read too thinly
 _ROW_OF_A_PLAIN_PASS = PageCost(OFFSET_BYTES + 24)  # with a field, a state and a result
 _LARGEST_SHIFT = 32 - 20  # an entry has 32 bits
 
@@ -99,6 +100,7 @@ def _build_if_worthwhile(
     fitting = (shares.TILE_BUILDER(room) - building.fixed) / row_bytes
     shared_out = max(relation.num_edges / thread_count() / _STRIPES_PER_THREAD, 4 * fewest)
     useful = min(_MOST_EDGES_PER_LINE * lines, _MOST_EDGES, shared_out) / degree
+    useful = min(useful, max(_CACHED_ROWS, 2 * fewest / degree))
     rows = int(min(fitting, useful, most_rows, _MOST_ROWS, relation.num_dst))
     if rows * degree < fewest or not _is_scattered(relation, width, limits):
         return None
