@@ -183,3 +183,12 @@ def test_every_plan_fits_its_room(budget, scale, degree, width, x, graph, locali
     assert found.footprint <= room.kernel_tier
     assert found == plan_pass(work, room, STRATEGIES, DRIVERS)
     assert found.size.rows >= 1 and found.size.edges >= min(work.edges, 128)
+
+
+@pytest.mark.parametrize("threads", [16, 64])
+def test_reading_offsets_ahead_takes_no_pages_from_many_threads(threads):
+    checked = FILE._replace(read_scratch=32 * KiB)
+    found = plan(36 * MiB, width=1, x=MEMORY, graph=checked, nodes=1 << 24, threads=threads)
+    plain = plan(36 * MiB, width=1, x=MEMORY, nodes=1 << 24, threads=threads)
+    assert found.driver == plain.driver
+    assert found.size.rows > 0.7 * plain.size.rows

@@ -8,7 +8,6 @@ from tiga.dtypes import CPU, Device
 from tiga.kernels.c.runner import CRunner
 from tiga.kernels.oracle import OracleRunner
 from tiga.kernels.runner import Runner
-from tiga.kernels.threads import thread_count
 from tiga.storage.settings import setting
 
 _NAMES = ("auto", "native", "python", "triton")
@@ -16,7 +15,7 @@ _NAMES = ("auto", "native", "python", "triton")
 
 def backend_settings() -> Hashable:
     """What a pass on the CPU takes from the environment when it is bound."""
-    return setting("TIGA_TENSOR_BACKEND"), setting("CC"), setting("TIGA_CFLAGS"), thread_count()
+    return tuple(map(setting, ("TIGA_TENSOR_BACKEND", "CC", "TIGA_CFLAGS", "TIGA_NUM_THREADS")))
 
 
 def chosen_backend(device: Device = CPU) -> type[Runner]:

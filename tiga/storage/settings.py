@@ -6,7 +6,7 @@ import os
 from numbers import Integral
 
 # Each call reads several settings, and `os.environ` takes ten times as long to find one missing.
-_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+_environment: dict[bytes, bytes] = os.environb._data  # type: ignore[attr-defined]
 
 
 def setting(name: str) -> str:

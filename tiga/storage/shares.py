@@ -86,6 +86,7 @@ PIECE_OF_TILES = Share(1 / 16)  # one read; longer ones gain less than keeping t
 # Routines.
 
 STREAM_BUFFER = Share(1 / 8, 4 * MiB)  # one of the few buffers of work that streams
+PANEL_BUFFER = Share(1 / 256, 64 * KiB)  # to read a value in panels; a kernel may read many
 SPAN_BUFFER = Share(1 / 32, 256 * KiB)  # each view has one, for reads that skip elements
 SPOOL = Share(1 / 32, MiB)  # rows of unknown number wait in RAM, so that a few need no file
 SORT = Share(1 / 2)  # the rest is for what feeds the sort and what takes its output

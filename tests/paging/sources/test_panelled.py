@@ -102,3 +102,8 @@ def test_heads_and_edge_gradients_stay_in_panels_too(scope, tmp_path):
     result = layer(graph_of(SCATTERED), {"x": x}, {}, {"e": e}).realize()
     assert np.array_equal(result, EXPECTED.reshape(heads.shape))
     assert np.array_equal(tg.autograd.grad(result.sum(), e).realize(), heads[SCATTERED.indices])
+
+
+def test_one_kernel_reads_many(scope, tmp_path):
+    results = [summed(tg.open_array(tmp_path / "x.npy")) for _ in range(12)]
+    assert np.array_equal(sum(results).sum(1), 12 * EXPECTED.sum(1))

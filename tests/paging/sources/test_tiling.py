@@ -209,3 +209,15 @@ def test_spare_budget_keeps_tiles_and_is_the_first_to_give_way(tmp_path, monkeyp
         assert bytes_read() > third
         del older, newer
     assert scope.memory_report()["live_bytes"]["ram"] < 100_000
+
+
+def test_a_source_field_without_columns(matrix):
+    class WithEmpty(tg.MessagePassing):
+        def edge(self, src, dst, edge):
+            return src.x + src.empty.sum(-1)
+
+    graph, layer = tg.Graph.from_csr(matrix.indptr, matrix.indices), WithEmpty()
+    fields = {"x": (x := np.arange(NODES, dtype=float)), "empty": np.zeros((NODES, 0))}
+    for _ in range(2):
+        assert np.array_equal(layer(graph, fields, {}), matrix @ x)
+    assert layer.last_variant.lowering == "tile"

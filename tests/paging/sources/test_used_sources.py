@@ -136,3 +136,8 @@ def test_the_bitmap_numbers_its_members_in_order():
     listed = [part.copy() for part in bitmap.members(np.empty(130, np.int64))]
     assert np.array_equal(np.concatenate(listed), members)
     assert np.array_equal(bitmap.replace_by_ranks(values), ranks)
+
+
+def test_their_columns_never_take_the_disk_that_the_result_needs(features, tmp_path):
+    layer, _ = summed(matrix_using(5000), features, tmp_path, nvme=NODES * WIDTH * 4 + 400_000)
+    assert plan_of(layer) != USED

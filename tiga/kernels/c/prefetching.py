@@ -72,7 +72,7 @@ def prefetches(kernel: Kernel, layout: Layout, column_ahead: str) -> Iterator[st
 
 
 def _sources(kernel: Kernel) -> list[tuple[str, int]]:
-    return [(f"in{i}", x.nbytes) for i, x in enumerate(kernel.inputs) if x.attr == SRC]
+    return [(f"in{i}", x.nbytes) for i, x in enumerate(kernel.inputs) if x.attr == SRC and x.size]
 
 
 def _rows_of_a_tile(kernel: Kernel, entry: str) -> list[tuple[str, str, int]]:

@@ -10,7 +10,9 @@ import numpy as np
 
 from tiga.dtypes import Array, Shape
 from tiga.paging.passes.segments import Segments
-from tiga.storage.budgets import KiB, MiB
+from tiga.storage import shares
+from tiga.storage.budgets import MiB
+from tiga.storage.memory.scope import current_scope
 from tiga.storage.rows import RowSource
 from tiga.storage.strided import SMALLEST_GAP
 
@@ -22,10 +24,9 @@ class Panelled(RowSource):
     writing them out again. A line is all the elements from that axis on.
     """
 
-    read_scratch = 64 * KiB
-
     def __init__(self, panels: Sequence[Segments], shape: Shape, axis: int) -> None:
         self.shape, self.dtype, self._panels = shape, panels[0].dtype, panels
+        self.read_scratch = shares.PANEL_BUFFER(current_scope().memory.available())
         self.grain = len(panels) * SMALLEST_GAP
         self._widths = [math.prod(panel.shape[axis:]) for panel in panels]
         *self._firsts, self._width = accumulate(self._widths, initial=0)
@@ -47,6 +48,7 @@ class Panelled(RowSource):
                 for panel, position, columns in self._parts(start, block):
                     panel.read(position, part := buffer[: columns.size].reshape(columns.shape))
                     _whole_rows(columns)[...] = _whole_rows(part)
+                del buffer, part  # before the next one is made
             start += len(block)
 
     def write(self, start: int, values: Array) -> None:

@@ -81,6 +81,8 @@ class Draft:
         self.buffers.append(buffer)
         if buffer.per == PARAM and buffer.shared:
             self._charge(buffer.row_bytes, buffer.on_host)
+        elif buffer.shared:
+            self._charge(buffer.row_bytes * buffer.extra_rows, buffer.on_host)
 
     def reserve(self, name: Hashable, nbytes: int, per: str = PARAM, shared: bool = False) -> None:
         """For RAM that NumPy or a reader allocates by itself."""
@@ -187,7 +189,7 @@ class Draft:
             if self.is_apart(buffer.on_host) == on_host:
                 nbytes, per = buffer.row_bytes, buffer.per
                 row, edge = row + nbytes * (per == DST), edge + nbytes * (per == EDGE)
-                fixed += nbytes * (not buffer.shared if per == PARAM else buffer.extra_rows)
+                fixed += nbytes * (1 if per == PARAM else buffer.extra_rows) * (not buffer.shared)
         return PageCost(row, edge, fixed)
 
     def pages(self, offer: Offer) -> PageSize:

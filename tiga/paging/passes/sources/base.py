@@ -11,7 +11,7 @@ from tiga.paging.passes.memory import PassMemory
 from tiga.paging.passes.reports import Stopwatch
 from tiga.paging.planning.draft import Draft
 from tiga.paging.planning.plan import BufferSpec, PassPlan
-from tiga.paging.planning.planner import Strategy
+from tiga.paging.planning.planner import Strategy, unpinned_cost
 from tiga.paging.planning.workload import Name, Operand
 from tiga.paging.topology.pages import Extent, cut_through
 from tiga.paging.topology.relations import INT64, Relation
@@ -33,7 +33,8 @@ class SourceStrategy(Strategy):
             return []
         offsets = workload.graph.offsets
         is_checked = cls.keeps_sources and offsets.location.read_scratch
-        room = shares.OFFSETS_AHEAD(max(min(draft.left, draft.host_left), 0)) if is_checked else 0
+        spare = min(draft.left, draft.host_left) - 2 * unpinned_cost(workload).least(workload)
+        room = shares.OFFSETS_AHEAD(max(spare, 0)) if is_checked else 0
         ahead = min(room // offsets.dtype.itemsize, workload.rows)
         window = BufferSpec("offset window", DST, (), offsets.dtype, 1 + ahead, True, on_host=True)
         draft.add(window)

@@ -52,10 +52,16 @@ class OnlyUsedSources(ResidentSources):
         if not plan:
             return None
         # The reads go through most gaps, so they are counted as covering all of them.
-        unused = workload.counts[SRC] - workload.used_sources
-        gaps = unused * sum(x.row_bytes for x in workload.operands(SRC))
-        cost = plan.source_bytes + gaps
-        return replace(plan, workload=workload, strategy=cls.name, source_bytes=cost)
+        used, sources = workload.used_sources, workload.counts[SRC]
+        gaps = (sources - used) * sum(x.row_bytes for x in workload.operands(SRC))
+        layout = (workload.edges + used) * index_dtype(sources).itemsize
+        return replace(
+            plan,
+            workload=workload,
+            strategy=cls.name,
+            source_bytes=plan.source_bytes + gaps,
+            scratch_bytes=plan.scratch_bytes + layout,
+        )
 
     @classmethod
     def relation_of_stages(cls, relation: Relation) -> Relation:
