@@ -8,14 +8,14 @@ import pytest
 
 import tiga as tg
 from tests.messages.support import PANELS, plan_of, program
-from tests.paging.sources.test_shuffle import BUDGET, NODES, SCATTERED, WIDTH, graph_of
+from tests.paging.sources.support import BUDGET, NODES, SCATTERED, WIDTH, graph_of, whole_features
 from tests.paging.support import tune
 from tiga.paging.passes.panelled import Panelled
 from tiga.paging.passes.segments import Segments
 from tiga.storage.memory.blocks import Block
 from tiga.storage.memory.scope import current_scope
 
-X = np.random.default_rng(1).integers(-99, 99, (NODES, WIDTH)).astype(np.float32)
+X = whole_features()
 EXPECTED = SCATTERED @ X
 
 

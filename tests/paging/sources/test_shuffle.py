@@ -2,38 +2,23 @@
 
 import numpy as np
 import pytest
-from scipy.sparse import csr_array
 
 import tiga as tg
 from tests.messages.support import BLOCKS, PANELS, SHUFFLE, plan_of, program
+from tests.paging.sources.support import (
+    BUDGET,
+    DEGREE,
+    NODES,
+    SCATTERED,
+    WIDTH,
+    graph_of,
+    matrix_of,
+)
 from tests.paging.support import tune
 from tests.paging.test_passes import FailingRows
 from tiga.paging.passes import segments
 from tiga.storage.memory.blocks import Block
 from tiga.tensors.creation import from_source
-
-NODES, WIDTH, DEGREE = 40_000, 32, 4
-BUDGET = 600_000  # the features have 4.9 MiB
-
-
-def matrix_of(columns):
-    offsets = np.arange(NODES + 1) * DEGREE
-    return csr_array((np.ones(len(columns), np.float32), columns, offsets), (NODES, NODES))
-
-
-def graph_of(matrix):
-    return tg.Graph.from_csr(matrix.indptr, matrix.indices, num_src=NODES)
-
-
-SCATTERED = matrix_of(np.random.default_rng(0).integers(NODES, size=NODES * DEGREE))
-
-
-@pytest.fixture(scope="module")
-def features(tmp_path_factory):
-    """Whole numbers, which add exactly in any order."""
-    path = tmp_path_factory.mktemp("features") / "x.npy"
-    np.save(path, np.random.default_rng(1).integers(-99, 99, (NODES, WIDTH)).astype(np.float32))
-    return path
 
 
 def file_sizes(folder):

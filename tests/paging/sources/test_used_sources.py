@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from scipy.sparse import csr_array
 
 import tiga as tg
 from tests.messages.support import (
@@ -18,32 +17,22 @@ from tests.messages.support import (
     program,
     take_plan,
 )
+from tests.paging.sources.support import DEGREE, NODES, WIDTH, graph_of, matrix_of
 from tests.paging.support import tune
 from tiga.paging.ranked_bitmap import RankedBitmap, word_count
 from tiga.paging.topology import used_sources
 from tiga.storage.rows import InMemory
 
-NODES, WIDTH, DEGREE = 40_000, 32, 4  # the features have 4.9 MiB
-
-
-@pytest.fixture(scope="module")
-def features(tmp_path_factory):
-    """Whole numbers, which add exactly in any order."""
-    path = tmp_path_factory.mktemp("features") / "x.npy"
-    np.save(path, np.random.default_rng(1).integers(-99, 99, (NODES, WIDTH)).astype(np.float32))
-    return path
-
 
 def matrix_using(count):
     random = np.random.default_rng(count)
     columns = random.choice(random.permutation(NODES)[:count], NODES * DEGREE).astype(np.int32)
-    offsets = np.arange(NODES + 1, dtype=np.int32) * DEGREE
-    return csr_array((np.ones(len(columns), np.float32), columns, offsets), (NODES, NODES))
+    return matrix_of(columns)
 
 
 def summed(matrix, features, folder, graph=None, **budgets):
     layer = program(lambda src, dst, edge: src.x)
-    graph = graph or tg.Graph.from_csr(matrix.indptr, matrix.indices, num_src=NODES)
+    graph = graph or graph_of(matrix)
     budgets = {"ram": "2MiB"} | budgets
     with tg.execution(memory=budgets, eviction="lru", spill_dir=folder) as scope:
         result = layer(graph, {"x": tg.open_array(features)}, {})
@@ -72,7 +61,7 @@ def test_nothing_is_left_out_if_most_are_used_or_the_disk_is_short(features, tmp
     assert plan_of(summed(matrix_using(NODES), features, tmp_path)[0]) != USED
     layer, graph = program(lambda src, dst, edge: src.x), matrix_using(5000)
     with tg.execution(memory={"ram": "2MiB", "nvme": "1MiB"}, spill_dir=tmp_path):
-        call = tg.Graph.from_csr(graph.indptr, graph.indices, num_src=NODES)
+        call = graph_of(graph)
         layer(call, {"x": tg.open_array(features)}, {}).save(tmp_path / "y.npy")
     assert plan_of(layer) != USED
     assert np.array_equal(np.load(tmp_path / "y.npy"), graph @ np.load(features))
@@ -80,7 +69,7 @@ def test_nothing_is_left_out_if_most_are_used_or_the_disk_is_short(features, tmp
 
 def test_they_are_found_once_and_again_when_the_edges_change(features, tmp_path):
     matrix = matrix_using(5000)
-    graph = tg.Graph.from_csr(matrix.indptr, matrix.indices, num_src=NODES)
+    graph = graph_of(matrix)
     written = [summed(matrix, features, tmp_path, graph)[1]["bytes_written"] for _ in range(2)]
     assert written[1] == NODES * WIDTH * 4 < written[0]
     matrix.indices[:] = matrix_using(4000).indices
