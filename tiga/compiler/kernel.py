@@ -199,9 +199,13 @@ class Kernel:
         return bool(self.edge_roots)
 
     @cached_property
+    def has_scalar_rows(self) -> bool:
+        return all(node.size <= 1 for node in self.nodes)
+
+    @cached_property
     def is_by_element(self) -> bool:
         """Whether it has no edges, and each of its rows is a single element."""
-        return not self.has_edges and all(node.size <= 1 for node in self.nodes)
+        return not self.has_edges and self.has_scalar_rows
 
     @cached_property
     def reads_sources(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from numbers import Integral
 
-# Each call reads several settings, and `os.environ` takes ten times as long to find one missing.
+# Each call reads several settings, and `os.environ` takes eight times as long to find one missing.
 _environment: dict[bytes, bytes] = os.environb._data  # type: ignore[attr-defined]
 
 

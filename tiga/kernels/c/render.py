@@ -170,7 +170,7 @@ class _Renderer(ProductEmitter):
     @contextmanager
     def _each_row(self) -> Iterator[None]:
         """Rows of single elements are vectorised across. Each lane then has its own totals."""
-        if any(node.size > 1 for node in self.kernel.nodes):
+        if not self.kernel.has_scalar_rows:
             with self.block("for (i64 row = begin; row < end; row++)"):
                 yield
             return

@@ -31,11 +31,11 @@ class SourceStrategy(Strategy):
         workload = draft.workload
         if workload.graph is None:
             return []
-        offsets = workload.graph.offsets
-        is_checked = cls.keeps_sources and offsets.location.read_scratch
-        spare = min(draft.left, draft.host_left) - 2 * unpinned_cost(workload).least(workload)
-        room = shares.OFFSETS_AHEAD(max(spare, 0)) if is_checked else 0
-        ahead = min(room // offsets.dtype.itemsize, workload.rows)
+        offsets, ahead = workload.graph.offsets, 0
+        if cls.keeps_sources and offsets.location.read_scratch:  # they have checksums
+            spare = min(draft.left, draft.host_left) - 2 * unpinned_cost(workload).least(workload)
+            room = shares.OFFSETS_AHEAD(max(spare, 0))
+            ahead = min(room // offsets.dtype.itemsize, workload.rows)
         window = BufferSpec("offset window", DST, (), offsets.dtype, 1 + ahead, True, on_host=True)
         draft.add(window)
         draft.add(BufferSpec("offsets", DST, (), INT64, 1, on_host=True))

@@ -54,14 +54,24 @@ class ColumnPanels(ResidentSources):
         return min(plans, key=lambda plan: plan.source_bytes, default=None)
 
 
+def sources_fit(stage: Workload, room: Room) -> bool:
+    """By their size, whichever strategy is forced."""
+    return not sources_shortfall(stage._replace(tuning=stage.tuning._replace(strategy=None)), room)
+
+
+def as_stage(workload: Workload) -> Workload:
+    """Where a strategy with stages is forced, each stage is forced to keep its sources."""
+    tuning = workload.tuning
+    return workload._replace(tuning=tuning._replace(strategy=tuning.strategy and RESIDENT))
+
+
 def _width(cut: Cut, workload: Workload, room: Room) -> int:
     """Of the fewest panels that fit, as even as they can be; 0 if none do."""
 
     def is_too_wide(width: int) -> bool:
         panel = _workload_of(cut.folding(width, 0, is_last=True), workload)
-        panel = panel._replace(tuning=panel.tuning._replace(strategy=None))
         try:
-            return width > workload.tuning.widest_panel or sources_shortfall(panel, room) > 0
+            return width > workload.tuning.widest_panel or not sources_fit(panel, room)
         except NoRoomError:
             return True
 
@@ -93,8 +103,7 @@ def _workload_of(step: Step, whole: Workload) -> Workload:
         tuple(between if isinstance(key, Part) else locations[key] for key in keys)
         for keys in (step.reads, step.writes)
     )
-    tuning = whole.tuning._replace(strategy=whole.tuning.strategy and RESIDENT)
-    own = whole._replace(kernel=step.kernel, inputs=inputs, results=results, tuning=tuning)
+    own = as_stage(whole)._replace(kernel=step.kernel, inputs=inputs, results=results)
     if step.role is None:
         return own
     paging = Paging(UNLIMITED, whole.paging.prefetch_depth)

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from tiga.compiler.kernel import SRC
 from tiga.kernels.oracle import OracleRunner
-from tiga.paging.passes.sources.panels import ColumnPanels
+from tiga.paging.passes.sources.panels import ColumnPanels, as_stage, sources_fit
 from tiga.paging.passes.sources.resident import ResidentSources
 from tiga.paging.planning.plan import PassPlan, Stage
-from tiga.paging.planning.planner import RESIDENT, Driver, plan_with, sources_shortfall
+from tiga.paging.planning.planner import Driver, plan_with
 from tiga.paging.planning.workload import Location, Place, Room, Vector, Workload
 from tiga.paging.topology.relations import Relation, index_dtype
 from tiga.paging.topology.used_sources import UsedRows, count_used, used_sources
@@ -74,11 +74,9 @@ class OnlyUsedSources(ResidentSources):
 
 def _resident(workload: Workload, room: Room, drivers: Sequence[type[Driver]]) -> PassPlan | None:
     """A plan of one stage, if the sources fit."""
-    tuning = workload.tuning
-    if sources_shortfall(workload._replace(tuning=tuning._replace(strategy=None)), room):
+    if not sources_fit(workload, room):
         return None
-    workload = workload._replace(tuning=tuning._replace(strategy=tuning.strategy and RESIDENT))
-    plan = plan_with(ResidentSources, drivers, workload, room)
+    plan = plan_with(ResidentSources, drivers, as_stage(workload), room)
     names, inputs = range(len(workload.inputs + workload.results)), len(workload.inputs)
     return replace(plan, stages=(Stage(plan, tuple(names[:inputs]), tuple(names[inputs:])),))
 
