@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import tiga as tg
 from tests.messages.support import assert_matches_reference, graph_named, normal, program
 from tiga.borrowed import ChangedError
+from tiga.kernels.c import runner as c_runner
 from tiga.messages import passing
 from tiga.paging.passes.kernel_pass import KernelPass
 from tiga.storage.memory.scope import current_scope
@@ -172,6 +173,33 @@ def test_plain_launches_are_replayed_until_an_array_is_not_plain(passes, name):
         assert "forward: plan" in layer.explain()
     assert counts[3] and counts[7]
     assert counts[4:7] == [0] * 3 or not graph.num_edges
+
+
+def test_a_replay_with_much_work_is_shared_among_threads(passes, monkeypatch):
+    monkeypatch.setenv("TIGA_NUM_THREADS", "2")
+    monkeypatch.setattr(c_runner, "_WORK_PER_THREAD", 64)
+    graph, layer = graph_named("split row"), program(weighted)
+    for seed in range(6):
+        x, w = normal(30, 3, seed=seed), normal(420, seed=seed + 9)
+        passes.clear()
+        assert_matches_reference(layer, [x, w], graph=graph, src={"x": x}, dst={}, edge={"w": w})
+    assert not passes
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "said"),
+    [
+        (lambda x: x[1:], ValueError, "one row for each"),
+        (lambda x: x.to("meta"), ValueError, "is on meta"),
+        (lambda x: x.to_sparse(), TypeError, "dense"),
+        (lambda x: x.tolist(), TypeError, "not list"),
+    ],
+)
+def test_fields_are_still_checked_once_a_call_is_bound(spoil, error, said):
+    x, w = normal(3, 2), normal(6)
+    call = bound(program(weighted), graph_named("duplicates"), x, w)
+    with pytest.raises(error, match=said):
+        call(spoil(x), w)
 
 
 def test_a_replay_reports_as_a_run_does_and_survives_eviction(passes):

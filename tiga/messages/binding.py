@@ -67,6 +67,10 @@ class Binding(NamedTuple):
                     return True
         return False
 
+    def check_fields(self) -> None:
+        for role, named in self.fields.items():
+            _check_fields(self.graph, role, named)
+
     def messages(self, fields: Mapping[str, Named]) -> tuple[Any, ...]:
         """Call the edge function on these stand-ins for the fields."""
         sent = self.edge_function(
@@ -98,6 +102,8 @@ def bind(
     edge: Named | None,
     ndata: Named | None,
     params: Named,
+    *,
+    check_fields: bool = True,
 ) -> Binding:
     if not isinstance(graph, Graph):
         raise TypeError(f"graph must be a tg.Graph, not {type(graph).__name__}")
@@ -120,7 +126,10 @@ def bind(
         raise TypeError("pass both src and dst, with {} for one that is not used, or else ndata")
     fields = {"src": src, "dst": dst, "edge": {} if edge is None else edge}
     for role, named in fields.items():
-        _check_fields(graph, role, named)
+        if not isinstance(named, (dict, Mapping)):
+            raise TypeError(f"{role} maps names to fields, but is a {type(named).__name__}")
+        if check_fields:
+            _check_fields(graph, role, named)
         fields[role] = _as_inputs(named)
     if not params:
         return Binding(graph, program.reducer, fields, program.edge, program.node, {}, {})
@@ -156,8 +165,6 @@ def _bind_on_all_ranks(program: Any, placed: PlacedGraph, *arguments: Any) -> Bi
 
 
 def _check_fields(graph: Graph, role: str, named: Named) -> None:
-    if not isinstance(named, (dict, Mapping)):
-        raise TypeError(f"{role} maps names to fields, but is a {type(named).__name__}")
     for name, value in named.items():
         what = f"the {role} field {name!r}"
         if role == "edge" and name in graph.provided_edge_fields:

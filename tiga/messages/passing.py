@@ -115,10 +115,11 @@ class MessagePassing:
         prefetch_depth: int | None = None,
         **params: Any,
     ) -> Any:
-        binding = bind(self, graph, src, dst, edge, ndata, params)
+        binding = bind(self, graph, src, dst, edge, ndata, params, check_fields=False)
         paging = paging_options(page_rows, prefetch, prefetch_depth)
         call = None if collector.get() or is_staging() else Call.of(binding, paging)
         if not (call and isinstance(repeat := call.forms.get(call.key), Repeat)):
+            binding.check_fields()  # a repeat's are like those that were checked before
             traced = self._trace(binding, graph, paging, self._history, call)
             return results_of(binding, *traced, graph)
         template, observer = repeat.template, Observer()

@@ -67,7 +67,7 @@ class Call(NamedTuple):
                     return None
                 if (place := places.setdefault(id(x), len(tensors))) == len(tensors):
                     tensors.append(x)
-                key += role, name, place, x.shape, x.dtype, x.requires_grad
+                key += role, name, place, x.shape, x.dtype, x.is_cpu, x.requires_grad
         if not tensors or (functions := functions_key(binding)) is None:
             return None
         key += functions, paging, scope, torch_modes(CPU), backend_settings(), tuning.get()

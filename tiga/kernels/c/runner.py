@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.compiler.ops.views import constant
 from tiga.dtypes import Array, NumpyDType
 from tiga.kernels.c.products import link_products
-from tiga.kernels.c.render import SLOT_BYTES, Rendered, render, slot_offsets
+from tiga.kernels.c.render import PAGE_FIELDS, SLOT_BYTES, Rendered, render, slot_offsets
 from tiga.kernels.runner import (
     BAND_ROWS,
     SHARES,
@@ -127,6 +127,21 @@ class CRunner(Runner):
         for first in range(0, len(pruned), batch):
             run_tasks(partial(task, first), batch, threads)
         self.pruned_tiles += sum(pruned)
+
+    def repeater(self, page: Page) -> Callable[[Sequence[Array]], None]:
+        """Launches pages like this one, given their offsets, columns, inputs and outputs."""
+        (packed, work), rows, outputs = self._pack(page), page.rows, 2 + len(page.inputs)
+        first, address = PAGE_FIELDS.index("offsets"), ctypes.addressof(packed)
+
+        def on_threads(arrays: Sequence[Array]) -> None:
+            self.launch(Page(rows, arrays[2:outputs], arrays[outputs:], arrays[0], arrays[1]))
+
+        def at_once(arrays: Sequence[Array]) -> None:
+            found: list[Any] = addresses_of(arrays)
+            packed[first : first + 2], packed[len(PAGE_FIELDS) :] = found[:2], found[2:]
+            self._function(address, 0, rows, self._base, 0)
+
+        return at_once if work < 2 * _WORK_PER_THREAD else on_threads
 
     def _pack(self, page: Page) -> tuple[ctypes.Array[ctypes.c_int64], int]:
         """The kernel's `page` argument, and roughly how many elements it will compute."""

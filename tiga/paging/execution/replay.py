@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, cast
 
+from tiga.kernels.c.runner import CRunner
 from tiga.kernels.runner import Layout, Page
 from tiga.paging.execution.program import Step
 from tiga.paging.execution.regions import BoundRegion
@@ -16,15 +17,30 @@ from tiga.paging.execution.steps import KernelStep
 from tiga.paging.passes.bound import BoundPass
 from tiga.paging.passes.drivers.one_page import OnePage
 from tiga.paging.passes.reports import PassReport
-from tiga.storage.memory.jobs import Job
 from tiga.storage.memory.scope import ExecutionScope
 from tiga.storage.rows import InMemory, RowSource
 
 
-class _Launch(NamedTuple):
-    step: Step
-    kernel_step: KernelStep
-    bound: BoundPass
+class _Launch:
+    def __init__(self, step: Step, kernel_step: KernelStep, bound: BoundPass) -> None:
+        self.numbers, self.kernel_step = (*step.inputs, *step.outputs), kernel_step
+        self._inputs, self._bound = len(step.inputs), bound
+        self._repeat: Callable[[Sequence[Any]], None] | None = None
+
+    def run(self, graph: Sequence[Any], arrays: list[Any]) -> PassReport:
+        """`arrays` are its inputs, then its outputs."""
+        started, kernel_step = perf_counter(), self.kernel_step
+        for index in kernel_step.reordered:
+            arrays[index] = arrays[index].take(graph[2], 0, None, "clip")
+        topology: Sequence[Any] = graph[:2] or [None, None]
+        if self._repeat is None:
+            inputs, outputs = arrays[: self._inputs], arrays[self._inputs :]
+            page = Page(self._bound.plan.size.rows, inputs, outputs, *topology)
+            self._repeat = cast(CRunner, self._bound.runner).repeater(page)
+        self._repeat([*topology, *arrays])
+        report = kernel_step.kernel_pass.end_report()
+        report.pages, report.seconds["computing"] = 1, perf_counter() - started
+        return kernel_step.with_transpose(report)
 
 
 class Replay:
@@ -60,22 +76,16 @@ class Replay:
                 values[number] = array = store.view() if isinstance(store, InMemory) else None
                 if array is None:
                     return False
-        with Job(scope, 0, "repeated call"), scope.memory.workspace("a repeated call") as work:
-            graphs: list[Any] = []
-            for _, kernel_step, _ in self._launches:
-                graphs.append(work.pin_all(kernel_step.graph_arrays))
-                if any(x is None for x in graphs[-1]):
+        with scope.memory.workspace("a repeated call") as work:
+            graphs = []
+            for launch in self._launches:
+                graphs.append(graph := work.pin_all(launch.kernel_step.graph_arrays))
+                if any(x is None for x in graph):
                     return False
-            for (step, kernel_step, bound), graph in zip(self._launches, graphs, strict=True):
-                started, inputs = perf_counter(), [values[number] for number in step.inputs]
-                for index in kernel_step.reordered:
-                    inputs[index] = inputs[index].take(graph[2], 0, None, "clip")
-                outputs = [values[number] for number in step.outputs]
-                bound.runner.launch(Page(bound.plan.size.rows, inputs, outputs, *graph[:2]))
-                report = kernel_step.kernel_pass.end_report()
-                report.pages, report.seconds["computing"] = 1, perf_counter() - started
+            for launch, graph in zip(self._launches, graphs, strict=True):
+                report = launch.run(graph, list(map(values.__getitem__, launch.numbers)))
                 if graph:
-                    observer(kernel_step.with_transpose(report))
+                    observer(report)
         return True
 
 
