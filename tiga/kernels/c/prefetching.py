@@ -67,8 +67,7 @@ def prefetches(kernel: Kernel, layout: Layout, column_ahead: str) -> Iterator[st
         yield f"i64 ahead = edge + {min(distance, ENTRIES_AHEAD)};"
     else:
         yield f"i64 ahead = minimum_i64(edge + {distance}, edges - 1);"
-    # Far more lines can be on their way to L2 than to L1.
-    yield from (f"PREFETCH({name}, {offset}, TO_L2);" for name, offset in lines)
+    yield from (f"PREFETCH({name}, {offset}, TO_BEST_CACHE);" for name, offset in lines)
 
 
 def _sources(kernel: Kernel) -> list[tuple[str, int]]:

@@ -19,6 +19,12 @@ typedef double _Complex c128;
 #define SIMD _Pragma("omp simd")
 #define TO_L1 3
 #define TO_L2 2
+/* For rows in no order. Intel's cores can have far more lines on their way to L2 than to L1. */
+#ifdef __SSE4A__ /* only AMD's have it */
+#define TO_BEST_CACHE TO_L1
+#else
+#define TO_BEST_CACHE TO_L2
+#endif
 #define PREFETCH(array, bytes, locality) \
   __builtin_prefetch((const char *)((__UINTPTR_TYPE__)(array) + (bytes)), 0, locality)
 #define INF __builtin_inff()
