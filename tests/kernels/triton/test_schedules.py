@@ -17,6 +17,7 @@ from tests.kernels.triton.support import (
     of_sources,
 )
 from tests.messages.support import PLANS, normal, program, take_plan
+from tests.paging.support import tune
 from tiga.compiler.ir import argument
 from tiga.compiler.kernel import SRC, Fold, Kernel
 from tiga.compiler.ops.reductions import max_, sum_
@@ -37,6 +38,11 @@ def summing(**options):
 
 def families(layer):
     return [schedule.family for schedule in layer.schedules]
+
+
+def leave_room_for(blocks, monkeypatch):
+    room_for = runner.TritonRunner._room_for
+    monkeypatch.setattr(runner.TritonRunner, "_room_for", lambda self, _: room_for(self, blocks))
 
 
 def test_only_a_graph_with_a_hub_takes_the_schedule_for_long_rows(monkeypatch):
@@ -69,9 +75,45 @@ def test_deterministic_bits_depend_on_neither_pages_nor_the_schedule(monkeypatch
 def test_a_hub_with_more_blocks_than_there_is_room_for(room, monkeypatch):
     function, inputs = of_sources(summing()), [normal(50, 4, dtype=torch.float32).detach()]
     expected = by_triton(function, HUBS, inputs)
-    room_for = runner.TritonRunner._room_for
-    monkeypatch.setattr(runner.TritonRunner, "_room_for", lambda self, _: room_for(self, room))
+    leave_room_for(room, monkeypatch)
     torch.testing.assert_close(by_triton(function, HUBS, inputs), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("block_edges", [4])
+@pytest.mark.parametrize("strategy", [None, "source blocks"])
+@pytest.mark.parametrize("room", [1, 2, 5])
+def test_rounds_of_blocks_finish_every_row_once(room, strategy, monkeypatch):
+    degrees = np.random.default_rng(room).choice([0, 0, 0, 1, 3, 4, 4, 8, 13], 14)
+    graph, x = graph_of([0, 0, *degrees, 0, 0], num_src=6), normal(6, 64).detach()
+    layer = program(lambda src, dst, edge: src.x, node=lambda dst, total: total + 1)
+
+    def with_their_sum(graph, x):
+        result = layer(graph, {"x": tg.from_torch(x)}, {})
+        return torch.as_tensor(tg.concat([result.sum(0)[None], result]).to_numpy())
+
+    tune(strategy=strategy)
+    leave_room_for(room, monkeypatch)
+    assert_conforms(with_their_sum, graph, [x])
+    by_triton(with_their_sum, graph, [x])
+    assert "long rows" in families(layer)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="it counts the interpreter's loads")
+@pytest.mark.parametrize("block_edges", [4])
+def test_a_round_of_blocks_visits_only_its_own_rows(monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    loads, load, counts = [], InterpreterBuilder.create_masked_load, []
+    monkeypatch.setattr(
+        InterpreterBuilder, "create_masked_load", lambda *x: loads.append(None) or load(*x)
+    )
+    monkeypatch.setattr(runner, "_MOST_PROGRAMS", 1)
+    leave_room_for(1, monkeypatch)
+    for rows in (8, 24):
+        loads.clear()
+        by_triton(of_sources(summing()), graph_of([5] * rows), [normal(9, 64).detach()])
+        counts.append(len(loads))
+    assert counts[1] < 4 * counts[0]  # the searches take a little longer too
 
 
 def test_blocks_merge_in_double_precision():

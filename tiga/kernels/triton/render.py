@@ -74,25 +74,27 @@ class _Renderer(Folder):
         if prunes(kernel, layout):
             self.line("skipped = tl.load(pruned + program)")
         self.open_totals()
-        self.line("tile = program")
-        with self.block(f"while tile * {geometry.rows} < items"):
-            self.line(f"row = tile * {geometry.rows} + tl.arange(0, {geometry.rows})[:, None]")
+        self.line(f"top = program * {geometry.rows}")
+        if self.can_spread:
+            self._keep_to_windows()
+        with self.block("while top < items"):
+            self.line(f"row = top + tl.arange(0, {geometry.rows})[:, None]")
             self.line("live = row < items")
             self.bind(DST, self.of_rows("row"), self.of_rows("live", BOOL))
             if layout is Layout.ROWS:
                 self._finish("live")
             else:
                 self._tile()
-            self.line("tile += tl.num_programs(0)")
+            self.line(f"top += tl.num_programs(0) * {geometry.rows}")
         self.close_totals()
         if prunes(kernel, layout):
             self.line("tl.store(pruned + program, skipped)")
 
     def _declare(self, index_dtype: NumpyDType) -> None:
         kernel, layout = self.kernel, self.layout
-        numbers = ["items"] + ["resume", "suspend"] * (layout is not Layout.ROWS)
+        numbers = ["items"] + ["edges", "resume", "suspend"] * (layout is not Layout.ROWS)
         numbers += ["spreads", "gathers", "rows", "low", "high", "turn"] * self.can_spread
-        numbers += ["edges", "shift", "base", "opens", "closes"] * (layout is Layout.TILE)
+        numbers += ["shift", "base", "opens", "closes"] * (layout is Layout.TILE)
         self.signature |= dict.fromkeys(numbers, "i64")
         if layout is not Layout.ROWS:
             self.signature |= {"offsets": "*i64", "columns": f"*{stored_type(index_dtype)}"}
@@ -121,6 +123,21 @@ class _Renderer(Folder):
             self.signature[name := f"{prefix}{position}"] = f"*{stored_type(dtype)}"
             if size * dtype.itemsize % VECTOR_BYTES == 0:
                 self.vectors.add(name)
+
+    def _keep_to_windows(self) -> None:
+        """Skip the rows of other launches' windows, or the time would be quadratic."""
+        for name, bound in (("low", "top += {}"), ("high", "items = {} + 1")):
+            is_inside = f"({name} != 0) & ({name} * {BLOCK_EDGES} < edges)"
+            with self.block(f"if (gathers != spreads) & {is_inside}"):
+                row = self._row_at(f"tl.full({ONE}, {name}, tl.int64)", f"is_set({name})")
+                self.line(bound.format(f"max_over({row}, None)"))
+
+    def _row_at(self, window: str, mask: str) -> str:
+        """The row that has the first edge of each window."""
+        edge = f"{window} * {BLOCK_EDGES}"
+        if self.layout is Layout.TILE:
+            return f"tl.load(columns + {edge}, {mask}, 0).to(tl.int64) >> shift"
+        return f"search(offsets, rows + 1, {edge} + 1) - 1"
 
     def _tile(self) -> None:
         kernel = self.kernel
@@ -155,12 +172,7 @@ class _Renderer(Folder):
         if self.can_spread:
             self.line("window = low + row")
             with self.block("if spreads != 0"):
-                edge = f"window * {BLOCK_EDGES}"
-                self.line(
-                    f"row = tl.load(columns + {edge}, live, 0).to(tl.int64) >> shift"
-                    if is_tile
-                    else f"row = search(offsets, rows + 1, {edge} + 1) - 1"
-                )
+                self.line(f"row = {self._row_at('window', 'live')}")
         if is_tile:
             self.line("first = search(columns, edges, row << shift)")
             self.line("count = search(columns, edges, (row + 1) << shift) - first")

@@ -113,7 +113,7 @@ class TritonRunner(Runner):
         blocks = list(itertools.pairwise(tile.bounds.tolist()))
         for block, (begin, end) in enumerate(blocks):
             opens, closes = tile.opens and block == 0, tile.closes and block == len(blocks) - 1
-            arguments |= {"edges": end - begin, "base": block << tile.shift}
+            arguments |= {"base": block << tile.shift}
             arguments |= {"opens": opens, "resume": opens and page.resume}
             arguments |= {"closes": closes, "suspend": closes and page.suspend}
             for name, array in (("columns", page.columns), ("positions", page.positions)):
@@ -122,7 +122,7 @@ class TritonRunner(Runner):
             self._launch_edges(page.rows, Degrees(end - begin, longest), arguments)
 
     def _launch_edges(self, rows: int, degrees: Degrees, arguments: Arguments) -> None:
-        windows = -(-degrees.edges // BLOCK_EDGES)
+        arguments["edges"], windows = degrees.edges, -(-degrees.edges // BLOCK_EDGES)
         step = self._room_for(windows) if self._should_spread(rows, degrees) else 0
         if not step:
             whole = {"spreads": 0, "gathers": 0, "low": 0, "high": windows, "turn": 0}
