@@ -45,7 +45,7 @@ def test_ranks_equal_networkx(nodes, budget, weight, personal, tmp_path):
         assert abs(ranks.to_numpy() - expected(peer, weight, preference, 0.3)).sum() < 1e-6
 
 
-@pytest.mark.parametrize("scale", [1e-250, 1e250])
+@pytest.mark.parametrize("scale", [1e-250, 1e-40, 1e-13, 1e13, 1e40, 1e250])
 def test_the_scale_of_weights_does_not_matter(scale):
     graph, peer, weights, preference = random_graph(40, 90)
     ranks = pagerank(graph, weight=weights * scale, personalization=preference * 1e308)
@@ -108,3 +108,15 @@ def test_weights_may_change_once_the_degrees_are_returned(direction):
     degrees = tg.algorithms.degree(cycle, direction=direction, weight=weights)
     weights[:] = 0
     assert degrees.tolist() == [6 if direction == "both" else 3] * 2
+
+
+@pytest.mark.parametrize("index", [np.int32, np.int64])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int64, bool])
+def test_weights_out_of_a_node_add_up_in_the_order_of_the_edges(index, dtype):
+    random = np.random.default_rng(0)
+    columns, weights = random.integers(50, size=9000, dtype=index), random.normal(0, 9, 18000)
+    weights = weights.astype(dtype)[::2]
+    graph = tg.Graph.from_csr(np.arange(0, 9001, 3, dtype=index), columns, num_src=60)
+    with tg.execution(memory={"ram": "512KiB"}):
+        found = graph.out_degree(weights).to_numpy()
+    np.testing.assert_array_equal(found, np.bincount(columns, weights, 60), strict=True)

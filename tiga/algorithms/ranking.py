@@ -18,6 +18,7 @@ from tiga.tensors.functions import concat, where
 from tiga.tensors.tensor import Tensor
 
 _STEPS_WITHOUT_A_BOUND = 200
+_SAFE_IN_FLOAT32 = 1e15  # a degree: any rank that matters keeps its digits when divided by it
 _NARROW_TYPES = {uint8: 255, int16: 32_767}
 
 
@@ -105,7 +106,7 @@ def _iterate(
     else:
         edge["weight"] = checked_weights(graph, weight, "pagerank")
         degree = _weighted_degree(graph, edge["weight"])
-        spread = WeightedSpread(degree.dtype)
+        spread = WeightedSpread(dtype if _are_within(graph, degree, _SAFE_IN_FLOAT32) else float64)
     dst["degree"] = degree
     # Only what a node sends along each edge is kept, since its rank follows from that.
     share, change = 1 / graph.num_dst / _divisor(degree.astype(spread.dtype)), 2.0
@@ -145,12 +146,17 @@ def _plain_degree(graph: Graph, dtype: DType) -> Tensor:
 
 def _weighted_degree(graph: Graph, weights: Tensor) -> Tensor:
     degree = graph.out_degree(weights).checkpoint()
-    if total(graph, (degree > SAFE_SUM) | (_divisor(degree) < 1 / SAFE_SUM)).item():
+    if not _are_within(graph, degree, SAFE_SUM):
         raise ValueError(
             f"the weights out of a node add up to more than {SAFE_SUM} or to less than "
             f"{1 / SAFE_SUM:g}, too far for float64; scale them towards 1"
         )
     return degree
+
+
+def _are_within(graph: Graph, degree: Tensor, factor: float) -> bool:
+    """Whether each degree is 0, or within that factor of 1."""
+    return not total(graph, (degree > factor) | (_divisor(degree) < 1 / factor)).item()
 
 
 def _enough_steps(damping: float, tolerance: float) -> int:

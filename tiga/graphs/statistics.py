@@ -120,9 +120,10 @@ def out_weights(relation: Relation, weights: Tensor) -> Tensor:
         sums[...] = 0
         step = max(1, page_bytes(memory) // 32)
         work.reserve(columns.read_scratch + rows.read_scratch + 32 * step)
-        with np.errstate(all="ignore"):
-            for span in spans(relation.num_edges, step):
-                np.add.at(sums, columns.rows(*span), rows.rows(*span).astype(np.float64))
+        weigh = routine(_COUNTING, f"weigh_{columns.dtype}")
+        for begin, end in spans(relation.num_edges, step):
+            page = rows.rows(begin, end).astype(np.float64)
+            weigh(columns.rows(begin, end), end - begin, page, sums)
     return from_source(block, device=weights.device)
 
 
