@@ -14,16 +14,7 @@ _LINES_IN_FLIGHT = 256
 _FEWEST_EDGES_AHEAD = 8
 _STREAM_BYTES_AHEAD = 2048
 _ENTRIES_PER_SWEEP = 3  # a cached tile usually has more for each line of its sources
-ROWS_PER_SAMPLE = 1024
 PACKED_TOGETHER = 8
-
-
-def is_scattered(kernel: Kernel) -> str:
-    """Whether it pays to prefetch the sources of the rows from `top` to `bottom`."""
-    widest = max((x.nbytes for x in kernel.inputs if x.attr == SRC), default=0)
-    if not 0 < widest < _CACHE_LINE:  # for a narrow row, it costs as much as the edge's own work
-        return "1"
-    return f"IS_SCATTERED(columns, bounds[(bottom - top) / 2], edges, {_CACHE_LINE // widest})"
 
 
 def row_prefetches(kernel: Kernel) -> Iterator[str]:
@@ -52,8 +43,11 @@ def packed_prefetches(kernel: Kernel, entries: int) -> Iterator[str]:
             yield from (f"PREFETCH({name}, {row} * {nbytes} + {x}, TO_L1);" for x in _lines(nbytes))
 
 
-def prefetches(kernel: Kernel, layout: Layout, column_ahead: str) -> Iterator[str]:
-    """The statements for one edge. `column_ahead` is the column of the edge called `ahead`."""
+def prefetches(kernel: Kernel, layout: Layout, column_ahead: str, stop: str) -> Iterator[str]:
+    """The statements for one edge. `column_ahead` is the column of the edge called `ahead`.
+
+    The loop's edges lie before `stop`, so how far ahead it may look is known outside it.
+    """
     if layout is Layout.BAND or not (sources := _sources(kernel)):
         return
     is_tile = layout is Layout.TILE
@@ -66,7 +60,7 @@ def prefetches(kernel: Kernel, layout: Layout, column_ahead: str) -> Iterator[st
     if is_tile:
         yield f"i64 ahead = edge + {min(distance, ENTRIES_AHEAD)};"
     else:
-        yield f"i64 ahead = minimum_i64(edge + {distance}, edges - 1);"
+        yield f"i64 ahead = edge + minimum_i64({distance}, edges - ({stop}));"
     yield from (f"PREFETCH({name}, {offset}, TO_BEST_CACHE);" for name, offset in lines)
 
 

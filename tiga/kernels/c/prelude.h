@@ -158,18 +158,6 @@ INLINE const i64 *row_bounds(const i64 *offsets, i64 narrow, i64 top, i64 bottom
   return buffer;
 }
 
-/* Whether the columns from `at` on are mostly far from those just before them, unlike a mesh's. */
-#define IS_SCATTERED(columns, at, edges, near) ({ \
-  const __typeof__(*columns) *sample = columns + (at); \
-  int far = (at) + 64 > (edges) ? 32 : 0; \
-  for (int i = far ? 64 : 32; i < 64; i++) { \
-    int close = 0; \
-    for (int j = 1; j <= 32; j++) close |= (u32)(sample[i] - sample[i - j] + near) <= 2 * near; \
-    far += !close; \
-  } \
-  far > 8; \
-})
-
 INLINE i64 pow_i64(i64 base, i64 exponent) {
   if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
   i64 result = 1;

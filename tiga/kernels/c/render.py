@@ -23,8 +23,6 @@ from tiga.dtypes import HALVES, NumpyDType, Shape
 from tiga.kernels.c.emitter import Variable
 from tiga.kernels.c.prefetching import (
     PACKED_TOGETHER,
-    ROWS_PER_SAMPLE,
-    is_scattered,
     packed_prefetches,
     prefetches,
     row_prefetches,
@@ -40,6 +38,7 @@ PAGE_FIELDS = (
 SLOT_BYTES = 16  # the largest element; constants, carried states and totals use it as their pitch
 
 _LANES = 256
+_WIDENED_ROWS = 1024  # whose offsets become int64 together, if they are narrower
 _LONGEST_DIRECT_RUN = 8
 # The optimizer's time grows faster than the code, and with the square of the values that it keeps
 # in registers. A kernel past either limit gets only the passes that take linear time.
@@ -196,19 +195,18 @@ class _Renderer(ProductEmitter):
         self.line(f"i64 longest_short = resume || suspend ? -1 : {BLOCK_EDGES};")
         with (
             self._totals_in_registers(),
-            self.block(f"for (i64 top = begin; top < end; top += {ROWS_PER_SAMPLE})"),
+            self.block(f"for (i64 top = begin; top < end; top += {_WIDENED_ROWS})"),
         ):
-            self.line(f"i64 bottom = minimum_i64(top + {ROWS_PER_SAMPLE}, end);")
-            self.line(f"i64 local[{ROWS_PER_SAMPLE + 1}];")
+            self.line(f"i64 bottom = minimum_i64(top + {_WIDENED_ROWS}, end);")
+            self.line(f"i64 local[{_WIDENED_ROWS + 1}];")
             self.line("const i64 *bounds = row_bounds(offsets, narrow, top, bottom, local);")
-            self.line(f"int scattered = {is_scattered(self.kernel)};")
             with self._rows_to_bottom():
                 for statement in row_prefetches(self.kernel):
                     self.line(statement)
                 self._start_row()
                 if not self.stages:  # beside products, a short way saves less than it compiles
                     with self.block("if (__builtin_expect(count <= longest_short, 1))"):
-                        self._edges("0", "count", guard="if (scattered)")
+                        self._edges("0", "count")
                 with self.block("" if self.stages else "else"):
                     self._long_row()
                 self._finish_row()
@@ -455,14 +453,14 @@ class _Renderer(ProductEmitter):
                 self.prepare(fold.merge.merged)
                 self.update(targets, fold.merge.merged)
 
-    def _edges(self, begin: str, end: str, guard: str = "") -> None:
+    def _edges(self, begin: str, end: str) -> None:
         kernel = self.kernel
         with self.block(f"for (i64 n = {begin}, stop = {end}; n < stop; n++)"):
             self._start_edge()
             if self.stages:
                 self._take_from_block()
             else:
-                self._prefetch(guard)
+                self._prefetch("first + count")
             self.prepare(self.edge_operands)
             for position, node in enumerate(kernel.edge_outputs, len(kernel.row_outputs)):
                 self.assign(_row_of(f"out{position}", "place", node), node)
@@ -470,11 +468,9 @@ class _Renderer(ProductEmitter):
             steps = [step for fold in kernel.folds for step in fold.step]
             self.update([self.variables[state] for state in kernel.states], steps)
 
-    def _prefetch(self, guard: str = "") -> None:
-        if self.is_packed:  # those entries prefetch in groups
-            return
-        with self.block(guard):
-            for line in prefetches(self.kernel, self.layout, self._column("ahead")):
+    def _prefetch(self, stop: str) -> None:
+        if not self.is_packed:  # those entries prefetch in groups
+            for line in prefetches(self.kernel, self.layout, self._column("ahead"), stop):
                 self.line(line)
 
     def _take_from_block(self) -> None:
@@ -496,7 +492,7 @@ class _Renderer(ProductEmitter):
                 self._bind(DST, "row")
                 self._bind_edge()
                 if is_first_stage:
-                    self._prefetch()
+                    self._prefetch("edge + 1")
                 yield
 
         with self.block("if (++slot >= filled)"):
