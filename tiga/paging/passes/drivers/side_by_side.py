@@ -51,7 +51,7 @@ class SideBySide(Paged):
         largest = tuning.largest_page
         if (files := sum(x.name not in draft.in_memory for x in draft.streams)) > _FILES_PER_PAGE:
             room, largest = shares.LARGE_PAGES(draft.left), largest * files // _FILES_PER_PAGE
-        if room < slots * largest // 2 and workload.paging.prefetch_depth is None:
+        if room < slots * largest and workload.paging.prefetch_depth is None:
             slots = workload.threads  # longer pages gain more than a spare thread does
         nbytes = slots * min(room // slots, largest)
         if workload.threads == 1 or not streamed or most < tuning.block_edges:
