@@ -120,3 +120,28 @@ def test_weights_out_of_a_node_add_up_in_the_order_of_the_edges(index, dtype):
     with tg.execution(memory={"ram": "512KiB"}):
         found = graph.out_degree(weights).to_numpy()
     np.testing.assert_array_equal(found, np.bincount(columns, weights, 60), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({"iterations": 0}, 0),
+        ({"iterations": 4, "damping": 0}, 4),
+        ({"tolerance": 5}, 1),
+        ({"damping": 0}, 1),
+    ],
+)
+def test_progress_is_called_once_for_each_step(options, steps):
+    graph, calls = random_graph(40, 90)[0], []
+    ranks = pagerank(graph, progress=lambda: calls.append(None), **options)
+    assert len(calls) == steps
+    assert_allclose(ranks.to_numpy().sum(), 1, rtol=1e-6)
+    assert len(calls) == steps
+
+
+def test_an_error_in_progress_ends_the_steps_and_frees_their_memory():
+    graph = random_graph(40, 90)[0]
+    with tg.execution(memory={"ram": "1MiB"}) as run:
+        with pytest.raises(ZeroDivisionError):
+            pagerank(graph, progress=lambda: 1 / 0)
+        assert run.memory_report()["live_bytes"]["ram"] == 0

@@ -13,11 +13,13 @@ from tiga.dtypes import DType, as_dtype, float32, float64, int16, uint8
 from tiga.graphs.arguments import count
 from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
+from tiga.tensors.control import reporting_loop
 from tiga.tensors.creation import full
-from tiga.tensors.functions import concat, where
+from tiga.tensors.functions import concat, minimum, where
 from tiga.tensors.tensor import Tensor
 
 _STEPS_WITHOUT_A_BOUND = 200
+_LARGEST_CHANGE = 2  # between two sets of ranks, in the L1 norm
 _SAFE_IN_FLOAT32 = 1e15  # a degree: any rank that matters keeps its digits when divided by it
 _NARROW_TYPES = {uint8: 255, int16: 32_767}
 
@@ -109,20 +111,22 @@ def _iterate(
         spread = WeightedSpread(dtype if _are_within(graph, degree, _SAFE_IN_FLOAT32) else float64)
     dst["degree"] = degree
     # Only what a node sends along each edge is kept, since its rank follows from that.
-    share, change = 1 / graph.num_dst / _divisor(degree.astype(spread.dtype)), 2.0
-    stranded = _stranded(graph, share, degree)
-    for _ in range(steps):
-        old, restart = share, (1 - damping + damping * stranded) / parts
+    share = 1 / graph.num_dst / _divisor(degree.astype(spread.dtype))
+
+    def step(old: Tensor, stranded: Tensor, change: Tensor) -> tuple[Tensor, ...]:
+        restart = (1 - damping + damping * stranded) / parts
         share = spread(graph, {"share": old}, dst, edge, restart=restart, damping=damping)
-        moved = total(graph, (share - old).abs() * _divisor(degree))
-        stranded = _stranded(graph, share, degree)
-        measured, _ = concat([moved[None], stranded[None]]).tolist()  # both within the pass
-        change = min(measured, damping * change)  # a step shrinks it so; any more is rounding
-        if progress:
-            progress()
-        if change < tolerance:
-            break
-    return computed((share * _divisor(degree)).astype(dtype)), change
+        moved = total(graph, (share - old).abs() * _divisor(degree)).astype(float64)
+        # A step shrinks the change by `damping`; any more is rounding.
+        return share, _stranded(graph, share, degree), minimum(moved, damping * change)
+
+    def goes_on(share: Tensor, stranded: Tensor, change: Tensor) -> Tensor:
+        return change >= min(tolerance, _LARGEST_CHANGE)
+
+    change = full((), _LARGEST_CHANGE, dtype=float64, device=graph.device)
+    start = share, _stranded(graph, share, degree), change
+    share, _, change = reporting_loop(start, goes_on, step, steps, progress)
+    return computed((share * _divisor(degree)).astype(dtype)), change.item()
 
 
 def _stranded(graph: Graph, share: Tensor, degree: Tensor) -> Tensor:
@@ -160,7 +164,7 @@ def _are_within(graph: Graph, degree: Tensor, factor: float) -> bool:
 
 
 def _enough_steps(damping: float, tolerance: float) -> int:
-    """The change starts at 2 or less, and each step multiplies it by `damping` or less."""
-    if not (0 < damping < 1 and 0 < tolerance < 2):
+    """Each step multiplies the change by `damping` or less."""
+    if not (0 < damping < 1 and 0 < tolerance < _LARGEST_CHANGE):
         return _STEPS_WITHOUT_A_BOUND
-    return math.ceil((math.log(tolerance) - math.log(2)) / math.log(damping)) + 2
+    return math.ceil((math.log(tolerance) - math.log(_LARGEST_CHANGE)) / math.log(damping)) + 2

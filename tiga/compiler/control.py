@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,6 +20,7 @@ class Steps:
     body: Region
     condition: Region | None
     limit: int
+    progress: Callable[[], object] | None = None  # is called after each step
 
     @property
     def carried(self) -> int:

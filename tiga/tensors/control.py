@@ -30,11 +30,23 @@ def while_loop(
     max_iterations: int,
 ) -> Any:
     """`body` applied while `condition` gives a true bool scalar, at most `max_iterations` times."""
-    values, limit = _nodes(initial), step_count(max_iterations, "max_iterations")
+    return reporting_loop(initial, condition, body, step_count(max_iterations, "max_iterations"))
+
+
+def reporting_loop(
+    initial: Carried,
+    condition: Callable[..., Tensor],
+    body: Callable[..., Carried],
+    limit: int,
+    progress: Callable[[], object] | None = None,
+) -> Any:
+    """`while_loop`, which calls `progress` after each step whenever it runs."""
+    values = _nodes(initial)
     (test, region), outer = trace_regions(
         values, _checked_condition(condition), _checked_body(body, values)
     )
-    return _like(initial, control.while_(control.Steps(region, test, limit), (*values, *outer)))
+    steps = control.Steps(region, test, limit, progress)
+    return _like(initial, control.while_(steps, (*values, *outer)))
 
 
 class Repeat:

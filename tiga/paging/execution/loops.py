@@ -36,6 +36,8 @@ def _forward(node: Node, inputs: State, run: Run) -> State:
         state += fixed
         state, done = body(state), done + 1
         goes_on = not steps.condition or state.pop().whole()
+        if steps.progress:
+            steps.progress()
     return [*state, InMemory(np.array(done, np.int64))]
 
 
