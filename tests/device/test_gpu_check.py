@@ -21,15 +21,24 @@ def cli(monkeypatch):
     return cli
 
 
-def test_a_rehearsal_needs_nothing_that_a_gpu_host_may_lack(tmp_path):
+@pytest.fixture
+def bare_host(tmp_path):
+    """An environment without the packages that a GPU's host may lack."""
     hiding = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
     (tmp_path / "sitecustomize.py").write_text(hiding)
-    subprocess.run(
-        [sys.executable, TOOLS / "gpu_check", "--rehearse"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
-        check=True,
-    )
+    return os.environ | {"PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+
+
+def test_its_tests_are_collected_on_a_bare_host(cli, bare_host):
+    files = [path for pattern in cli.TESTS for path in cli.ROOT.glob(pattern)]
+    command = [sys.executable, "-m", "pytest", "-q", "--co", "-p", "no:cacheprovider", *files]
+    listed = subprocess.check_output(command, cwd=cli.ROOT, env=bare_host, text=True)
+    assert "test_passes.py::" in listed and "test_pyg.py::" not in listed
+
+
+def test_a_rehearsal_runs_on_a_bare_host(bare_host, tmp_path):
+    command = [sys.executable, TOOLS / "gpu_check", "--rehearse"]
+    subprocess.run(command, cwd=tmp_path, env=bare_host, check=True)
     report = (tmp_path / "gpu-report.md").read_text()
     assert "no figure here is a GPU's" in report
     assert " passed\n" in report

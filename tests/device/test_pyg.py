@@ -1,14 +1,16 @@
 import pytest
 import torch
-from torch_geometric import nn as gnn
 
 import tiga as tg
-import tiga.pyg
-from tests.pyg.support import assert_same, problem, step, twins
+
+gnn = pytest.importorskip("torch_geometric.nn")
 
 
 @pytest.mark.parametrize("kind", [gnn.GCN, gnn.GraphSAGE, gnn.GAT])
 def test_a_converted_model_trains_on_the_device(kind, card, tmp_path):
+    import tiga.pyg
+    from tests.pyg.support import assert_same, problem, step, twins
+
     torch.manual_seed(0)
     tiga.pyg.save(data := problem(3000, 6000, 8), tmp_path / "g.gfg")
     original, converted = twins(kind(8, 3, 1))

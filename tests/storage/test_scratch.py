@@ -179,3 +179,11 @@ def test_a_folder_in_ram_is_avoided_or_warned_of(tmp_path, monkeypatch):
     assert scratch.default_root() in (Path("/var/tmp"), Path.home())
     with pytest.warns(RuntimeWarning, match="held in RAM"):
         spill(tmp_path)
+
+
+@pytest.mark.parametrize("inside", ["", "spill"])
+def test_a_file_in_the_place_of_the_folder_is_named_and_kept(inside, tmp_path):
+    (file := tmp_path / "notes").write_text("mine")
+    with pytest.raises(NotADirectoryError, match=r"cannot spill to .*notes.*spill_dir"):
+        spill(file / inside)
+    assert file.read_text() == "mine"

@@ -73,9 +73,7 @@ class TritonRunner(Runner):
 
     def start(self, workspace: Workspace, allowance: Allowance) -> None:
         kernel, self._workspace = self.kernel, workspace
-        self._room = (
-            allowance.nbytes // 2
-        )  # for the totals, and as much again for long rows' states
+        self._room = allowance.nbytes // 2  # for the totals; as much again for long rows' states
         self._pruned: Any = None
         self._most_programs, self._programs_used, self._windows = _MOST_PROGRAMS, 1, 0
         if kernel.totals or prunes(kernel, self.layout):

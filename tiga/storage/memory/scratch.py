@@ -77,7 +77,11 @@ class ScratchFolder(TemporaryFolder):
                 RuntimeWarning,
                 stacklevel=2,
             )
-        root.mkdir(parents=True, exist_ok=True)
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            cause = "a file is in its place; point spill_dir or TIGA_SPILL_DIR at a folder"
+            raise NotADirectoryError(f"cannot spill to {root}: {cause}") from None
         remove_abandoned(root, _PREFIX)
         super().__init__(root.absolute(), _PREFIX)
         self.guard_against_sudden_exit()
