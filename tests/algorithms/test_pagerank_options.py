@@ -1,5 +1,7 @@
 """Weighted and personalised PageRank, against NetworkX."""
 
+import itertools
+
 import networkx as nx
 import numpy as np
 import pytest
@@ -145,3 +147,17 @@ def test_an_error_in_progress_ends_the_steps_and_frees_their_memory():
         with pytest.raises(ZeroDivisionError):
             pagerank(graph, progress=lambda: 1 / 0)
         assert run.memory_report()["live_bytes"]["ram"] == 0
+
+
+def test_random_draws_elsewhere_in_the_process_do_not_disturb_it(monkeypatch):
+    graph, peer, _, _ = random_graph(40, 90)
+    monkeypatch.setattr("random.getstate", itertools.count().__next__)
+    assert_allclose(pagerank(graph), expected(peer), atol=1e-6)
+
+
+def test_neighbours_of_positions_that_take_a_gradient():
+    torch = pytest.importorskip("torch")
+    positions = torch.rand(30, 2, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    near = (torch.cdist(positions, positions) <= 0.3).fill_diagonal_(False).numpy()
+    ranks = pagerank(tg.Graph.radius(positions, 0.3))
+    assert_allclose(ranks, expected(nx.from_numpy_array(near)), atol=1e-6)

@@ -314,7 +314,7 @@ def _values(captured: Captured, trace: Trace, in_torch: bool, graph: Graph) -> t
     if collect := collector.get():
         return collect(captured, trace, in_torch)
     if is_staging():
-        trace.refuse_torch_gradients()
+        trace.refuse_torch_gradients(captured.roots)
     elif in_torch:
         from tiga.interop.paged import results
 

@@ -128,6 +128,6 @@ def _results(call: Call, results: Sequence[Tensor]) -> Sequence[Any]:
         from tiga.tensors.torch_bridge import run
 
         return run(roots, captured, current_scope())
-    call.trace.refuse_torch_gradients()
+    call.trace.refuse_torch_gradients(roots)
     run_if_collective(roots)
     return [wrap(root) for root in roots]

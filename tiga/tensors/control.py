@@ -30,20 +30,27 @@ def while_loop(
     max_iterations: int,
 ) -> Any:
     """`body` applied while `condition` gives a true bool scalar, at most `max_iterations` times."""
-    return reporting_loop(initial, condition, body, step_count(max_iterations, "max_iterations"))
+    values, limit = _nodes(initial), step_count(max_iterations, "max_iterations")
+    (test, region), outer = trace_regions(
+        values, _checked_condition(condition), _checked_body(body, values)
+    )
+    return _like(initial, control.while_(control.Steps(region, test, limit), (*values, *outer)))
 
 
 def reporting_loop(
-    initial: Carried,
+    initial: Sequence[Tensor],
     condition: Callable[..., Tensor],
-    body: Callable[..., Carried],
+    body: Callable[..., Sequence[Tensor]],
     limit: int,
-    progress: Callable[[], object] | None = None,
+    progress: Callable[[], object] | None,
 ) -> Any:
-    """`while_loop`, which calls `progress` after each step whenever it runs."""
+    """`while_loop` for Tiga's own functions, which calls `progress` after each step.
+
+    They are not checked: the check for random draws would blame them for another thread's.
+    """
     values = _nodes(initial)
     (test, region), outer = trace_regions(
-        values, _checked_condition(condition), _checked_body(body, values)
+        values, lambda *state: [condition(*state).node], lambda *state: _nodes(body(*state))
     )
     steps = control.Steps(region, test, limit, progress)
     return _like(initial, control.while_(steps, (*values, *outer)))

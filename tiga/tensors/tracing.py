@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tiga.compiler.ir import TRACED_ROWS, Node, RowMixingError
+from tiga.compiler.ir import TRACED_ROWS, Node, RowMixingError, ordered
 from tiga.compiler.kernel import LaunchSizes
 from tiga.compiler.ops.elementwise import default_float
 from tiga.dtypes import CPU, Device, as_dtype, category
@@ -95,9 +95,10 @@ class Trace:
             self.captured[key] = tensor, source_leaf(torch_source(tensor), wanted)
         return self.captured[key][1]
 
-    def refuse_torch_gradients(self) -> None:
+    def refuse_torch_gradients(self, roots: Sequence[Node]) -> None:
         """For a call in a staged loop, which Torch's autograd does not see."""
-        if any(leaf.requires_grad for _, leaf in self.captured.values()):
+        wanted = {leaf for _, leaf in self.captured.values() if leaf.requires_grad}
+        if wanted and not wanted.isdisjoint(ordered(roots)):
             raise TypeError(
                 "a staged loop gives no gradient to a Torch tensor; "
                 "wrap it with tg.from_torch and use tg.autograd, or detach it"
