@@ -107,8 +107,8 @@ def _iterate(
         spread, degree = Spread(dtype), _plain_degree(graph, dtype)
     else:
         edge["weight"] = checked_weights(graph, weight, "pagerank")
-        degree = _weighted_degree(graph, edge["weight"])
-        spread = WeightedSpread(dtype if _are_within(graph, degree, _SAFE_IN_FLOAT32) else float64)
+        degree = graph.out_degree(edge["weight"]).checkpoint()
+        spread = WeightedSpread(_share_dtype(graph, degree, dtype))
     dst["degree"] = degree
     # Only what a node sends along each edge is kept, since its rank follows from that.
     share = 1 / graph.num_dst / _divisor(degree.astype(spread.dtype))
@@ -148,14 +148,16 @@ def _plain_degree(graph: Graph, dtype: DType) -> Tensor:
     return degree.astype(next(fitting, dtype)).checkpoint()
 
 
-def _weighted_degree(graph: Graph, weights: Tensor) -> Tensor:
-    degree = graph.out_degree(weights).checkpoint()
+def _share_dtype(graph: Graph, degree: Tensor, dtype: DType) -> DType:
+    """The ranks' own, unless dividing them by these weighted degrees needs a wider one."""
+    if _are_within(graph, degree, _SAFE_IN_FLOAT32):
+        return dtype
     if not _are_within(graph, degree, SAFE_SUM):
         raise ValueError(
             f"the weights out of a node add up to more than {SAFE_SUM} or to less than "
             f"{1 / SAFE_SUM:g}, too far for float64; scale them towards 1"
         )
-    return degree
+    return float64
 
 
 def _are_within(graph: Graph, degree: Tensor, factor: float) -> bool:

@@ -122,7 +122,7 @@ def out_weights(relation: Relation, weights: Tensor) -> Tensor:
         work.reserve(columns.read_scratch + rows.read_scratch + 32 * step)
         weigh = routine(_COUNTING, f"weigh_{columns.dtype}")
         for begin, end in spans(relation.num_edges, step):
-            page = rows.rows(begin, end).astype(np.float64)
+            page = rows.rows(begin, end).astype(np.float64, copy=False)
             weigh(columns.rows(begin, end), end - begin, page, sums)
     return from_source(block, device=weights.device)
 
