@@ -203,6 +203,8 @@ def test_fields_are_still_checked_once_a_call_is_bound(spoil, error, said):
 
 
 def test_a_replay_reports_as_a_run_does_and_survives_eviction(passes):
+    blocks = current_scope().memory.blocks
+    others = [reference() for reference in list(blocks.values())]  # other tests need theirs in RAM
     graph, layer = graph_named("split row"), program(weighted)
     x, w, cotangent = normal(30, 2), normal(420).detach(), normal(32, 2, seed=1).detach()
     call, texts = bound(layer, graph, x, w), []
@@ -213,7 +215,7 @@ def test_a_replay_reports_as_a_run_does_and_survives_eviction(passes):
         assert bool(passes) is (turn in (0, 3))
         lines = (each.message for each in layer.diagnostics)
         texts.append([line for line in lines if not line.startswith(("time", "backend"))])
-        for reference in list(current_scope().memory.blocks.values()) if turn == 2 else ():
-            if block := reference():
+        for reference in list(blocks.values()) if turn == 2 else ():
+            if (block := reference()) and block not in others:
                 block.evict()
     assert texts[0] == texts[1] == texts[2]
