@@ -134,14 +134,16 @@ def test_cached_tiles_side_by_side(graph, monkeypatch):
     assert_allclose(tg.algorithms.pagerank(tiled, iterations=1), expected, 1e-5)
 
 
-def test_packed_tiles_with_patches_and_plain_frames():
+@pytest.mark.parametrize("skew", [1, 8])
+def test_packed_tiles_of_every_width(skew):
     tune(cache_bytes=1024)
     nodes, random = 1 << 21, np.random.default_rng(0)
     rows, columns = random.integers([[1 << 16], [nodes]], size=(2, 400_000))
+    rows = random.permutation(1 << 16)[((rows / (1 << 16)) ** skew * (1 << 16)).astype(int)]
     columns[random.random(len(rows)) < (columns / nodes) ** 0.2] %= 1 << 17
     graph, x = tg.Graph.from_coo(columns, rows, num_src=nodes), random.random(nodes, np.float32)
     graph.expect_passes(4)
-    assert tile_cache.existing(graph.relation)
+    assert tile_cache.existing(graph.relation).has_sorted_rows == (skew > 1)
     found = Gather(tg.sum())(graph=graph, src={"x": x}, dst={})
     assert_allclose(found, np.bincount(rows, x[columns]), 1e-5)
     assert_allclose(graph.out_degree(), np.bincount(columns, minlength=nodes))

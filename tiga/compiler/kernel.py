@@ -195,6 +195,12 @@ class Kernel:
         return (*self.row_outputs, *(t.value for t in self.totals if not t.per_edge))
 
     @cached_property
+    def folded_row_inputs(self) -> list[int]:
+        """The positions of the rows' own inputs that are needed before a row is finished."""
+        used = set(ordered([*self.edge_roots, *(x for fold in self.folds for x in fold.initial)]))
+        return [index for index, x in enumerate(self.inputs) if x.attr == DST and x in used]
+
+    @cached_property
     def has_edges(self) -> bool:
         return bool(self.edge_roots)
 

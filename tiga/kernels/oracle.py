@@ -21,8 +21,7 @@ from tiga.storage.rows import spans
 
 Values = dict[Node, Array]
 
-_RUNS, _BIAS = 8, 1 << 12
-_PATCH = np.dtype([("place", np.uint16), ("byte", np.uint8)])
+_LANES, _GROUPS, _BIAS = 8, 32, 1 << 12  # of a packed frame
 
 
 def evaluate(roots: Sequence[Node], given: Mapping[Node, Array], count: int) -> list[Array]:
@@ -44,15 +43,12 @@ def _merged(fold: Fold, left: Sequence[Array], right: Sequence[Array]) -> list[A
 
 def unpacked(frame: Array) -> Array:
     """The entries of one packed frame, which `c/unpacking.h` describes."""
-    if len(frame) == 4 * FRAME:
-        return frame.view(np.uint32)
-    firsts, words, rest = np.split(frame, [4 * _RUNS, 4 * _RUNS + 3 * FRAME])
-    octets, patches = np.zeros((FRAME, 4), np.uint8), rest.view(_PATCH)
-    octets[:, :3] = words.reshape(-1, _RUNS, 4).swapaxes(0, 1).reshape(FRAME, 3)
-    octets[patches["place"], 3] = patches["byte"]
-    differences = octets.view(np.uint32).reshape(_RUNS, -1) - _BIAS
-    differences[:, 0] = firsts.view(np.uint32)
-    return np.ravel(differences.cumsum(1, np.uint32))
+    first, widths, words = np.split(frame, [4, 4 + _GROUPS])
+    differences = []
+    for group in np.split(words.reshape(-1, _LANES, 4), widths.cumsum()[:-1]):
+        bits = np.unpackbits(group.swapaxes(0, 1), bitorder="little").reshape(FRAME // _GROUPS, -1)
+        differences.append(bits @ (1 << np.arange(bits.shape[1])) - _BIAS)
+    return np.ravel(first.view(np.uint32) + np.cumsum(differences)).astype(np.uint32)
 
 
 def _entries(columns: Array, tile: Tile) -> Iterator[tuple[int, int, Array]]:

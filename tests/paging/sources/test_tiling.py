@@ -10,7 +10,7 @@ import tiga as tg
 from tests.paging.support import tune
 from tiga.kernels.oracle import unpacked
 from tiga.kernels.runner import FRAME
-from tiga.paging.topology import packed_tiles, tile_cache, tiling
+from tiga.paging.topology import packed_tiles, row_order, tile_cache, tiling
 
 NODES = 3000
 
@@ -23,11 +23,16 @@ def small_cache(monkeypatch):
     monkeypatch.setattr(tiling, "_EDGES_PER_THREAD", 64)
 
 
-@pytest.fixture(scope="module")
-def matrix():
-    """With empty rows at both ends, a stripe without edges, and a row that no stripe can hold."""
+@pytest.fixture(scope="module", params=["even", "skewed"])
+def matrix(request):
+    """With empty rows at both ends, a stripe without edges, and a row that no stripe can hold.
+
+    Skewed degrees have the rows sorted, in all stripes but those at the end.
+    """
     random = np.random.default_rng(0)
     degrees = random.integers(0, 20, NODES)
+    if request.param == "skewed":
+        degrees[:2000] = 100 * random.random(2000) ** 10
     degrees[:5] = degrees[2000:2700] = degrees[-5:] = 0
     degrees[700] = 30_000
     columns = random.integers(NODES, size=degrees.sum())
@@ -121,20 +126,21 @@ def test_tiles_never_use_up_the_disk_budget(matrix):
         assert {call(Blend(), graph, x, x)[2] for _ in range(3)} == {"csr"}
 
 
-@pytest.mark.parametrize("mean_gap", [0, 1 << 21, 1 << 23, 1 << 24, 1 << 31])
+@pytest.mark.parametrize("bits", [0, 13, 16, 17, 20, 24, 25, 28, 32])
 @pytest.mark.parametrize("count", [1, FRAME, 5 * FRAME - 7])
-def test_any_entries_survive_packing_in_three_to_four_bytes(mean_gap, count):
-    gaps = np.random.default_rng(0).exponential(mean_gap, count).astype(np.int64) - 4095
+def test_any_entries_survive_packing_in_as_many_bits_as_their_gaps_have(bits, count):
+    gaps = np.random.default_rng(0).integers(1 << bits, size=count) - 4096
     entries, frames = np.zeros(5 * FRAME, np.uint32), np.empty(6, np.int64)
     entries[:count] = expected = gaps.cumsum().astype(np.uint32)
-    packed, spans = packed_tiles.pack(entries, count, frames), np.unique(frames)
-    found = np.concatenate([unpacked(packed[a:b]) for a, b in itertools.pairwise(spans)])
+    packed = packed_tiles.pack(entries, count, np.empty(21 * FRAME, np.uint8), frames)
+    spans = itertools.pairwise(np.unique(frames))
+    found = np.concatenate([unpacked(packed[start:end]) for start, end in spans])
     np.testing.assert_array_equal(found[:count], expected)
-    assert frames[-1] / len(found) <= (3.03 if mean_gap <= 1 << 21 else 4)
+    assert frames[-1] / len(found) <= max(-(-bits // 4), 4) / 2 + 0.02
 
 
 def test_rows_far_apart_in_a_tile():
-    """Blocks that have few edges need patches, and those that have fewer stay plain."""
+    """The fewer edges a block has, the more bits its entries take."""
     tune(cache_block=1 << 14, scatter_sample=1 << 15, largest_page=1 << 20)
     nodes, random = 1 << 21, np.random.default_rng(0)
     rows = np.sort(random.integers(1 << 16, size=400_000))
@@ -150,7 +156,57 @@ def test_rows_far_apart_in_a_tile():
     np.testing.assert_array_equal(graph.out_degree(), matrix.sum(0))
     tiles = tile_cache.existing(graph.relation)
     lengths = np.diff(tiles.tile(0, np.empty(tiles.tables.row_size, np.int64)).frames)
-    assert lengths.max() == 4 * FRAME and ((lengths > 3.1 * FRAME) & (lengths < 4 * FRAME)).any()
+    assert lengths[lengths > 0].min() < 2.6 * FRAME < 3.5 * FRAME < lengths.max()
+
+
+@pytest.mark.parametrize("backend", ["native", "python"])
+@pytest.mark.parametrize("threads", ["1", "3"])
+@pytest.mark.parametrize("reducer", ["sum", "max", "mean"])
+def test_skewed_rows_are_sorted_and_keep_their_own_fields(monkeypatch, reducer, threads, backend):
+    class Scaled(tg.MessagePassing):
+        def edge(self, src, dst, edge):
+            return (src.x * dst.scale + dst.shift).astype(tg.float64)
+
+        def node(self, dst, aggregate):
+            return tg.where(dst.degree > 0, aggregate, 0) + dst.shift
+
+    monkeypatch.setenv("TIGA_NUM_THREADS", threads)
+    monkeypatch.setenv("TIGA_TENSOR_BACKEND", backend)
+    monkeypatch.setattr("tiga.kernels.c.runner._WORK_PER_THREAD", 64)
+    monkeypatch.setattr(tiling, "_EDGES_PER_THREAD", 16)
+    monkeypatch.setattr("tiga.storage.shares.TILE_BUILDERS", lambda _: 0)  # threads share stripes
+    random = np.random.default_rng(0)
+    degree = (40 * random.random(500) ** 8).astype(np.int64)
+    columns, rows = random.integers(600, size=degree.sum()), np.arange(500).repeat(degree)
+    x, scale = random.random((600, 3), np.float32), random.random((500, 3), np.float32)
+    shift = random.integers(9, size=(500, 1), dtype=np.uint8)
+    graph, layer = tg.Graph.from_coo(columns, rows, num_src=600, num_dst=500), Scaled()
+    layer.reducer = getattr(tg, reducer)()
+    graph.expect_passes(12)
+    found = layer(graph, {"x": x}, {"scale": scale, "shift": shift, "degree": degree[:, None]})
+    messages, expected = x[columns] * scale[rows] + shift[rows], np.zeros((500, 3))
+    (np.maximum if reducer == "max" else np.add).at(expected, rows, messages)
+    expected /= np.maximum(degree, 1)[:, None] if reducer == "mean" else 1
+    np.testing.assert_allclose(found, expected + shift, 1e-6)
+    assert layer.last_variant.lowering == "tile"
+    assert all(stripe.is_sorted for stripe in tile_cache.existing(graph.relation).stripes[:-1])
+
+
+def test_sorting_skewed_rows_saves_bytes_and_even_ones_stay(monkeypatch):
+    tune(cache_block=1 << 14, scatter_sample=1 << 15)
+    random, nodes = np.random.default_rng(0), 1 << 20
+
+    def tiles_of(degrees):
+        offsets = np.r_[0, degrees.cumsum()]
+        graph = tg.Graph.from_csr(offsets, random.integers(nodes, size=offsets[-1]), num_src=nodes)
+        graph.expect_passes(4)
+        tiles = tile_cache.existing(graph.relation)
+        return tiles.has_sorted_rows, sum(stripe.packed.nbytes for stripe in tiles.stripes)
+
+    assert not tiles_of(random.poisson(8, 1 << 16))[0]
+    is_sorted, nbytes = tiles_of(skewed := (1000 * random.random(1 << 16) ** 60).astype(np.int64))
+    monkeypatch.setattr(row_order, "_BUSY_ROWS", 0)
+    assert is_sorted and nbytes < 0.9 * tiles_of(skewed)[1]
 
 
 def test_states_too_wide_for_double_precision(matrix):
@@ -202,7 +258,7 @@ def test_spare_budget_keeps_tiles_and_is_the_first_to_give_way(tmp_path, monkeyp
         graph.expect_passes(8)
         older = tg.arange(20_000).realize()
         first, _, third, fourth = (bytes_read() for _ in range(4))
-        assert 3 * len(columns) < first < 3.5 * len(columns)
+        assert 2 * len(columns) < first < 2.5 * len(columns)
         assert 0 < third == fourth < first / 2
         newer = tg.arange(100_000).realize()
         assert older.residency["resident"] and newer.residency["resident"]

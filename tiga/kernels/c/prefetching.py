@@ -14,6 +14,7 @@ _LINES_IN_FLIGHT = 256
 _FEWEST_EDGES_AHEAD = 8
 _STREAM_BYTES_AHEAD = 2048
 _ENTRIES_PER_SWEEP = 3  # a cached tile usually has more for each line of its sources
+_BUSIEST_ROWS = 1 << 14  # sorted rows begin with them, and their states are in the cache anyway
 PACKED_TOGETHER = 8
 
 
@@ -38,9 +39,13 @@ def packed_prefetches(kernel: Kernel, entries: int) -> Iterator[str]:
             # In most tiles, all these entries' part lies in one line.
             guard = f"if (sweep > {_CACHE_LINE // (entries * nbytes)}) " * bool(entry)
             yield f"{guard}PREFETCH({name}, {row} * {nbytes}, TO_L1);"
+    yield f"if (columns[first + {ENTRIES_AHEAD - 1}] >> shift >= {_BUSIEST_ROWS}) {{"
     for entry in range(ENTRIES_AHEAD - entries, ENTRIES_AHEAD):
         for name, row, nbytes in _rows_of_a_tile(kernel, f"first + {entry}"):
-            yield from (f"PREFETCH({name}, {row} * {nbytes} + {x}, TO_L1);" for x in _lines(nbytes))
+            yield from (
+                f"  PREFETCH({name}, {row} * {nbytes} + {x}, TO_L1);" for x in _lines(nbytes)
+            )
+    yield "}"
 
 
 def prefetches(kernel: Kernel, layout: Layout, column_ahead: str, stop: str) -> Iterator[str]:

@@ -290,7 +290,7 @@ class _Renderer(ProductEmitter):
             self.line("i64 sweep = mask / (tile_end - tile_begin + 1) + 1;")
             with self.block("for (i64 top = tile_begin & -FRAME; top < tile_end; top += FRAME)"):
                 self.line("const i64 *span = frames + top / FRAME;")
-                self.line("if (top != unpacked) unpack_frame(packed, span, entries);")
+                self.line("if (top != unpacked) unpack_frame(packed + span[0], entries);")
                 self.line("unpacked = top;")
                 self.line("const u32 *columns = entries;")
                 self.line("const u8 *next_frame = packed + span[1];")

@@ -1,15 +1,12 @@
 /* Packed entries: those of cached tiles, delta-coded in frames that unpack independently.
 
    An entry is stored as its difference from the one before, modulo 2^32. Within a tile the rows
-   ascend, so nearly every difference fits in three bytes once BIAS has made up for a column that
-   goes down. A frame is cut into eight runs, which are added up side by side in the lanes of a
-   vector. It holds
+   ascend, so a difference is small once BIAS has made up for a column that goes down.
 
-     the first entry of each run;
-     three bytes of each difference: four of them fill three words, which lie in their run's lane;
-     a patch for each fourth byte that is not zero: its place in the frame, and the byte.
+   A frame is cut into groups, and a group into eight runs of eight, which are added up side by
+   side in the lanes of a vector. A run's differences lie end to end in `width` words of its lane,
+   so each has 4 * width bits. Each group has the least width that will do.
 
-   A frame that would need many patches holds the plain entries instead, as its length tells.
    `unpacked` in oracle.py says the same in NumPy. */
 
 typedef __UINT8_TYPE__ u8;
@@ -17,23 +14,29 @@ typedef __UINT32_TYPE__ u32;
 typedef __INT64_TYPE__ i64;
 typedef u32 lanes __attribute__((vector_size(32), aligned(1), may_alias));
 
-enum { FRAME = 2048, RUNS = 8, RUN = FRAME / RUNS, BIAS = 1 << 12, LOW_BYTES = 0xffffff };
+enum { FRAME = 2048, RUN = 8, GROUP = 8 * RUN, BIAS = 1 << 12, LEAST_WIDTH = 4 };
 
 typedef struct __attribute__((packed, may_alias)) {
-  __UINT16_TYPE__ place;
-  u8 byte;
-} patch_t;
-
-typedef struct __attribute__((may_alias)) {
-  lanes firsts, words[RUN / 4][3];
-  patch_t patches[];
-} frame_t;
+  u32 first; /* stands for the entry before it too */
+  u8 widths[FRAME / GROUP];
+} header_t;
 
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (lanes){__VA_ARGS__})
 #endif
+#define UNROLLED _Pragma("GCC unroll 8")
+
+/* With a constant width, every shift is one too. */
+#define WITH_CONSTANT_WIDTH(width, function, ...) \
+  switch (width) {                                \
+    case 4: function(4, __VA_ARGS__); break;      \
+    case 5: function(5, __VA_ARGS__); break;      \
+    case 6: function(6, __VA_ARGS__); break;      \
+    case 7: function(7, __VA_ARGS__); break;      \
+    default: function(8, __VA_ARGS__);            \
+  }
 
 /* Of four vectors, as two matrices of 4 by 4: one in their low lanes, one in their high lanes. */
 static inline void transpose_halves(lanes *v) {
@@ -47,36 +50,43 @@ static inline void transpose_halves(lanes *v) {
   v[3] = SHUFFLE(c, d, 2, 3, 10, 11, 6, 7, 14, 15);
 }
 
-static inline void add_up_runs(const frame_t *restrict frame, u32 *restrict entries) {
-  lanes last = frame->firsts;
-  for (int at = 0; at < RUN; at += 8) {
-    lanes sums[2][4];
-    for (int half = 0; half < 2; half++) {
-      const lanes *word = frame->words[at / 4 + half];
-      sums[half][0] = last += (word[0] & LOW_BYTES) - BIAS;
-      sums[half][1] = last += ((word[0] >> 24 | word[1] << 8) & LOW_BYTES) - BIAS;
-      sums[half][2] = last += ((word[1] >> 16 | word[2] << 16) & LOW_BYTES) - BIAS;
-      sums[half][3] = last += (word[2] >> 8) - BIAS;
-      transpose_halves(sums[half]);
-    }
-    for (int run = 0; run < 4; run++) {
-      lanes early = sums[0][run], late = sums[1][run];
-      *(lanes *)&entries[run * RUN + at] = SHUFFLE(early, late, 0, 1, 2, 3, 8, 9, 10, 11);
-      *(lanes *)&entries[(run + 4) * RUN + at] = SHUFFLE(early, late, 4, 5, 6, 7, 12, 13, 14, 15);
-    }
+/* Of a matrix of 8 by 8. It spoils `from`. */
+static inline void transpose(lanes *from, lanes *to) {
+  transpose_halves(from), transpose_halves(from + 4);
+  UNROLLED for (int i = 0; i < 4; i++) {
+    to[i] = SHUFFLE(from[i], from[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+    to[i + 4] = SHUFFLE(from[i], from[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
   }
 }
 
-/* `span` has where the frame starts in `packed`, and where it ends. */
-static __attribute__((noinline, unused)) void unpack_frame(const u8 *restrict packed,
-                                                           const i64 *span, u32 *restrict entries) {
-  const frame_t *frame = (const frame_t *)(packed + span[0]);
-  if (span[1] - span[0] == FRAME * sizeof *entries) {
-    __builtin_memcpy(entries, packed + span[0], FRAME * sizeof *entries);
-    return;
+static inline void read_runs(int width, const lanes *words, lanes *differences) {
+  UNROLLED for (int i = 0; i < RUN; i++) {
+    int bits = 4 * width, word = i * bits / 32, skip = i * bits % 32;
+    lanes value = words[word] >> skip;
+    if (skip + bits > 32) value |= words[word + 1] << (32 - skip);
+    differences[i] = value & (~0u >> (32 - bits));
   }
-  add_up_runs(frame, entries);
-  for (const patch_t *patch = frame->patches; (const u8 *)patch < packed + span[1]; patch++)
-    for (int i = patch->place, end = (i / RUN + 1) * RUN; i < end; i++)
-      entries[i] += (u32)patch->byte << 24;
+}
+
+/* From differences to entries. Each lane of `last` has the entry before, and gets the last. */
+static inline void add_up_runs(lanes *runs, lanes *last) {
+  lanes total = {0}, zero = {0};
+  UNROLLED for (int i = 0; i < RUN; i++) runs[i] = total += runs[i] - BIAS;
+  lanes ends = total + SHUFFLE(total, zero, 8, 0, 1, 2, 3, 4, 5, 6);
+  ends += SHUFFLE(ends, zero, 8, 8, 0, 1, 2, 3, 4, 5);
+  ends += SHUFFLE(ends, zero, 8, 8, 8, 8, 0, 1, 2, 3);
+  UNROLLED for (int i = 0; i < RUN; i++) runs[i] += *last + ends - total;
+  *last += SHUFFLE(ends, zero, 7, 7, 7, 7, 7, 7, 7, 7);
+}
+
+static __attribute__((noinline, unused)) void unpack_frame(const u8 *restrict frame,
+                                                           u32 *restrict entries) {
+  const header_t *header = (const header_t *)frame;
+  const lanes *words = (const lanes *)(header + 1);
+  lanes last = (lanes){0} + header->first, runs[RUN];
+  for (int group = 0; group < FRAME / GROUP; words += header->widths[group++]) {
+    WITH_CONSTANT_WIDTH(header->widths[group], read_runs, words, runs)
+    add_up_runs(runs, &last);
+    transpose(runs, (lanes *)(entries + group * GROUP));
+  }
 }

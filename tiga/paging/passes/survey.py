@@ -132,8 +132,8 @@ def with_layouts(
         tile_cache.note_use(relation)
     if tiles is None:
         return workload
-    sizes = TileSizes(len(tiles.stripes), tiles.rows, tiles.edges, tiles.tables.row_size)
-    return workload._replace(tiles=sizes)
+    sizes = len(tiles.stripes), tiles.rows, tiles.edges, tiles.tables.row_size
+    return workload._replace(tiles=TileSizes(*sizes, tiles.has_sorted_rows))
 
 
 @lru_cache(maxsize=1024)

@@ -76,6 +76,7 @@ class TileSizes(NamedTuple):
     rows: int
     edges: int
     table: int  # the length of the table that says where a stripe's tiles are
+    has_sorted_rows: bool = False
 
 
 class Paging(NamedTuple):

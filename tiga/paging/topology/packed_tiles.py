@@ -19,6 +19,7 @@ from tiga.kernels.toolchain import routine
 from tiga.paging.read_ahead import read_ahead
 from tiga.paging.topology.pages import Extent
 from tiga.paging.topology.relations import INT64
+from tiga.paging.topology.row_order import order_bytes
 from tiga.storage import shares
 from tiga.storage.budgets import MiB
 from tiga.storage.files.direct import ALIGNMENT
@@ -29,8 +30,9 @@ from tiga.storage.memory.scratch import ScratchFile
 from tiga.storage.rows import RowSink, RowSource, Window, spans
 
 ENTRY = np.dtype(np.uint32)
-PACKED_BYTES = 3  # of nearly every entry
-SHORTEST_BUFFER = ALIGNMENT + FRAME * ENTRY.itemsize  # holds a frame wherever in a sector it starts
+PACKED_BYTES = 3  # of a usual entry
+LONGEST_FRAME = 36 + FRAME * ENTRY.itemsize
+SHORTEST_BUFFER = 2 * ALIGNMENT + LONGEST_FRAME  # has whole sectors for a frame, wherever it starts
 
 _SOURCE = Path(__file__).with_name("packing.c")
 _COUNTED_TOGETHER = 1 << 19  # sources, whose counts stay in the cache while every stripe goes by
@@ -41,15 +43,15 @@ def frame_count(edges: int) -> int:
     return -(-edges // FRAME)
 
 
-def pack(entries: Array, edges: int, frames: Array) -> Array:
-    """The first `edges` entries, packed in place and padded to whole sectors.
+def pack(entries: Array, edges: int, out: Array, frames: Array) -> Array:
+    """The first `edges` entries, packed into `out` and padded to whole sectors.
 
     `entries` has room for whole frames. `frames` gets where each starts, and then the end.
     """
     count = frame_count(edges)
     entries[edges : count * FRAME] = entries[max(edges - 1, 0)]
-    frames[count:] = nbytes = routine(_SOURCE, "pack")(entries, count, frames)
-    return entries.view(PACKED)[: nbytes + -nbytes % ALIGNMENT]
+    frames[count:] = nbytes = routine(_SOURCE, "pack")(entries, count, out, frames)
+    return out[: nbytes + -nbytes % ALIGNMENT]
 
 
 class Piece(NamedTuple):
@@ -62,10 +64,13 @@ class Piece(NamedTuple):
 
 
 class Stripe:
-    """One stripe's packed entries. If they are on disk, spare memory may have their front."""
+    """The order of one stripe's rows, if they are sorted, and then its packed entries.
 
-    def __init__(self, extent: Extent, packed: Block) -> None:
-        self.extent, self.packed, self._front = extent, packed, packed
+    If they are on disk, spare memory may have their front.
+    """
+
+    def __init__(self, extent: Extent, packed: Block, is_sorted: bool) -> None:
+        self.extent, self.packed, self._front, self.is_sorted = extent, packed, packed, is_sorted
 
     @property
     def bytes_on_disk(self) -> int:
@@ -87,6 +92,11 @@ class Stripe:
                 array = work.load(front)
             self.packed.read(0, array)
             self._front = front
+
+    def read_order(self, buffer: Array) -> Array:
+        order = buffer[: order_bytes(len(self.extent.rows))]
+        (self._front if self._front.nbytes >= len(order) else self.packed).read(0, order)
+        return order
 
     def pieces(
         self, bounds: Array, frames: Array, buffers: Sequence[Array], callers: int = 1
@@ -149,6 +159,10 @@ class PackedTiles:
     @property
     def edges(self) -> int:
         return max(len(stripe.extent.edges) for stripe in self.stripes)
+
+    @property
+    def has_sorted_rows(self) -> bool:
+        return any(stripe.is_sorted for stripe in self.stripes)
 
     def tile(self, stripe: int, buffer: Array) -> Tile:
         """All of a stripe's tiles. `buffer` takes a row of the tables."""

@@ -23,6 +23,7 @@ from tiga.paging.read_ahead import read_ahead
 from tiga.paging.topology.building import disk_has_room, layout_room
 from tiga.paging.topology.packed_tiles import (
     ENTRY,
+    LONGEST_FRAME,
     PACKED_BYTES,
     PackedTiles,
     Stripe,
@@ -31,9 +32,12 @@ from tiga.paging.topology.packed_tiles import (
 )
 from tiga.paging.topology.pages import Extent, cut
 from tiga.paging.topology.relations import INT64, Derived, Relation
+from tiga.paging.topology.row_order import PLACE, order_bytes, sort_rows
 from tiga.paging.topology.tiling import Bucketer, counter_shapes
 from tiga.storage import shares
+from tiga.storage.files.direct import ALIGNMENT
 from tiga.storage.memory.blocks import Block, Spool
+from tiga.storage.memory.buffers import Workspace
 from tiga.storage.memory.scope import current_scope
 
 _CACHE_LINE = 64
@@ -44,7 +48,6 @@ _FEWEST_EDGES_PER_LINE, _MOST_EDGES_PER_LINE = 2, 16
 _STRIPES_PER_THREAD = 4  # so that the threads finish at about the same time
 _HEADROOM = 1.125  # for a stripe with more edges than the average one
 _MOST_EDGES, _MOST_ROWS = 1 << 25, 1 << 20  # of a stripe
-_CACHED_ROWS = 1 << 19  # a longer stripe is only for sources that it would else read too thinly
 _ROW_OF_A_PLAIN_PASS = PageCost(OFFSET_BYTES + 24)  # with a field, a state and a result
 _LARGEST_SHIFT = 32 - 20  # an entry has 32 bits
 
@@ -100,7 +103,6 @@ def _build_if_worthwhile(
     fitting = (shares.TILE_BUILDER(room) - building.fixed) / row_bytes
     shared_out = max(relation.num_edges / thread_count() / _STRIPES_PER_THREAD, 4 * fewest)
     useful = min(_MOST_EDGES_PER_LINE * lines, _MOST_EDGES, shared_out) / degree
-    useful = min(useful, max(_CACHED_ROWS, 2 * fewest / degree))
     rows = int(min(fitting, useful, most_rows, _MOST_ROWS, relation.num_dst))
     if rows * degree < fewest or not _is_scattered(relation, width, limits):
         return None
@@ -112,7 +114,7 @@ def _build_if_worthwhile(
 def _building_cost(relation: Relation) -> PageCost:
     per_edge = relation.columns.dtype.itemsize + ENTRY.itemsize
     scratch = relation.offsets.read_scratch + relation.columns.read_scratch
-    return PageCost(OFFSET_BYTES + 8, per_edge, scratch)
+    return PageCost(OFFSET_BYTES + 8 + PLACE.itemsize + 1, per_edge, scratch)
 
 
 def _is_scattered(relation: Relation, width: int, limits: Tuning) -> bool:
@@ -124,44 +126,64 @@ def _is_scattered(relation: Relation, width: int, limits: Tuning) -> bool:
 
 def _build(relation: Relation, shift: int, rows: int, edges: int, room: int) -> PackedTiles:
     """Each thread takes a stripe of its own if that many fit; else they share each."""
-    memory, columns, threads = current_scope().memory, relation.columns, thread_count()
+    memory, threads = current_scope().memory, thread_count()
     all_fit = threads * _building_cost(relation).at(rows, edges) <= shares.TILE_BUILDERS(room)
     builders = threads if all_fit else 1
-    blocks, frames = -(-relation.num_src >> shift), frame_count(edges)
-    in_ram = PACKED_BYTES * relation.num_edges <= layout_room(columns.resident)
+    blocks = -(-relation.num_src >> shift)
+    in_ram = PACKED_BYTES * relation.num_edges <= layout_room(relation.columns.resident)
+    counters = counter_shapes(relation.num_src, shift, threads // builders, room // builders)
     with memory.workspace("tiling the graph") as work:
-        work.reserve(builders * columns.read_scratch)
-        idle: SimpleQueue[tuple[Bucketer, Array, Array]] = SimpleQueue()
+        idle = SimpleQueue[_StripeBuilder]()
         for _ in range(builders):
-            counters = counter_shapes(
-                relation.num_src, shift, threads // builders, room // builders
-            )
             bucketer = Bucketer(shift, *(work.array(shape, INT64) for shape in counters.values()))
-            entries = work.array(frames * FRAME, ENTRY)
-            idle.put((bucketer, work.array(edges, columns.dtype), entries))
+            idle.put(_StripeBuilder(relation, bucketer, rows, edges, work))
 
         def tile(extent: Extent, offsets: Array) -> tuple[Stripe, Array]:
-            bucketer, buffer, entries = tools = idle.get()
+            builder = idle.get()
             try:
-                sources = columns.rows(start := extent.edges.start, extent.edges.stop, buffer)
-                relation.check_columns(sources, start)
-                made = bucketer.tile(offsets, sources, entries, None)
-                table = np.concatenate([made.shares, made.bounds, np.empty(frames + 1, INT64)])
-                packed = pack(entries, len(sources), table[-frames - 1 :])
-                block = Block.create(memory, packed.shape, PACKED, room=None if in_ram else 0)
-                block.write(0, packed)
-                return Stripe(replace(extent, offsets=None), block), table
+                return builder.build(extent, offsets, in_ram)
             finally:
-                idle.put(tools)
+                idle.put(builder)
 
         offsets = work.array((builders + 1, rows + 1), INT64)
         tasks = (
             partial(tile, stripe, stripe.local_offsets(offsets[turn % len(offsets)]))
             for turn, stripe in enumerate(cut(relation, rows, edges, work))
         )
-        stripes, tables = [], Spool(memory, INT64, (SHARES + blocks + frames + 3,))
+        stripes, tables = [], Spool(memory, INT64, (SHARES + blocks + frame_count(edges) + 3,))
         with io_in_c(), closing(read_ahead(tasks, builders)) as tiled:
             for stripe, table in tiled:
                 stripes.append(stripe)
                 tables.append(table[None])
     return PackedTiles(shift, blocks, stripes, tables.finish())
+
+
+class _StripeBuilder:
+    """The buffers for one stripe at a time. Its packed entries take the place of its columns."""
+
+    def __init__(
+        self, relation: Relation, bucketer: Bucketer, rows: int, edges: int, work: Workspace
+    ) -> None:
+        self._relation, self._bucketer, self._memory = relation, bucketer, work.manager
+        self._frames, column = frame_count(edges), relation.columns.dtype
+        work.reserve(relation.columns.read_scratch)
+        packed = -(-(self._frames * LONGEST_FRAME + ALIGNMENT) // column.itemsize)
+        self._columns = work.array(max(edges, packed), column)
+        self._entries = work.array(self._frames * FRAME, ENTRY)
+        self._order, self._places = work.array(order_bytes(rows), PACKED), work.array(rows, PLACE)
+
+    def build(self, extent: Extent, offsets: Array, in_ram: bool) -> tuple[Stripe, Array]:
+        """The stripe, and its row of the tables."""
+        edges, frames = extent.edges, np.empty(self._frames + 1, INT64)
+        columns = self._relation.columns.rows(edges.start, edges.stop, self._columns)
+        self._relation.check_columns(columns, edges.start)
+        rows = sort_rows(offsets, self._order, self._places)
+        made = self._bucketer.tile(offsets, columns, self._entries, sorted_rows=rows)
+        packed = pack(self._entries, len(edges), self._columns.view(PACKED), frames)
+        order = self._order[: order_bytes(len(extent.rows)) if rows else 0]
+        nbytes = len(order) + len(packed)
+        block = Block.create(self._memory, (nbytes,), PACKED, room=None if in_ram else 0)
+        block.write(0, order)
+        block.write(len(order), packed)
+        stripe = Stripe(replace(extent, offsets=None), block, bool(rows))
+        return stripe, np.concatenate([made.shares, made.bounds, len(order) + frames])

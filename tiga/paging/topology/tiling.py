@@ -6,6 +6,7 @@ RAM. Blocks of kilobytes keep resident sources in the CPU's cache; see `tile_cac
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from tiga.dtypes import Array, Shape
 from tiga.kernels.runner import SHARES, Tile
 from tiga.kernels.threads import run_tasks
 from tiga.kernels.toolchain import routine
+from tiga.paging.topology.row_order import SortedRows
 from tiga.storage import shares
 
 _SOURCE = Path(__file__).with_suffix(".c")
@@ -33,27 +35,37 @@ class Bucketer:
     def __init__(self, shift: int, counts: Array, bounds: Array) -> None:
         self.shift, self._next, self._bounds = shift, counts, bounds
 
-    def tile(self, offsets: Array, columns: Array, entries: Array, positions: Array | None) -> Tile:
-        cuts = offsets.searchsorted(np.arange(SHARES + 1) * len(columns) // SHARES)
-        cuts[-1] = len(offsets) - 1
+    def tile(
+        self,
+        offsets: Array,
+        columns: Array,
+        entries: Array,
+        positions: Array | None = None,
+        sorted_rows: SortedRows | None = None,
+    ) -> Tile:
+        order, cuts = sorted_rows or (None, _shares_of(offsets))
         threads = max(1, min(len(self._next), len(columns) // _EDGES_PER_THREAD))
         rows = cuts[np.arange(threads + 1) * SHARES // threads].tolist()
         counts = self._next[:threads]
 
-        def on_all_rows(name: str, *outputs: Array | None) -> None:
-            function = routine(_SOURCE, name)
+        def on_all_rows(name: str, order: Array | None, *outputs: Array | None) -> None:
+            function = partial(routine(_SOURCE, name), offsets, order)
 
             def task(part: int, _: int) -> None:
-                function(
-                    offsets, *rows[part : part + 2], columns, self.shift, counts[part], *outputs
-                )
+                function(*rows[part : part + 2], columns, self.shift, counts[part], *outputs)
 
             run_tasks(task, threads, threads)
 
         counts[...] = 0
-        on_all_rows(f"count_{columns.dtype}")
+        on_all_rows(f"count_{columns.dtype}", order if threads > 1 else None)
         self._bounds[0] = 0
         np.cumsum(counts.sum(0), out=self._bounds[1:])
         counts[...] = self._bounds[:-1] + counts.cumsum(0) - counts
-        on_all_rows(f"place_{columns.dtype}_{entries.dtype}", entries, positions)
+        on_all_rows(f"place_{columns.dtype}_{entries.dtype}", order, entries, positions)
         return Tile(self.shift, self._bounds, cuts)
+
+
+def _shares_of(offsets: Array) -> Array:
+    cuts: Array = offsets.searchsorted(np.arange(SHARES + 1) * offsets[-1] // SHARES)
+    cuts[-1] = len(offsets) - 1
+    return cuts

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import closing
+from dataclasses import replace
 
 from tiga.compiler.kernel import EDGE, PARAM
 from tiga.dtypes import Array, NumpyDType
@@ -12,6 +13,7 @@ from tiga.paging.passes.memory import PassMemory
 from tiga.paging.passes.reports import Stopwatch
 from tiga.paging.passes.sources.base import with_inputs
 from tiga.paging.passes.sources.resident import ResidentSources
+from tiga.paging.passes.sources.sorted_stripes import page_to_finish, page_to_fold, sorting_buffers
 from tiga.paging.passes.sources.stripes import state_buffers, states_of
 from tiga.paging.planning.draft import Draft, NoRoomError, Offer
 from tiga.paging.planning.plan import BufferSpec, PageSize, PassPlan
@@ -43,7 +45,9 @@ class TiledSources(ResidentSources):
     @classmethod
     def buffers(cls, draft: Draft) -> None:
         super().buffers(draft)
-        for buffer in state_buffers(draft.workload.kernel):
+        kernel, tiles = draft.workload.kernel, draft.workload.tiles
+        assert tiles
+        for buffer in state_buffers(kernel) + sorting_buffers(kernel) * tiles.has_sorted_rows:
             draft.add(buffer)
 
     @classmethod
@@ -107,26 +111,35 @@ class TiledSources(ResidentSources):
         stripe = self._stripes[slot] = self._tiles.stripes[number]
         self.memory.report.count(read=stripe.bytes_on_disk)
         stripe.keep_front(self.memory.work.manager, self._kept)
-        page.tile = self._tiles.tile(number, self.memory.buffers["table"][slot])
+        tile = self._tiles.tile(number, self.memory.buffers["table"][slot])
+        page.tile = replace(tile, states=states_of(page, slot, self.memory))
         return page
 
     def launch(self, page: Page, slot: int, watch: Stopwatch) -> None:
-        assert page.tile is not None and page.tile.frames is not None
-        whole, states, plan = page.tile, states_of(page, slot, self.memory), self.memory.plan
+        if not (stripe := self._stripes[slot]).is_sorted:
+            self._fold(page, slot, watch)
+            return
+        order = stripe.read_order(self.memory.buffers["order"][slot])
+        self._fold(by_place := page_to_fold(page, order, self.memory, slot), slot, watch)
+        self.runner.launch(page_to_finish(page, order, by_place))
+        watch.end("computing")
+
+    def _fold(self, page: Page, slot: int, watch: Stopwatch) -> None:
+        """All of a stripe's edges, a piece at a time."""
+        whole, plan, shift = page.tile, self.memory.plan, self._tiles.shift
+        assert whole and whole.frames is not None
         buffer, done = self.memory.buffers["entries"][slot].reshape(-1), 0
         count = _pieces_in(len(buffer) - 2 * SHORTEST_BUFFER, plan.workload)
         each = len(buffer) // count // ALIGNMENT * ALIGNMENT
         buffers = list(buffer[: count * each].reshape(count, each))
-        pieces = self._stripes[slot].pieces(
-            whole.bounds, page.tile.frames, buffers, plan.size.slots
-        )
+        pieces = self._stripes[slot].pieces(whole.bounds, whole.frames, buffers, plan.size.slots)
         with closing(pieces):
             for block, bounds, frames, page.columns in pieces:
                 watch.end("waiting")
                 opens, done = not done, done + int(bounds[-1] - bounds[0])
-                closes = done == int(whole.bounds[-1])
-                page.tile = Tile(whole.shift, bounds, whole.shares, states, opens, closes, frames)
-                sources = {name: x[block << whole.shift :] for name, x in self.arrays.items()}
+                closes = whole.closes and done == int(whole.bounds[-1])
+                page.tile = Tile(shift, bounds, whole.shares, whole.states, opens, closes, frames)
+                sources = {name: x[block << shift :] for name, x in self.arrays.items()}
                 self.runner.launch(with_inputs(page, sources))
                 watch.end("computing")
 
