@@ -21,7 +21,7 @@ from tiga.storage.rows import spans
 
 Values = dict[Node, Array]
 
-_LANES, _GROUPS, _BIAS = 8, 32, 1 << 12  # of a packed frame
+_LANES, _GROUPS, _BIAS = 16, 16, 1 << 12  # of a packed frame
 
 
 def evaluate(roots: Sequence[Node], given: Mapping[Node, Array], count: int) -> list[Array]:
@@ -46,8 +46,8 @@ def unpacked(frame: Array) -> Array:
     first, widths, words = np.split(frame, [4, 4 + _GROUPS])
     differences = []
     for group in np.split(words.reshape(-1, _LANES, 4), widths.cumsum()[:-1]):
-        bits = np.unpackbits(group.swapaxes(0, 1), bitorder="little").reshape(FRAME // _GROUPS, -1)
-        differences.append(bits @ (1 << np.arange(bits.shape[1])) - _BIAS)
+        bits = np.unpackbits(group.swapaxes(0, 1), bitorder="little").reshape(_LANES, 8, -1)
+        differences.append((bits @ (1 << np.arange(bits.shape[2]))).T - _BIAS)
     return np.ravel(first.view(np.uint32) + np.cumsum(differences)).astype(np.uint32)
 
 

@@ -14,8 +14,7 @@ _LINES_IN_FLIGHT = 256
 _FEWEST_EDGES_AHEAD = 8
 _STREAM_BYTES_AHEAD = 2048
 _ENTRIES_PER_SWEEP = 3  # a cached tile usually has more for each line of its sources
-_BUSIEST_ROWS = 1 << 14  # sorted rows begin with them, and their states are in the cache anyway
-PACKED_TOGETHER = 8
+_NEAR_ROWS = 32  # between two entries, on average
 
 
 def row_prefetches(kernel: Kernel) -> Iterator[str]:
@@ -25,27 +24,35 @@ def row_prefetches(kernel: Kernel) -> Iterator[str]:
         yield f"PREFETCH({name}, first * {nbytes} + {_STREAM_BYTES_AHEAD}, TO_L1);"
 
 
-def packed_prefetches(kernel: Kernel, entries: int) -> Iterator[str]:
+def packed_prefetches(kernel: Kernel, entries: int, is_dense: bool = False) -> Iterator[str]:
     """The statements for so many packed entries from `first` on.
 
-    They fetch later entries' states, and their part of the next frame and of the next block of
-    sources, which is so small that it arrives whole during the one before. States go all the way
-    to L1: each is written at once, and a store that misses there holds up those behind it.
+    They fetch their part of the next frame and of the next block of sources, which is so small
+    that it arrives whole during the one before.
     """
-    yield "PREFETCH(next_frame, 3 * first, TO_L2);"
-    for entry in range(0, entries, _ENTRIES_PER_SWEEP):
+    for skip in range(0, 3 * entries, _CACHE_LINE):
+        yield f"PREFETCH(next_frame, 3 * first + {skip}, TO_L2);"
+    for entry in range(0, entries, _ENTRIES_PER_SWEEP + is_dense):
         row = f"(mask + 1 + (before + first + {entry}) * sweep)"
         for name, nbytes in _sources(kernel):
-            # In most tiles, all these entries' part lies in one line.
-            guard = f"if (sweep > {_CACHE_LINE // (entries * nbytes)}) " * bool(entry)
+            longest = entry and _CACHE_LINE // (entries * nbytes)  # sweep that stays in one line
+            guard = f"if (sweep > {longest}) " * bool(longest)
             yield f"{guard}PREFETCH({name}, {row} * {nbytes}, TO_L1);"
-    yield f"if (columns[first + {ENTRIES_AHEAD - 1}] >> shift >= {_BUSIEST_ROWS}) {{"
+
+
+def state_prefetches(kernel: Kernel, entries: int) -> Iterator[str]:
+    """For so many later packed entries. The states go all the way to L1: each is written at once,
+    and a store that misses there holds up those behind it.
+    """
     for entry in range(ENTRIES_AHEAD - entries, ENTRIES_AHEAD):
         for name, row, nbytes in _rows_of_a_tile(kernel, f"first + {entry}"):
-            yield from (
-                f"  PREFETCH({name}, {row} * {nbytes} + {x}, TO_L1);" for x in _lines(nbytes)
-            )
-    yield "}"
+            yield from (f"PREFETCH({name}, {row} * {nbytes} + {x}, TO_L1);" for x in _lines(nbytes))
+
+
+def states_are_near(entries: int) -> str:
+    """Whether so many later entries have rows so close together that the hardware fetches them."""
+    first, last = (f"columns[first + {ENTRIES_AHEAD - back}]" for back in (entries, 1))
+    return f"({last} - {first}) >> shift <= {_NEAR_ROWS * entries}"
 
 
 def prefetches(kernel: Kernel, layout: Layout, column_ahead: str, stop: str) -> Iterator[str]:

@@ -22,10 +22,11 @@ from tiga.compiler.ops.reductions import identity_of, widest
 from tiga.dtypes import HALVES, NumpyDType, Shape
 from tiga.kernels.c.emitter import Variable
 from tiga.kernels.c.prefetching import (
-    PACKED_TOGETHER,
     packed_prefetches,
     prefetches,
     row_prefetches,
+    state_prefetches,
+    states_are_near,
 )
 from tiga.kernels.c.products import ProductEmitter, declarations
 from tiga.kernels.c.scalars import c_type, inlined_operations, is_computed, literal, stored_type
@@ -40,6 +41,7 @@ SLOT_BYTES = 16  # the largest element; constants, carried states and totals use
 _LANES = 256
 _WIDENED_ROWS = 1024  # whose offsets become int64 together, if they are narrower
 _LONGEST_DIRECT_RUN = 8
+_GROUP, _DENSE_GROUP = 8, 64  # of packed entries
 # The optimizer's time grows faster than the code, and with the square of the values that it keeps
 # in registers. A kernel past either limit gets only the passes that take linear time.
 _MOST_OPERATIONS, _MOST_CONSTANTS = 3000, 200
@@ -305,26 +307,44 @@ class _Renderer(ProductEmitter):
             self._runs_of_entries(stored)
             return
         if self.is_packed:
-            self._groups_of_entries(stored, PACKED_TOGETHER)
+            self._groups_of_entries(stored)
         with self.block("for (; first < high; first++)"):
             self._entry(stored)
 
-    def _groups_of_entries(self, stored: dict[Node, Variable], count: int) -> None:
-        """A hub's are folded in registers, since each would wait for the last one's store."""
-        with self.block(f"while (first + {count} <= high)"):
-            self._prefetch_packed(count)
-            with self.block(f"if ((columns[first] ^ columns[first + {count - 1}]) <= mask)"):
-                self.line(f"i64 row = columns[first] >> shift, count = {count};")
-                self._start_row()
-                self._edges("0", "count")
-                self._merge(stored)
-                self.line("first += count;")
-            with self.block(f"else for (int k = 0; k < {count}; k++, first++)"):
-                self._entry(stored)
+    def _groups_of_entries(self, stored: dict[Node, Variable]) -> None:
+        """An entry takes so few instructions that prefetches and tests have to be shared."""
+        with self.block(f"while (first + {_GROUP} <= high)"):
+            with self.block(
+                f"if (first + {_DENSE_GROUP} <= high && {states_are_near(_DENSE_GROUP)})"
+            ):
+                self._dense_group(stored)
+                self.line("continue;")
+            self.line(f"i64 until = minimum_i64(first + {_DENSE_GROUP}, high - {_GROUP - 1});")
+            with self.block("while (first < until)"):
+                self._prefetch_packed(_GROUP)
+                self._group(stored)
+
+    def _dense_group(self, stored: dict[Node, Variable]) -> None:
+        """A hub's entries are folded in registers: each would wait for the last one's store."""
+        for statement in packed_prefetches(self.kernel, _DENSE_GROUP, is_dense=True):
+            self.line(statement)
+        with self.block(f"if ((columns[first] ^ columns[first + {_DENSE_GROUP - 1}]) <= mask)"):
+            self.line(f"i64 row = columns[first] >> shift, count = {_DENSE_GROUP};")
+            self._start_row()
+            self._edges("0", "count")
+            self._merge(stored)
+            self.line("first += count;")
+        with self.block(f"else for (i64 until = first + {_DENSE_GROUP}; first < until;)"):
+            self._group(stored)
+
+    def _group(self, stored: dict[Node, Variable]) -> None:
+        with self.block(f"for (int k = 0; k < {_GROUP}; k++, first++)"):
+            self._entry(stored)
 
     def _prefetch_packed(self, entries: int) -> None:
-        for statement in packed_prefetches(self.kernel, entries) if self.is_packed else ():
-            self.line(statement)
+        for statements in (packed_prefetches, state_prefetches) * self.is_packed:
+            for statement in statements(self.kernel, entries):
+                self.line(statement)
 
     def _entry(self, stored: dict[Node, Variable]) -> None:
         self.line("i64 row = columns[first] >> shift, count = 1;")

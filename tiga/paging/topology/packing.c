@@ -3,12 +3,14 @@
 
 #include "tiga/kernels/c/unpacking.h"
 
-static inline void write_runs(int width, const lanes *differences, lanes *words) {
-  UNROLLED for (int i = 0; i < RUN; i++) {
-    int bits = 4 * width, word = i * bits / 32, skip = i * bits % 32;
-    if (skip) words[word] |= differences[i] << skip;
-    else words[word] = differences[i];
-    if (skip + bits > 32) words[word + 1] = differences[i] >> (32 - skip);
+static inline void pack_group(int width, const u32 *differences, u32 *words) {
+  UNROLLED for (int i = 0; i < GROUP; i += VECTOR) {
+    int bits = 4 * width, start = i / LANES * bits, skip = start % 32;
+    u32 *word = words + start / 32 * LANES + i % LANES;
+    vector values = *(const vector *)(differences + i);
+    if (skip) *(vector *)word |= values << skip;
+    else *(vector *)word = values;
+    if (skip + bits > 32) *(vector *)(word + LANES) = values >> (32 - skip);
   }
 }
 
@@ -19,16 +21,14 @@ static int width_for(const u32 *differences) {
 }
 
 /* Returns where the frame ends. */
-static u8 *pack_frame(const u32 *restrict entries, u8 *restrict frame) {
-  header_t *header = (header_t *)frame;
-  lanes *words = (lanes *)(header + 1), runs[RUN];
-  u32 differences[FRAME];
-  header->first = entries[0], differences[0] = BIAS;
+static u8 *pack_frame(const u32 *restrict entries, u8 *restrict packed) {
+  frame_t *frame = (frame_t *)packed;
+  u32 differences[FRAME], *words = frame->words;
+  frame->first = entries[0], differences[0] = BIAS;
   for (int i = 1; i < FRAME; i++) differences[i] = entries[i] - entries[i - 1] + BIAS;
-  for (int group = 0; group < FRAME / GROUP; words += header->widths[group++]) {
-    header->widths[group] = width_for(differences + group * GROUP);
-    transpose((lanes *)(differences + group * GROUP), runs);
-    WITH_CONSTANT_WIDTH(header->widths[group], write_runs, runs, words)
+  for (int group = 0; group < FRAME / GROUP; words += LANES * frame->widths[group++]) {
+    frame->widths[group] = width_for(differences + group * GROUP);
+    WITH_CONSTANT_WIDTH(frame->widths[group], pack_group, differences + group * GROUP, words)
   }
   return (u8 *)words;
 }

@@ -17,11 +17,11 @@ from tiga.kernels.toolchain import routine
 from tiga.storage.files.direct import ALIGNMENT
 
 _SOURCE = Path(__file__).with_suffix(".c")
-_CLASSES = 32
+_CLASSES, _PARTS = 32, 4
 _BUSY_ROWS = 1 / 8  # of all: sorting pays if so few have half of the edges
 
 PLACE = np.dtype(np.int32)
-ORDER_HEADER = _CLASSES * PLACE.itemsize
+ORDER_HEADER = _PARTS * _CLASSES * PLACE.itemsize
 
 
 class SortedRows(NamedTuple):
