@@ -313,19 +313,23 @@ class _Renderer(ProductEmitter):
 
     def _groups_of_entries(self, stored: dict[Node, Variable]) -> None:
         """An entry takes so few instructions that prefetches and tests have to be shared."""
+        is_dense = f"first + {_DENSE_GROUP} <= high && {states_are_near(_DENSE_GROUP)}"
         with self.block(f"while (first + {_GROUP} <= high)"):
-            with self.block(
-                f"if (first + {_DENSE_GROUP} <= high && {states_are_near(_DENSE_GROUP)})"
-            ):
-                self._dense_group(stored)
-                self.line("continue;")
+            if not self.stages:  # products take their edges in order
+                with self.block(f"if ({is_dense})"):
+                    self._dense_group(stored)
+                    self.line("continue;")
             self.line(f"i64 until = minimum_i64(first + {_DENSE_GROUP}, high - {_GROUP - 1});")
             with self.block("while (first < until)"):
                 self._prefetch_packed(_GROUP)
-                self._group(stored)
+                with self.block(f"for (int k = 0; k < {_GROUP}; k++, first++)"):
+                    self._entry(stored)
 
     def _dense_group(self, stored: dict[Node, Variable]) -> None:
-        """A hub's entries are folded in registers: each would wait for the last one's store."""
+        """Neighbours often have the same row, and the second would wait for the first one's store.
+
+        So they are taken in strides, or folded in registers if all have the same.
+        """
         for statement in packed_prefetches(self.kernel, _DENSE_GROUP, is_dense=True):
             self.line(statement)
         with self.block(f"if ((columns[first] ^ columns[first + {_DENSE_GROUP - 1}]) <= mask)"):
@@ -333,13 +337,13 @@ class _Renderer(ProductEmitter):
             self._start_row()
             self._edges("0", "count")
             self._merge(stored)
-            self.line("first += count;")
-        with self.block(f"else for (i64 until = first + {_DENSE_GROUP}; first < until;)"):
-            self._group(stored)
-
-    def _group(self, stored: dict[Node, Variable]) -> None:
-        with self.block(f"for (int k = 0; k < {_GROUP}; k++, first++)"):
+        with (
+            self.block(f"else ROLLED for (i64 lane = first; lane < first + {_GROUP}; lane++)"),
+            self.block(f"for (int k = 0; k < {_DENSE_GROUP}; k += {_GROUP})"),
+        ):
+            self.line("i64 first = lane + k;")
             self._entry(stored)
+        self.line(f"first += {_DENSE_GROUP};")
 
     def _prefetch_packed(self, entries: int) -> None:
         for statements in (packed_prefetches, state_prefetches) * self.is_packed:

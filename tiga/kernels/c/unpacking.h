@@ -42,6 +42,7 @@ typedef u32 vector __attribute__((vector_size(4 * VECTOR), aligned(4), may_alias
 #define EARLIER(i, distance) (i - distance)
 #define ALWAYS(i, place) (place)
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 /* With a constant width, every shift is one too. */
 #define WITH_CONSTANT_WIDTH(width, function, ...) \
