@@ -45,8 +45,7 @@ class Layout(StrEnum):
     TILE = "tile"  # `tile`; `columns` has each edge's row and column, packed into one entry
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     """Edges of a stripe for some consecutive blocks of sources, sorted by block and then by row.
 
     An entry is `row << shift | column`, where the column counts from the start of its block.

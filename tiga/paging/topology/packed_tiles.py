@@ -164,12 +164,12 @@ class PackedTiles:
     def has_sorted_rows(self) -> bool:
         return any(stripe.is_sorted for stripe in self.stripes)
 
-    def tile(self, stripe: int, buffer: Array) -> Tile:
+    def tile(self, stripe: int, buffer: Array, states: Sequence[Array] = ()) -> Tile:
         """All of a stripe's tiles. `buffer` takes a row of the tables."""
         (table,) = self.tables.rows(stripe, stripe + 1, buffer)
         frames = SHARES + self.blocks + 2
         bounds = table[SHARES + 1 : frames]
-        return Tile(self.shift, bounds, table[: SHARES + 1], frames=table[frames:])
+        return Tile(self.shift, bounds, table[: SHARES + 1], states, frames=table[frames:])
 
     def part_to_keep(self, memory: BufferManager) -> float:
         """Of each stripe on disk, for a pass that has all of its own memory.

@@ -32,7 +32,7 @@ _PREFIX = "tiga-scratch-"
 # Linux caches a longer write in huge pages. A virtual machine hands those back to its host when
 # they are free, and touching them again makes the write five times as slow.
 _LONGEST_WRITE = 256 * KiB
-_TRUSTED_SECONDS = 0.02  # that a file stays cached: asking costs as much as reading a megabyte
+_TRUSTED_SECONDS = 0.2  # that a file stays cached: asking costs as much as reading a megabyte
 
 
 def cache_home() -> Path:

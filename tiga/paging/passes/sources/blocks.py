@@ -98,7 +98,7 @@ class SourceBlocks(SourceStrategy):
             memory.buffers.get("positions", [None]),
         )
         tile = self._bucketer.tile(page.offsets, page.columns, entries, positions)
-        tile = replace(tile, states=states_of(page, slot, memory))
+        tile = tile._replace(states=states_of(page, slot, memory))
         stripe = replace(page, columns=memory.send("entries", slot, entries[:edges]), tile=tile)
         if positions is not None:
             stripe.positions = memory.send("positions", slot, positions[:edges])
@@ -124,7 +124,7 @@ class SourceBlocks(SourceStrategy):
             memory.work.read(source, first * source.row_size, rows)
             memory.report.count(read=rows.nbytes)
         bounds = stripe.tile.bounds[block : block + 2]
-        tile = replace(stripe.tile, bounds=bounds, opens=turn == 0, closes=is_last)
+        tile = stripe.tile._replace(bounds=bounds, opens=turn == 0, closes=is_last)
         return with_inputs(replace(stripe, tile=tile), arrays)
 
 

@@ -34,7 +34,7 @@ def page_to_fold(page: Page, order: Array, memory: PassMemory, slot: int) -> Pag
     for name in memory.plan.workload.kernel.folded_row_inputs:
         inputs[name] = to_places(order, inputs[name], buffers["sorted field", name][slot])
     states = [buffers["sorted state", index][slot] for index in range(len(page.tile.states))]
-    return replace(page, inputs=inputs, tile=replace(page.tile, states=states, closes=False))
+    return replace(page, inputs=inputs, tile=page.tile._replace(states=states, closes=False))
 
 
 def page_to_finish(page: Page, order: Array, folded: Page) -> Page:
@@ -43,5 +43,5 @@ def page_to_finish(page: Page, order: Array, folded: Page) -> Page:
     for by_place, by_row in zip(folded.tile.states, page.tile.states, strict=True):
         to_rows(order, page.rows, by_place, by_row)
     shares = np.arange(SHARES + 1) * page.rows // SHARES
-    tile = replace(page.tile, bounds=page.tile.bounds[:1], shares=shares, opens=False)
+    tile = page.tile._replace(bounds=page.tile.bounds[:1], shares=shares, opens=False)
     return replace(folded, inputs=page.inputs, tile=tile)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from tiga.compiler.kernel import DST, Kernel
 from tiga.dtypes import Array
 from tiga.kernels.runner import Page, tile_state_dtypes
@@ -30,6 +32,7 @@ def states_of(page: Page, slot: int, memory: PassMemory) -> list[Array]:
     ]
 
 
+@lru_cache(maxsize=16)  # each stripe asks
 def _results_to_wait_in(kernel: Kernel) -> list[int | None]:
     """For each state, a row output of its shape and type, if one is left."""
     free = {index: (x.shape, x.dtype) for index, x in enumerate(kernel.row_outputs)}

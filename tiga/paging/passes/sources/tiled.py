@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import closing
-from dataclasses import replace
 
 from tiga.compiler.kernel import EDGE, PARAM
 from tiga.dtypes import Array, NumpyDType
@@ -111,8 +110,8 @@ class TiledSources(ResidentSources):
         stripe = self._stripes[slot] = self._tiles.stripes[number]
         self.memory.report.count(read=stripe.bytes_on_disk)
         stripe.keep_front(self.memory.work.manager, self._kept)
-        tile = self._tiles.tile(number, self.memory.buffers["table"][slot])
-        page.tile = replace(tile, states=states_of(page, slot, self.memory))
+        table, states = self.memory.buffers["table"][slot], states_of(page, slot, self.memory)
+        page.tile = self._tiles.tile(number, table, states)
         return page
 
     def launch(self, page: Page, slot: int, watch: Stopwatch) -> None:
