@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from scipy.sparse import csr_array
 
 import tiga as tg
@@ -190,6 +191,31 @@ def test_skewed_rows_are_sorted_and_keep_their_own_fields(monkeypatch, reducer, 
     np.testing.assert_allclose(found, expected + shift, 1e-6)
     assert layer.last_variant.lowering == "tile"
     assert all(stripe.is_sorted for stripe in tile_cache.existing(graph.relation).stripes[:-1])
+
+
+@pytest.mark.parametrize("reducer", ["sum", "max", "mean", "online_softmax"])
+def test_gradients_through_sorted_tiles_of_both_directions(monkeypatch, reducer):
+    class Gated(tg.MessagePassing):
+        def edge(self, src, dst, edge):
+            score = (src.x * dst.y).tanh()
+            return (score, src.x) if reducer == "online_softmax" else score
+
+    monkeypatch.setenv("TIGA_NUM_THREADS", "3")
+    random = np.random.default_rng(0)
+    ends = [random.permutation(900)[(900 * random.random(20_000) ** 5).astype(int)] for _ in "sd"]
+    ends = np.c_[ends, np.tile(np.arange(900), (2, 1))]  # so that no row is empty
+    graph, layer = tg.Graph.from_coo(*ends), Gated()
+    layer.reducer = getattr(tg, reducer)()
+    x, y = (torch.tensor(each, requires_grad=True) for each in random.normal(size=(2, 900)))
+
+    def results(run):
+        result = run(graph, {"x": x}, {"y": y})
+        return result, *torch.autograd.grad(result.sin().sum(), (x, y))
+
+    expected = results(layer.reference)
+    for _ in range(3):
+        torch.testing.assert_close(results(layer), expected)
+    assert tile_cache.existing(graph.relation).has_sorted_rows
 
 
 def test_sorting_skewed_rows_saves_bytes_and_even_ones_stay(monkeypatch):
