@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import scipy.io
@@ -212,3 +214,11 @@ CALLABLE = {"field": None, "edge": None}
 def test_bad_arguments(changes, error, words):
     with pytest.raises(error, match=words):
         linear_solve(**GOOD | changes)
+
+
+@pytest.mark.parametrize("steps", [{"iterations": 30}, {"rtol": 1e-10}])
+def test_random_draws_elsewhere_in_the_process_do_not_disturb_a_solve(monkeypatch, steps):
+    a, b = matrix("cg"), random(N)
+    monkeypatch.setattr("random.getstate", itertools.count().__next__)
+    found = linear_solve(Product(), b, **steps, **operands(a))
+    np.testing.assert_allclose(found, np.linalg.solve(a, b), atol=1e-8)

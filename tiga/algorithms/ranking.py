@@ -13,7 +13,7 @@ from tiga.dtypes import DType, as_dtype, float32, float64, int16, uint8
 from tiga.graphs.arguments import count
 from tiga.graphs.graph import Graph
 from tiga.messages.passing import MessagePassing
-from tiga.tensors.control import reporting_loop
+from tiga.tensors.control import staged_loop
 from tiga.tensors.creation import full
 from tiga.tensors.functions import concat, minimum, where
 from tiga.tensors.tensor import Tensor
@@ -125,7 +125,7 @@ def _iterate(
 
     change = full((), _LARGEST_CHANGE, dtype=float64, device=graph.device)
     start = share, _stranded(graph, share, degree), change
-    share, _, change = reporting_loop(start, goes_on, step, steps, progress)
+    share, _, change = staged_loop(start, goes_on, step, steps, progress)
     return computed((share * _divisor(degree)).astype(dtype)), change.item()
 
 

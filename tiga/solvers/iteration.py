@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tiga.dtypes import float64, int64
 from tiga.solvers.methods import METHODS, Problem, State
-from tiga.tensors.control import repeat, while_loop
+from tiga.tensors.control import staged_loop
 from tiga.tensors.creation import full
 from tiga.tensors.functions import maximum, where
 from tiga.tensors.tensor import Tensor
@@ -37,7 +37,7 @@ class Iteration:
         """After the fixed number of steps."""
         x, r, unit, _ = self._start(guess)
         start, step = METHODS[self.contract.method](self.problem, x, r * (1 / unit), unit)
-        last: Tensor = repeat(start, step, iterations=self.contract.max_iterations)[0]
+        last: Tensor = staged_loop(start, None, step, self.contract.max_iterations)[0]
         return last
 
     def judged(self, guess: Tensor | None) -> SolveResult:
@@ -47,9 +47,7 @@ class Iteration:
         if self.contract.stops_early:
             x, r, unit, length = self._start(guess)
             state = x, r, unit, length, count, (unit * length > self._threshold) & (count < limit)
-            x, _, unit, length, count, _ = while_loop(
-                state, _goes_on, self._round, max_iterations=limit
-            )
+            x, _, unit, length, count, _ = staged_loop(state, _goes_on, self._round, limit)
         else:
             _, unit, length = self._residual(x := self.last_iterate(guess))
         norm = (unit * length).detach()
@@ -85,11 +83,11 @@ class Iteration:
             fails = (norm > threshold) & (norm < math.inf)
             return *state, count, fails & (rho != 0) & (count < limit)
 
-        x, *_, count, _ = while_loop(
+        x, *_, count, _ = staged_loop(
             tested(start, rest[0]),
             _goes_on,
             lambda *state: tested(step(*state[:-2]), state[-2] + 1),
-            max_iterations=limit,
+            limit,
         )
         r, new_unit, new_length = self._residual(x)
         has_fallen = new_unit / unit * new_length < length

@@ -17,9 +17,8 @@ Carried = Tensor | Sequence[Tensor]
 
 def repeat(initial: Carried, body: Callable[..., Carried], *, iterations: int) -> Any:
     """`body` applied `iterations` times. It takes and returns one tensor for each of `initial`."""
-    values, count = _nodes(initial), step_count(iterations, "iterations")
-    (region,), outer = trace_regions(values, _checked_body(body, values))
-    return _like(initial, control.repeat(control.Steps(region, None, count), (*values, *outer)))
+    body = _checked_body(body, _nodes(initial))
+    return staged_loop(initial, None, body, step_count(iterations, "iterations"))
 
 
 def while_loop(
@@ -30,30 +29,29 @@ def while_loop(
     max_iterations: int,
 ) -> Any:
     """`body` applied while `condition` gives a true bool scalar, at most `max_iterations` times."""
-    values, limit = _nodes(initial), step_count(max_iterations, "max_iterations")
-    (test, region), outer = trace_regions(
-        values, _checked_condition(condition), _checked_body(body, values)
-    )
-    return _like(initial, control.while_(control.Steps(region, test, limit), (*values, *outer)))
+    body, limit = _checked_body(body, _nodes(initial)), step_count(max_iterations, "max_iterations")
+    return staged_loop(initial, _checked_condition(condition), body, limit)
 
 
-def reporting_loop(
-    initial: Sequence[Tensor],
-    condition: Callable[..., Tensor],
-    body: Callable[..., Sequence[Tensor]],
+def staged_loop(
+    initial: Carried,
+    condition: Callable[..., Tensor] | None,
+    body: Callable[..., Carried],
     limit: int,
-    progress: Callable[[], object] | None,
+    progress: Callable[[], object] | None = None,
 ) -> Any:
-    """`while_loop` for Tiga's own functions, which calls `progress` after each step.
+    """Either loop without the checks, for Tiga's own functions. It calls `progress` after a step.
 
-    They are not checked: the check for random draws would blame them for another thread's.
+    The check for random draws would blame those functions for another thread's.
     """
-    values = _nodes(initial)
-    (test, region), outer = trace_regions(
-        values, lambda *state: [condition(*state).node], lambda *state: _nodes(body(*state))
+    values, functions = _nodes(initial), (condition, body) if condition else (body,)
+    (*test, region), outer = trace_regions(
+        values, *(lambda *state, f=f: _nodes(f(*state)) for f in functions)
     )
-    steps = control.Steps(region, test, limit, progress)
-    return _like(initial, control.while_(steps, (*values, *outer)))
+    steps = control.Steps(region, test[0] if test else None, limit, progress)
+    results = (control.while_ if test else control.repeat)(steps, (*values, *outer))[:-1]
+    run_if_collective(results)
+    return wrap(results[0]) if isinstance(initial, Tensor) else tuple(map(wrap, results))
 
 
 class Repeat:
@@ -103,14 +101,8 @@ def step_count(value: object, name: str) -> int:
     return int(value)
 
 
-def _like(initial: Carried, results: Sequence[Node]) -> Any:
-    run_if_collective(results[:-1])
-    carried = tuple(map(wrap, results[:-1]))
-    return carried[0] if isinstance(initial, Tensor) else carried
-
-
-def _checked_body(body: Callable[..., Carried], before: list[Node]) -> Callable[..., list[Node]]:
-    def checked(*state: Tensor) -> list[Node]:
+def _checked_body(body: Callable[..., Carried], before: list[Node]) -> Callable[..., Carried]:
+    def checked(*state: Tensor) -> Carried:
         after = parts_of(without_random_draws(body, lambda: body(*state)))
         if not all(isinstance(each, Tensor) for each in after):
             raise TypeError(f"a loop's body must return tg.Tensor values{defined_at(body)}")
@@ -129,13 +121,13 @@ def _checked_body(body: Callable[..., Carried], before: list[Node]) -> Callable[
                     f"{new}{places[1]} after it; it must keep its shape, dtype and device"
                     + defined_at(body)
                 )
-        return nodes
+        return after
 
     return checked
 
 
-def _checked_condition(condition: Callable[..., Tensor]) -> Callable[..., list[Node]]:
-    def checked(*state: Tensor) -> list[Node]:
+def _checked_condition(condition: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def checked(*state: Tensor) -> Tensor:
         test = condition(*state)
         if not isinstance(test, Tensor) or test.shape or test.node.dtype.kind != "b":
             found = test.node if isinstance(test, Tensor) else type(test).__name__
@@ -143,7 +135,7 @@ def _checked_condition(condition: Callable[..., Tensor]) -> Callable[..., list[N
                 f"a loop's condition must be a bool tg.Tensor without axes, not a {found}"
                 + defined_at(condition)
             )
-        return [test.node]
+        return test
 
     return checked
 

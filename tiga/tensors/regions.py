@@ -68,7 +68,9 @@ def without_random_draws(function: object, trace: Callable[[], T]) -> T:
         before, result = _random_states(function), trace()
         if _random_states(function) == before:
             return result
-    raise UntraceableError(SAME_DRAWS)
+    raise UntraceableError(
+        f"{SAME_DRAWS}. If it is another thread that draws, give that a generator of its own"
+    )
 
 
 def _random_states(function: Any) -> bytes:
