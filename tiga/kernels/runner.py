@@ -28,7 +28,7 @@ ENTRIES_AHEAD = 128
 PACKED = np.dtype(np.uint8)
 """In place of int64 entries: uint32 ones, delta-coded as `c/unpacking.h` describes.
 
-Their blocks fit in the CPU's cache. The rows that have the most edges tend to come first.
+Their blocks fit in the CPU's cache.
 """
 FRAME = 2048
 """Packed entries that unpack together."""

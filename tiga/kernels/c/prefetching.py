@@ -14,6 +14,7 @@ _LINES_IN_FLIGHT = 256
 _FEWEST_EDGES_AHEAD = 8
 _STREAM_BYTES_AHEAD = 2048
 _ENTRIES_PER_SWEEP = 3  # a cached tile usually has more for each line of its sources
+_DENSE_ENTRIES_PER_SWEEP = 4  # and one with dense groups more still
 _NEAR_ROWS = 32  # between two entries, on average
 
 
@@ -32,7 +33,7 @@ def packed_prefetches(kernel: Kernel, entries: int, is_dense: bool = False) -> I
     """
     for skip in range(0, 3 * entries, _CACHE_LINE):
         yield f"PREFETCH(next_frame, 3 * first + {skip}, TO_L2);"
-    for entry in range(0, entries, _ENTRIES_PER_SWEEP + is_dense):
+    for entry in range(0, entries, _DENSE_ENTRIES_PER_SWEEP if is_dense else _ENTRIES_PER_SWEEP):
         row = f"(mask + 1 + (before + first + {entry}) * sweep)"
         for name, nbytes in _sources(kernel):
             longest = entry and _CACHE_LINE // (entries * nbytes)  # sweep that stays in one line

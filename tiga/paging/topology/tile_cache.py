@@ -106,7 +106,7 @@ def _build_if_worthwhile(
     rows = int(min(fitting, useful, most_rows, _MOST_ROWS, relation.num_dst))
     if rows * degree < fewest or not _is_scattered(relation, width, limits):
         return None
-    if not disk_has_room(relation.num_edges * ENTRY.itemsize):
+    if not disk_has_room(frame_count(relation.num_edges) * LONGEST_FRAME + relation.num_dst):
         return None
     return _build(relation, shift, rows, int(rows * degree * _HEADROOM), room)
 
