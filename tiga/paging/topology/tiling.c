@@ -31,7 +31,8 @@ static inline const int64_t *bounds_of(const int64_t *offsets, const int32_t *so
     return 0;                                                                                   \
   }
 
-#define PLACE(name, column_t, entry_t)                                                          \
+/* Small blocks fill so many lines at once that one fetched far `ahead` would leave the cache. */
+#define PLACE(name, column_t, entry_t, ahead)                                                   \
   int64_t name(const int64_t *offsets, const int32_t *sorted, int64_t begin, int64_t end,       \
                const column_t *columns, int64_t shift, int64_t *restrict next,                  \
                entry_t *restrict entries, int32_t *restrict positions) {                        \
@@ -40,7 +41,7 @@ static inline const int64_t *bounds_of(const int64_t *offsets, const int32_t *so
       const int64_t *bounds = bounds_of(offsets, sorted, row, end, columns, sizeof *columns);   \
       for (int64_t edge = bounds[0], last = bounds[1]; edge < last; edge++) {                   \
         int64_t column = columns[edge], place = next[column >> shift]++;                        \
-        __builtin_prefetch((char *)(entries + place) + 64, 1);                                  \
+        __builtin_prefetch((char *)(entries + place) + ahead, 1);                               \
         entries[place] = (entry_t)(row << shift | (column & mask));                             \
         if (positions) positions[place] = (int32_t)edge;                                        \
       }                                                                                         \
@@ -50,7 +51,7 @@ static inline const int64_t *bounds_of(const int64_t *offsets, const int32_t *so
 
 COUNT(count_int32, int32_t)
 COUNT(count_int64, int64_t)
-PLACE(place_int32_uint32, int32_t, uint32_t)
-PLACE(place_int64_uint32, int64_t, uint32_t)
-PLACE(place_int32_int64, int32_t, int64_t)
-PLACE(place_int64_int64, int64_t, int64_t)
+PLACE(place_int32_uint32, int32_t, uint32_t, 8)
+PLACE(place_int64_uint32, int64_t, uint32_t, 8)
+PLACE(place_int32_int64, int32_t, int64_t, 64)
+PLACE(place_int64_int64, int64_t, int64_t, 64)
