@@ -33,8 +33,7 @@ def late_c(card):
                     into.append(card.alias(tensor))
                     return into[-1]
 
-            tile = page.tile and replace(
-                page.tile,
+            tile = page.tile and page.tile._replace(
                 bounds=page.tile.bounds.copy(),
                 states=[seen(writes, x) for x in page.tile.states],
             )
