@@ -43,12 +43,12 @@ def _merged(fold: Fold, left: Sequence[Array], right: Sequence[Array]) -> list[A
 
 def unpacked(frame: Array) -> Array:
     """The entries of one packed frame, which `c/unpacking.h` describes."""
-    first, widths, words = np.split(frame, [4, 4 + _GROUPS])
-    differences = []
+    header, widths, words = np.split(frame, [8, 8 + _GROUPS])
+    (first, mask), differences = header.view(np.uint32), []
     for group in np.split(words.reshape(-1, _LANES, 4), widths.cumsum()[:-1]):
         bits = np.unpackbits(group.swapaxes(0, 1), bitorder="little").reshape(_LANES, 8, -1)
         differences.append((bits @ (1 << np.arange(bits.shape[2]))).T - _BIAS)
-    return np.ravel(first.view(np.uint32) + np.cumsum(differences)).astype(np.uint32)
+    return ((first + np.cumsum(differences)) & mask).astype(np.uint32)
 
 
 def _entries(columns: Array, tile: Tile) -> Iterator[tuple[int, int, Array]]:

@@ -140,6 +140,33 @@ def test_any_entries_survive_packing_in_as_many_bits_as_their_gaps_have(bits, co
     assert frames[-1] / len(found) <= max(-(-bits // 4), 4) / 2 + 0.02
 
 
+@pytest.mark.parametrize("row_bits", [17, 19, 20])
+def test_starting_the_next_tile_takes_no_more_bits(row_bits):
+    random = np.random.default_rng(0)
+    rows = np.arange(4 * FRAME) * 500 % (1 << row_bits)
+    entries = (rows << 12 | random.integers(4096, size=len(rows))).astype(np.uint32)
+    frames = np.empty(5, np.int64)
+    packed = packed_tiles.pack(entries, len(entries), np.empty(17 * FRAME, np.uint8), frames)
+    found = [unpacked(packed[start:end]) for start, end in itertools.pairwise(frames)]
+    np.testing.assert_array_equal(np.concatenate(found), entries)
+    assert frames[-1] / len(entries) < 3.02
+
+
+@pytest.mark.parametrize("is_skewed", [False, True])
+def test_a_stripe_is_shorter_where_all_its_rows_are_busy(monkeypatch, is_skewed):
+    monkeypatch.setattr(tile_cache, "_MOST_EVEN_ROWS", 128)
+    tune(scatter_sample=100)
+    random, nodes = np.random.default_rng(0), 1 << 12
+    degrees = np.where(np.arange(nodes) % 16, 0, 128) if is_skewed else np.full(nodes, 8)
+    offsets = np.r_[0, degrees.cumsum()]
+    matrix = csr_array((np.ones(offsets[-1]), random.integers(nodes, size=offsets[-1]), offsets))
+    graph = tg.Graph.from_csr(matrix.indptr, matrix.indices, num_src=nodes)
+    graph.expect_passes(4)
+    assert (tile_cache.existing(graph.relation).rows > 128) == is_skewed
+    x, y = random.random((2, nodes), np.float32)
+    np.testing.assert_allclose(call(Blend(), graph, x, y)[1], (matrix @ x) * y + y, 1e-5)
+
+
 def test_rows_far_apart_in_a_tile():
     """The fewer edges a block has, the more bits its entries take."""
     tune(cache_block=1 << 14, scatter_sample=1 << 15, largest_page=1 << 20)

@@ -1,7 +1,8 @@
 /* Packed entries: those of cached tiles, delta-coded in frames that unpack independently.
 
-   An entry is stored as its difference from the one before, modulo 2^32. Within a tile the rows
-   ascend, so a difference is small once BIAS has made up for a column that goes down.
+   An entry is stored as its difference from the one before. Within a tile the rows ascend, so a
+   difference is small once BIAS has made up for a column that goes down. It is taken modulo the
+   power of two above the frame's entries, which also keeps it small where the rows start again.
 
    A frame is cut into groups, whose differences are dealt out to sixteen lanes. A lane's eight lie
    end to end in `width` words, so each has 4 * width bits. A group has the least width that will
@@ -17,6 +18,7 @@ enum { FRAME = 2048, LANES = 16, GROUP = 8 * LANES, BIAS = 1 << 12, LEAST_WIDTH 
 
 typedef struct __attribute__((may_alias)) {
   u32 first; /* stands for the entry before it too */
+  u32 mask;  /* the modulus, less one */
   u8 widths[FRAME / GROUP];
   u32 words[];
 } frame_t;
@@ -54,9 +56,10 @@ typedef u32 vector __attribute__((vector_size(4 * VECTOR), aligned(4), may_alias
     default: function(8, __VA_ARGS__);            \
   }
 
-/* Each element of `last` has the entry before the group, and gets the group's last. */
+/* Each element of `last` has the sum before the group, and gets the group's last. */
 static inline __attribute__((always_inline)) void unpack_group(int width, const u32 *words,
-                                                               vector *last, u32 *entries) {
+                                                               u32 mask, vector *last,
+                                                               u32 *entries) {
   UNROLLED for (int i = 0; i < GROUP; i += VECTOR) {
     int bits = 4 * width, start = i / LANES * bits, skip = start % 32;
     const u32 *word = words + start / 32 * LANES + i % LANES;
@@ -67,7 +70,7 @@ static inline __attribute__((always_inline)) void unpack_group(int width, const 
     sums += SHUFFLE(sums, EARLIER, 2);
     sums += SHUFFLE(sums, EARLIER, 4);
     if (VECTOR > 8) sums += SHUFFLE(sums, EARLIER, 8);
-    *(vector *)(entries + i) = *last + sums;
+    *(vector *)(entries + i) = (*last + sums) & mask;
     *last += SHUFFLE(sums, ALWAYS, VECTOR - 1);
   }
 }
@@ -77,6 +80,8 @@ static __attribute__((noinline, unused)) void unpack_frame(const u8 *restrict pa
   const frame_t *frame = (const frame_t *)packed;
   const u32 *words = frame->words;
   vector last = (vector){0} + frame->first;
+  u32 mask = frame->mask;
   for (int group = 0; group < FRAME / GROUP; words += LANES * frame->widths[group++])
-    WITH_CONSTANT_WIDTH(frame->widths[group], unpack_group, words, &last, entries + group * GROUP)
+    WITH_CONSTANT_WIDTH(frame->widths[group], unpack_group, words, mask, &last,
+                        entries + group * GROUP)
 }

@@ -31,7 +31,7 @@ from tiga.storage.rows import RowSink, RowSource, Window, spans
 
 ENTRY = np.dtype(np.uint32)
 PACKED_BYTES = 3  # of a usual entry
-LONGEST_FRAME = 20 + FRAME * ENTRY.itemsize  # with its header
+LONGEST_FRAME = 24 + FRAME * ENTRY.itemsize  # with its header
 SHORTEST_BUFFER = 2 * ALIGNMENT + LONGEST_FRAME  # has whole sectors for a frame, wherever it starts
 
 _SOURCE = Path(__file__).with_name("packing.c")

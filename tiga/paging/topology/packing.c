@@ -23,9 +23,11 @@ static int width_for(const u32 *differences) {
 /* Returns where the frame ends. */
 static u8 *pack_frame(const u32 *restrict entries, u8 *restrict packed) {
   frame_t *frame = (frame_t *)packed;
-  u32 differences[FRAME], *words = frame->words;
-  frame->first = entries[0], differences[0] = BIAS;
-  for (int i = 1; i < FRAME; i++) differences[i] = entries[i] - entries[i - 1] + BIAS;
+  u32 differences[FRAME], *words = frame->words, any = 1;
+  for (int i = 0; i < FRAME; i++) any |= entries[i];
+  u32 mask = ~0u >> __builtin_clz(any);
+  frame->first = entries[0], frame->mask = mask, differences[0] = BIAS;
+  for (int i = 1; i < FRAME; i++) differences[i] = (entries[i] - entries[i - 1] + BIAS) & mask;
   for (int group = 0; group < FRAME / GROUP; words += LANES * frame->widths[group++]) {
     frame->widths[group] = width_for(differences + group * GROUP);
     WITH_CONSTANT_WIDTH(frame->widths[group], pack_group, differences + group * GROUP, words)

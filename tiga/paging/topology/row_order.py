@@ -34,6 +34,12 @@ def order_bytes(rows: int) -> int:
     return -(-(ORDER_HEADER + rows) // ALIGNMENT) * ALIGNMENT
 
 
+def are_skewed(degrees: Array) -> bool:
+    """Whether a stripe of rows like these would be sorted."""
+    busiest = np.sort(degrees)[::-1][: int(_BUSY_ROWS * len(degrees))]
+    return bool(2 * busiest.sum() >= degrees.sum() > 0)
+
+
 def sort_rows(offsets: Array, order: Array, buffer: Array) -> SortedRows | None:
     """None if the degrees are too even. Otherwise `order` is filled, for the functions below."""
     count, totals = len(offsets) - 1, np.zeros((2, 1 + _CLASSES), np.int64)

@@ -32,7 +32,7 @@ from tiga.paging.topology.packed_tiles import (
 )
 from tiga.paging.topology.pages import Extent, cut
 from tiga.paging.topology.relations import INT64, Derived, Relation
-from tiga.paging.topology.row_order import PLACE, order_bytes, sort_rows
+from tiga.paging.topology.row_order import PLACE, are_skewed, order_bytes, sort_rows
 from tiga.paging.topology.tiling import Bucketer, counter_shapes
 from tiga.storage import shares
 from tiga.storage.files.direct import ALIGNMENT
@@ -48,6 +48,7 @@ _FEWEST_EDGES_PER_LINE, _MOST_EDGES_PER_LINE = 2, 16
 _STRIPES_PER_THREAD = 4  # so that the threads finish at about the same time
 _HEADROOM = 1.125  # for a stripe with more edges than the average one
 _MOST_EDGES, _MOST_ROWS = 1 << 25, 1 << 20  # of a stripe
+_MOST_EVEN_ROWS = 1 << 19  # all of whose states are in use, and must stay in a shared cache
 _ROW_OF_A_PLAIN_PASS = PageCost(OFFSET_BYTES + 24)  # with a field, a state and a result
 _LARGEST_SHIFT = 32 - 20  # an entry has 32 bits
 
@@ -104,6 +105,9 @@ def _build_if_worthwhile(
     shared_out = max(relation.num_edges / thread_count() / _STRIPES_PER_THREAD, 4 * fewest)
     useful = min(_MOST_EDGES_PER_LINE * lines, _MOST_EDGES, shared_out) / degree
     rows = int(min(fitting, useful, most_rows, _MOST_ROWS, relation.num_dst))
+    even_rows = max(_MOST_EVEN_ROWS, int(2 * fewest / degree))
+    if rows > even_rows and not are_skewed(_some_degrees(relation, limits)):
+        rows = even_rows
     if rows * degree < fewest or not _is_scattered(relation, width, limits):
         return None
     if not disk_has_room(frame_count(relation.num_edges) * LONGEST_FRAME + relation.num_dst):
@@ -115,6 +119,12 @@ def _building_cost(relation: Relation) -> PageCost:
     per_edge = relation.columns.dtype.itemsize + ENTRY.itemsize
     scratch = relation.offsets.read_scratch + relation.columns.read_scratch
     return PageCost(OFFSET_BYTES + 8 + PLACE.itemsize + 1, per_edge, scratch)
+
+
+def _some_degrees(relation: Relation, limits: Tuning) -> Array:
+    middle = relation.num_dst // 2
+    last = min(middle + limits.scatter_sample, relation.num_dst)
+    return np.diff(relation.offsets.rows(middle, last + 1))
 
 
 def _is_scattered(relation: Relation, width: int, limits: Tuning) -> bool:
