@@ -81,6 +81,14 @@ def test_it_is_written_once_and_removed_with_its_tensor(scope, tmp_path):
     assert scope.memory_report()["live_bytes"]["nvme"] == 0
 
 
+def test_a_disk_budget_need_hold_it_only_once(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    tune(strategy=PANELS)
+    memory = {"ram": BUDGET, "nvme": int(1.75 * EXPECTED.nbytes)}
+    with tg.execution(memory=memory, eviction="lru", spill_dir=tmp_path):
+        assert np.array_equal(summed(tg.open_array(tmp_path / "x.npy")), EXPECTED)
+
+
 def test_everything_reads_it(scope, tmp_path):
     result, index = summed(tg.open_array(tmp_path / "x.npy")), np.array([NODES - 1, 5, 20_001, 5])
     assert np.array_equal(summed(result), SCATTERED @ EXPECTED)

@@ -101,7 +101,10 @@ class PassPlan:
     def disk_bytes(self) -> int:
         """Its strategy's scratch, with the new results that go to disk beside it."""
         arrays, is_new = self.workload.operands(DST, EDGE), (Place.NEW, Place.NEW_SCRATCH)
-        spilled = (x for x in arrays if x.location.place in is_new and x.name not in self.in_memory)
+        # A result that stays in its panels is part of the scratch.
+        apart = (stage.writes for stage in self.stages if stage.left_apart_on is not None)
+        counted = self.in_memory.union(*apart)
+        spilled = (x for x in arrays if x.location.place in is_new and x.name not in counted)
         return self.scratch_bytes + sum(x.nbytes for x in spilled)
 
     def buffer(self, name: Hashable) -> BufferSpec:
