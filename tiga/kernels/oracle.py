@@ -48,7 +48,7 @@ def unpacked(frame: Array) -> Array:
     for group in np.split(words.reshape(-1, _LANES, 4), widths.cumsum()[:-1]):
         bits = np.unpackbits(group.swapaxes(0, 1), bitorder="little").reshape(_LANES, 8, -1)
         differences.append((bits @ (1 << np.arange(bits.shape[2]))).T - _BIAS)
-    return ((first + np.cumsum(differences)) & mask).astype(np.uint32)
+    return np.asarray((first + np.cumsum(differences)) & mask, np.uint32)
 
 
 def _entries(columns: Array, tile: Tile) -> Iterator[tuple[int, int, Array]]:
