@@ -81,7 +81,8 @@ def test_a_page_height_that_the_user_insists_on_holds_in_memory_too():
         (8 * MiB, {"width": "mixed"}, "shuffled sources"),
         (64 * MiB, {"width": "mixed", "deterministic": True}, "shuffled sources"),
         (64 * MiB, {"width": 1, "nodes": 1 << 30}, "shuffled sources"),
-        (64 * MiB, {"disk": GiB}, "source blocks"),
+        (64 * MiB, {"disk": GiB}, "column panels"),
+        (64 * MiB, {"disk": 540 * MiB}, "source blocks"),
         (8 * MiB, {"width": "mixed", "disk": 8 * GiB}, "source blocks"),
     ],
 )
