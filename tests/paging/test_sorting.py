@@ -83,8 +83,8 @@ def test_hundreds_of_runs_hold_no_descriptors():
     with Sorter(BufferManager({}), 2 * KiB, [], "the test") as sorter:
         before = len(os.listdir("/dev/fd"))  # noqa: PTH208
         sorter.add(keys)
-        # One locks the scratch folder, and the last run may still be on its way to a file.
-        assert len(os.listdir("/dev/fd")) <= before + 2  # noqa: PTH208
+        sorter._finish_writes()  # its writer has a file open until then
+        assert len(os.listdir("/dev/fd")) <= before + 1  # noqa: PTH208
         found = np.concatenate([chunk.copy() for (chunk,) in sorter.sorted()])
     np.testing.assert_array_equal(found, np.sort(keys))
 
